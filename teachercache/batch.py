@@ -1,0 +1,141 @@
+"""Sentences packed end to end, with whatever the teacher said about them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from teachercache.head import Head
+
+NO_TARGET = -100
+_PER_POSITION = (
+    *("input_ids", "position_ids", "labels", "top_ids", "top_logprobs"),
+    *("tail_ids", "tail_logprobs", "tail_logmass", "tail_threshold", "hidden"),
+)
+
+
+class Sentence(NamedTuple):
+    """One record, as the arrays of docs/format.md. Only `input_ids` is always there."""
+
+    record: int
+    source_row: int
+    target_start: int
+    arrays: dict[str, np.ndarray]
+
+    @property
+    def length(self) -> int:
+        return len(self.arrays["input_ids"]) - 1
+
+
+@dataclass(frozen=True)
+class TeacherShape:
+    vocab_size: int
+    layers: int
+    attention_layers: tuple[int, ...]  # those whose maps are kept
+    top_k: int = 0
+
+
+@dataclass(frozen=True)
+class Batch:
+    """B sentences as one row of T positions. Targets that were not read are None.
+
+    `attention` holds the lower triangle of each sentence's map, row by row, one sentence after another:
+    C = Σ n(n + 1)/2 cells.
+    """
+
+    indices: Tensor  # (B,) which records these are; stays on the CPU
+    lengths: Tensor  # (B,) positions in each; stays on the CPU
+    input_ids: Tensor  # (1, T)
+    position_ids: Tensor  # (1, T) from 0 in each sentence
+    labels: Tensor  # (1, T) the token that each position predicts, already shifted; -100 in a prompt
+    top_ids: Tensor | None = None  # (1, T, k) most likely first
+    top_logprobs: Tensor | None = None  # (1, T, k)
+    tail_ids: Tensor | None = None  # (1, T, m) a priority sample of the other tokens
+    tail_logprobs: Tensor | None = None  # (1, T, m)
+    tail_logmass: Tensor | None = None  # (1, T) log of the mass outside the top k
+    tail_threshold: Tensor | None = None  # (1, T) log τ of the sample
+    hidden: Tensor | None = None  # (1, T, d) what the teacher's head reads
+    head: Head | None = None  # the teacher's
+    attention: Tensor | None = None  # (C, layers, heads)
+    teacher: TeacherShape | None = None
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
+        moved: dict[str, Any] = {
+            name: tensor.to(device, non_blocking=non_blocking)
+            for name in (*_PER_POSITION, "attention")
+            if (tensor := getattr(self, name)) is not None
+        }
+        return replace(self, head=self.head and self.head.to(torch.device(device)), **moved)
+
+    def split(self, max_tokens: int) -> Iterator["Batch"]:
+        """Micro-batches of whole sentences and at most `max_tokens` positions. A longer sentence goes alone."""
+        lengths = self.lengths.numpy()
+        tokens, cells = offsets(lengths), offsets(triangle(lengths))
+        for run in runs_within(lengths, max_tokens):
+            pieces: dict[str, Any] = {
+                name: tensor[:, tokens[run.start] : tokens[run.stop]]
+                for name in _PER_POSITION
+                if (tensor := getattr(self, name)) is not None
+            }
+            attention = None if self.attention is None else self.attention[cells[run.start] : cells[run.stop]]
+            yield replace(self, indices=self.indices[run], lengths=self.lengths[run], attention=attention, **pieces)
+
+
+def triangle(lengths: Any) -> Any:
+    """How many cells the causal map of a sentence has."""
+    return lengths * (lengths + 1) // 2
+
+
+def offsets(lengths: np.ndarray) -> np.ndarray:
+    """Where each piece starts when they lie end to end, and then where the last one stops."""
+    return np.concatenate([[0], np.cumsum(lengths)])
+
+
+def counting(lengths: np.ndarray) -> np.ndarray:
+    """0, 1, ... n - 1 for each n, end to end."""
+    starts = offsets(lengths)
+    return np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)
+
+
+def runs_within(lengths: np.ndarray, budget: int) -> Iterator[slice]:
+    """Consecutive runs, each as long as the budget allows and never empty."""
+    starts, first = offsets(lengths), 0
+    while first < len(lengths):
+        stop = max(int(np.searchsorted(starts, starts[first] + budget, side="right")) - 1, first + 1)
+        yield slice(first, stop)
+        first = stop
+
+
+def collate(sentences: Sequence[Sentence], teacher: TeacherShape | None = None, head: Head | None = None) -> Batch:
+    """Works in NumPy, because a torch operation would start a second pool of threads beside the training step."""
+    tokens = [sentence.arrays["input_ids"] for sentence in sentences] or [np.zeros(1, np.int64)]
+    lengths = np.array([sentence.length for sentence in sentences], np.int64)
+    positions = counting(lengths)
+    labels = np.concatenate([ids[1:] for ids in tokens], dtype=np.int64)
+    labels[positions < np.repeat([sentence.target_start for sentence in sentences], lengths)] = NO_TARGET
+    rows = {"input_ids": np.concatenate([ids[:-1] for ids in tokens], dtype=np.int64)}
+    rows |= {"position_ids": positions, "labels": labels}
+
+    def joined(name: str, dtype: type | None = None) -> np.ndarray:
+        return np.concatenate([sentence.arrays[name] for sentence in sentences], dtype=dtype)
+
+    present = sentences[0].arrays if sentences else {}
+    if "slot_ids" in present:
+        assert teacher is not None
+        rows["top_ids"], rows["tail_ids"] = np.hsplit(joined("slot_ids", np.int64), [teacher.top_k])
+        rows["top_logprobs"], rows["tail_logprobs"] = np.hsplit(joined("slot_logprobs", np.float32), [teacher.top_k])
+        rows["tail_logmass"], rows["tail_threshold"] = joined("tail").T
+    if "hidden" in present:
+        rows["hidden"] = joined("hidden")
+    tensors: dict[str, Any] = {name: torch.from_numpy(np.ascontiguousarray(row)[None]) for name, row in rows.items()}
+    return Batch(
+        indices=torch.tensor([sentence.record for sentence in sentences], dtype=torch.int64),
+        lengths=torch.from_numpy(lengths),
+        attention=torch.from_numpy(joined("attention")) if "attention" in present else None,
+        teacher=teacher,
+        head=head,
+        **tensors,
+    )

@@ -1,0 +1,49 @@
+"""Devices and precision."""
+
+import os
+import platform
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from teachercache.errors import TeacherCacheError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(name: str) -> torch.device:
+    present = ["cuda", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
+    present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    if name != "auto" and name not in present:
+        raise TeacherCacheError(f"--device {name} is not present. Choose from: auto, {', '.join(present)}.")
+    return torch.device(present[0] if name == "auto" else name)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Every device can emulate bf16, and is then slower than in fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return device.type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    if precision == "fp32":
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, DTYPES[precision])
+
+
+def token_budget(device: torch.device) -> int:
+    """Tokens in one forward pass: enough to keep the device busy. GPT-2 small trains in 0.9 MB a token."""
+    return 8192 if device.type == "cuda" else 1024
+
+
+def describe_hardware(device: torch.device) -> dict[str, Any]:
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "platform": platform.platform(),
+    }

@@ -1,0 +1,39 @@
+"""A model's output layer as plain tensors, so that logits can be made a few tokens at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+CHUNK_LOGITS = 2**25  # 128 MB in fp32: 667 tokens of GPT-2. Smaller chunks read the head's weights more often.
+
+
+@dataclass(frozen=True)
+class Head:
+    """logits = softcap · tanh(scale · (hidden · weightᵀ + bias) / softcap); with no cap, no tanh."""
+
+    weight: Tensor  # (V, d)
+    bias: Tensor | None = None  # (V,)
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(T, d) to (T, V) in fp32. The product is taken in the weight's precision, whatever autocast says."""
+        with torch.autocast(hidden.device.type, enabled=False):
+            logits = torch.nn.functional.linear(hidden.to(self.weight.dtype), self.weight, self.bias)
+        return self.finish(logits.float())
+
+    def finish(self, logits: Tensor) -> Tensor:
+        """Scale and cap the linear layer's output, which is overwritten."""
+        if self.softcap is not None:
+            return logits.mul_(self.scale / self.softcap).tanh_() * self.softcap
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def chunks(self, tokens: int) -> Iterator[slice]:
+        """Equal runs of tokens whose logits fit in CHUNK_LOGITS."""
+        number = -(-tokens // max(CHUNK_LOGITS // len(self.weight), 1))
+        return (slice(tokens * i // number, tokens * (i + 1) // number) for i in range(number))
+
+    def to(self, where: torch.device | torch.dtype) -> "Head":
+        return replace(self, weight=self.weight.to(where), bias=None if self.bias is None else self.bias.to(where))

@@ -1,0 +1,159 @@
+"""Runs any Hugging Face causal model on a packed batch, and stops short of its head."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from teachercache.attention import Layout, Pass, packed_attention
+from teachercache.batch import Batch, Sentence, collate
+from teachercache.errors import TeacherCacheError
+from teachercache.head import Head
+
+IMPLEMENTATION = "teachercache_packed"
+AttentionInterface.register(IMPLEMENTATION, packed_attention)
+
+
+@dataclass(frozen=True)
+class Output:
+    hidden: Tensor  # (1, T, d) what the head reads
+    head: Head
+    maps: dict[int, Tensor]  # a (C, heads) for each layer that was asked for, laid out like `Batch.attention`
+    layers: int  # how many the model has
+    dtype: torch.dtype  # for the head's products: autocast's, if the pass ran under it
+
+    @property
+    def logits(self) -> Tensor:
+        """(1, T, V), all at once. The losses never need them so."""
+        return self.head.logits(self.hidden[0])[None]
+
+
+class PackedModel(nn.Module):
+    """Wraps a model, which stays usable as it was: `PackedModel(model)(batch)`.
+
+    Architectures differ too much to trust a list, so each is probed once against its own eager forward pass. One that
+    cannot take a packed row (ALiBi, state-space layers, attention sinks) runs on padded rectangles of similar length.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+        self.layers: int = model.config.get_text_config().num_hidden_layers
+        if not isinstance(model.get_output_embeddings(), nn.Linear):
+            raise TeacherCacheError(f"{type(model).__name__} has no linear head. Choose a causal language model.")
+        was_training = model.training
+        model.eval()
+        with torch.no_grad():
+            self._scale, self._softcap = self._probe_head()
+            self.packs = self._probe_packing()
+        model.train(was_training)
+
+    @property
+    def head(self) -> Head:
+        linear = self.model.get_output_embeddings()
+        return Head(linear.weight, linear.bias, self._scale, self._softcap)
+
+    def forward(self, batch: Batch, attention: bool | Collection[int] = False) -> Output:
+        """`attention` asks for the maps of all layers, or of those that it lists."""
+        keep = range(self.layers if attention else 0) if isinstance(attention, bool) else attention
+        layout = Layout(batch.lengths.numpy(), batch.input_ids.device)
+        hidden, maps = self.run(batch.input_ids[0], batch.position_ids[0], layout, keep)
+        head, kind = self.head, hidden.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
+        return Output(hidden[None], head, maps, self.layers, dtype)
+
+    def run(
+        self, input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Collection[int] = ()
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """A row of T tokens to its (T, d) hidden states and the maps of the layers in `keep`."""
+        if self.packs:
+            state = Pass(layout, keep)
+            hidden, _ = self._body(IMPLEMENTATION, input_ids[None], position_ids=position_ids[None], packed=state)
+            return hidden[0], state.maps
+        options = {"output_attentions": True} if keep else {}
+        states, outputs = zip(*(self._body("eager", ids, **options) for ids in layout.gather(input_ids)), strict=True)
+        if keep and not _has_maps(outputs[0], self.layers):
+            raise TeacherCacheError(
+                f"{type(self.model).__name__} does not give an attention map for each layer. "
+                "Build with --no-attention, and train with --kd logits."
+            )
+        maps = {layer: layout.cells([output.attentions[layer].float() for output in outputs]) for layer in keep}
+        return layout.scatter(states), maps
+
+    def _body(self, implementation: str, input_ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
+        """The whole model runs, since some change the hidden state after their body, but its head gets no token."""
+        hidden = []
+
+        def intercept(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+            hidden.append(arguments[0])
+            return arguments[0][:, :0]
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(intercept), self._using(implementation):
+            output = self.model(input_ids=input_ids, use_cache=False, **inputs)
+        return hidden[0], output
+
+    @contextmanager
+    def _using(self, implementation: str) -> Iterator[None]:
+        config = self.model.config.get_text_config()
+        before, config._attn_implementation = config._attn_implementation, implementation
+        try:
+            yield
+        finally:
+            config._attn_implementation = before
+
+    def _probe_head(self) -> tuple[float, float | None]:
+        """Find what the model does to its head's output, by putting known values in that output's place."""
+        inputs = torch.tensor([2.0**-12, 2.0**30, -40, -3, 7], device=self.model.device)
+        linear = self.model.get_output_embeddings()
+
+        def substitute(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+            return inputs[None, :, None].expand(output.shape).clone()
+
+        with linear.register_forward_hook(substitute), self._using("eager"):
+            ids = torch.ones(1, len(inputs), dtype=torch.int64, device=inputs.device)
+            logits = self.model(input_ids=ids, use_cache=False).logits[0].float()
+        scale, limit = (logits[0, 0] / inputs[0]).item(), logits[1, 0].item()
+        softcap = limit if limit < scale * 2.0**29 else None
+        expected = Head(linear.weight, None, scale, softcap).finish(inputs)[:, None].expand(-1, len(linear.weight))
+        if logits.shape != expected.shape or not torch.allclose(logits, expected, rtol=1e-4):
+            raise TeacherCacheError(
+                f"{type(self.model).__name__} does more to its logits than scale and cap them, so its targets "
+                "would be wrong. Choose another model."
+            )
+        return scale, softcap
+
+    def _probe_packing(self) -> bool:
+        """A packed row must give what its sentences give alone, and nothing may reach one from the one before."""
+        if getattr(self.model.config.get_text_config(), "attention_chunk_size", None):
+            return False  # a mask that only long rows would show
+
+        def run(*rows: range) -> Output:
+            ids = [np.array(row) % len(self.head.weight) for row in rows]
+            batch = collate([Sentence(0, 0, 0, {"input_ids": row}) for row in ids])
+            return self(batch.to(self.model.device), attention=self.packs)
+
+        def close(a: Tensor, b: Tensor, tolerance: float) -> bool:
+            return bool((a.float() - b.float()).norm() <= tolerance * b.float().norm())
+
+        self.packs = False
+        plain = run(range(1, 7), range(7, 16))
+        self.packs = True
+        try:
+            packed, changed = run(range(1, 7), range(7, 16)), run(range(16, 22), range(7, 16))
+        except Exception:  # a model that does not know the attention interface can fail in any way
+            return False
+        return (
+            len(packed.maps) == self.layers
+            and close(packed.hidden, plain.hidden, 1e-4 if self.model.dtype == torch.float32 else 5e-2)
+            and close(changed.hidden[:, 5:], packed.hidden[:, 5:], 1e-5)
+        )
+
+
+def _has_maps(output: Any, layers: int) -> bool:
+    maps = getattr(output, "attentions", None) or ()
+    return len(maps) == layers and all(isinstance(x, Tensor) and x.ndim == 4 for x in maps)

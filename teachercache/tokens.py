@@ -1,0 +1,69 @@
+"""From text to token ids: BOS, chat templates, EOS and the cut."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from teachercache.config import TextOptions
+from teachercache.errors import TeacherCacheError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class Text(NamedTuple):
+    prompt: str | None  # None for a plain row
+    body: str  # the plain text, or the completion
+
+
+class Tokens(NamedTuple):
+    ids: list[int]  # position i predicts ids[i + 1]
+    target_start: int  # the first position that has a target
+    cut: bool
+
+
+def start_token(tokenizer: PreTrainedTokenizerBase) -> int:
+    """BOS, or EOS for a tokenizer without one."""
+    for token in (tokenizer.bos_token_id, tokenizer.eos_token_id):
+        if token is not None:
+            return token
+    raise TeacherCacheError("The tokenizer has neither a BOS nor an EOS token to start a row with. Pass --no-bos.")
+
+
+def token_ids(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[list[int]]:
+    """The ids of the texts alone, with nothing added."""
+    if not texts:
+        return []
+    return tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+
+def tokenize(tokenizer: PreTrainedTokenizerBase, texts: Sequence[Text], options: TextOptions) -> list[Tokens]:
+    start = [start_token(tokenizer)] if options.bos else []
+    rendered = [_render(tokenizer, text, options.separator) for text in texts]
+    wholes = token_ids(tokenizer, [whole for _, whole in rendered])
+    prompts = iter(token_ids(tokenizer, [prompt for prompt, _ in rendered if prompt is not None]))
+    result = []
+    for text, ids in zip(texts, wholes, strict=True):
+        given = 0
+        if text.prompt is not None:
+            # A token that spans the end of the prompt belongs to the completion.
+            prompt = next(prompts)
+            given = next((i for i, (a, b) in enumerate(zip(prompt, ids, strict=False)) if a != b), len(prompt))
+            if tokenizer.eos_token_id is not None and ids[-1:] != [tokenizer.eos_token_id]:
+                ids = [*ids, tokenizer.eos_token_id]
+        if text.prompt is None or ids[:1] != start:  # a chat template may have put BOS there
+            ids, given = start + ids, given + len(start)
+        result.append(Tokens(ids[: options.max_length], max(given - 1, 0), len(ids) > options.max_length))
+    return result
+
+
+def _render(tokenizer: PreTrainedTokenizerBase, text: Text, separator: str) -> tuple[str | None, str]:
+    """What the model is given, and that with what it should write."""
+    if text.prompt is None:
+        return None, text.body
+    if not tokenizer.chat_template:
+        return text.prompt + separator, text.prompt + separator + text.body
+    turns = [{"role": "user", "content": text.prompt}, {"role": "assistant", "content": text.body}]
+    prompt = tokenizer.apply_chat_template(turns[:1], tokenize=False, add_generation_prompt=True)
+    return prompt, tokenizer.apply_chat_template(turns, tokenize=False).rstrip()
