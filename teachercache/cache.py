@@ -1,0 +1,202 @@
+"""A built cache, for reading. It needs neither the teacher nor a network."""
+
+import operator
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import safetensors.torch
+import torch
+
+from teachercache.batch import Sentence, TeacherShape, collate
+from teachercache.errors import TeacherCacheError
+from teachercache.head import Head
+from teachercache.loader import Loader
+from teachercache.record import Record
+from teachercache.store.folder import DamagedError, Folder
+from teachercache.store.manifest import MANIFEST, Manifest, read_manifest
+from teachercache.store.parts import Part, missing_parts, part_name
+from teachercache.terminal import progress
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+HEAD_FILE = "head.safetensors"
+TEACHER_FOLDER = "teacher"
+SLOT_ARRAYS = ("slot_ids", "slot_logprobs", "tail")
+
+
+class TeacherCache:
+    """A sequence of records. Every chunk is checked against its hash as it is read."""
+
+    def __init__(self, folder: Folder) -> None:
+        if not folder.exists(MANIFEST):
+            raise TeacherCacheError(
+                f"{folder.location} is not a cache: it has no {MANIFEST}. Check the path, or run `tc cache build`."
+            )
+        self._folder = folder
+        self.manifest = manifest = read_manifest(folder, MANIFEST, Manifest)
+        self.block_size = manifest.block_size
+        teacher = manifest.teacher
+        self.teacher = TeacherShape(
+            teacher.vocab_size, teacher.layers, teacher.attention_layers, manifest.options["top_k"]
+        )
+        self._parts: dict[int, Part] = {}
+
+    @classmethod
+    def open(cls, location: str | Path, *, allow_incomplete: bool = False) -> "TeacherCache":
+        """`location` is a folder or an fsspec URL. An incomplete cache is good for `info` and `verify`."""
+        cache = cls(Folder(location))
+        if not allow_incomplete and (missing := missing_parts(cache._folder, cache.manifest)):
+            raise TeacherCacheError(
+                f"{location} is incomplete: it lacks {len(missing)} of {cache.manifest.parts} parts, starting with "
+                f"{part_name(missing[0])}. Run the same `tc cache build` again, or its other shards, to finish it."
+            )
+        return cache
+
+    def __len__(self) -> int:
+        return self.manifest.sentences
+
+    def __getitem__(self, index: int) -> Record:
+        index = operator.index(index)
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"Record {index} is out of range: the cache has records 0 to {len(self) - 1}.")
+        index %= len(self)
+        arrays = [name for name in (*SLOT_ARRAYS, "hidden", "attention") if name in self.manifest.arrays]
+        sentences = self.read(index, index + 1, arrays)
+        return Record.of(sentences[0], collate(sentences, self.teacher, self.head))
+
+    def loader(
+        self,
+        batch_size: int = 32,
+        seed: int = 0,
+        *,
+        epoch: int = 0,
+        start: int = 0,
+        sentences: int | None = None,
+        logits: bool = True,
+        attention: bool | None = None,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> Loader:
+        """One shuffled epoch over the first `sentences` records, from batch number `start`.
+
+        `logits` and `attention` say which targets to read; by default, all that the cache has. With several `ranks`,
+        each gets its share of every batch, which may be empty, and reads only that.
+        """
+        if sentences is not None and not 0 < sentences <= len(self):
+            raise TeacherCacheError(f"--sentences {sentences}: {self._folder.location} has 1 to {len(self):,} to give.")
+        if attention and "attention" not in self.manifest.arrays:
+            raise TeacherCacheError(
+                f"{self._folder.location} has no attention maps. Use --kd logits, or build without --no-attention."
+            )
+        wanted = [*SLOT_ARRAYS, "hidden"] * logits + ["attention"] * (attention is not False)
+        arrays = [name for name in wanted if name in self.manifest.arrays]
+        head = self.head if logits else None
+        return Loader(self, sentences or len(self), batch_size, seed, epoch, start, rank, ranks, arrays, head)
+
+    def read(self, start: int, stop: int, arrays: Collection[str]) -> list[Sentence]:
+        """Consecutive records of one part."""
+        return self._part(start // self.manifest.part_size).read(start, stop, arrays)
+
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        from teachercache.models import load_tokenizer  # transformers takes seconds to import
+
+        with self._teacher_files() as folder:
+            return load_tokenizer(folder)
+
+    def teacher_config(self) -> "PreTrainedConfig":
+        """A new copy on each call, to change as you like."""
+        from teachercache.models import load_config
+
+        with self._teacher_files() as folder:
+            config = load_config(folder)
+        config.name_or_path = ""
+        return config
+
+    @cached_property
+    def head(self) -> Head | None:
+        if HEAD_FILE not in self.manifest.files:
+            return None
+        tensors = safetensors.torch.load(self._folder.checked(HEAD_FILE, self.manifest.files[HEAD_FILE]))
+        teacher = self.manifest.teacher
+        head = Head(tensors["weight"], tensors.get("bias"), teacher.logit_scale, teacher.logit_softcap)
+        return head.to(torch.float32)
+
+    def info(self) -> dict[str, Any]:
+        """What `tc cache info --json` prints. Sizes and mass are of the parts that are there."""
+        manifest, missing = self.manifest, missing_parts(self._folder, self.manifest)
+        parts = [self._part(number).manifest for number in sorted(set(range(manifest.parts)) - set(missing))]
+        tokens = sum(part.arrays["tail"].rows for part in parts)
+        sizes: dict[str, int] = {name: sum(part.arrays[name].bytes for part in parts) for name in manifest.arrays}
+        fixed = sum(self._folder.size(file) for file in manifest.files)
+        return {
+            "cache": self._folder.location,
+            "format_version": manifest.format_version,
+            "complete": not missing,
+            "parts": manifest.parts,
+            "missing_parts": missing,
+            "sentences": manifest.sentences,
+            "tokens": manifest.tokens,
+            "bytes": sum(sizes.values()) + fixed,
+            "bytes_per_token": sum(sizes.values()) / tokens if tokens else None,
+            "top_k_mass": sum(part.top_mass for part in parts) / tokens if tokens else None,
+            "arrays": {name: {"bytes": size, "bytes_per_token": size / (tokens or 1)} for name, size in sizes.items()},
+            **manifest.model_dump(mode="json", include={"teacher", "options", "rows", "sources", "fingerprints"}),
+        }
+
+    def show(self, index: int, top: int = 5) -> dict[str, Any]:
+        """What `tc cache show --json` prints: one record in words."""
+        if not 0 <= index < len(self):
+            raise TeacherCacheError(f"{self._folder.location} has no record {index}. Choose from 0 to {len(self) - 1}.")
+        record, decode = self[index], self.tokenizer.decode
+        ids = record.input_ids.tolist()
+        guesses = zip(record.top_ids[:, :top].tolist(), record.top_logprobs[:, :top].exp().tolist(), strict=True)
+        positions = [
+            {
+                "token": decode([ids[i]]),
+                "next": decode([ids[i + 1]]),
+                "target": i >= record.target_start,
+                "predictions": [{"token": decode([token]), "probability": p} for token, p in zip(*guess, strict=True)],
+            }
+            for i, guess in enumerate(guesses)
+        ]
+        text = decode(ids, skip_special_tokens=True)
+        return {"index": index, "source_row": record.source_row, "text": text, "positions": positions}
+
+    def verify(self) -> dict[str, str]:
+        """Read every byte. Maps each missing or damaged file to its fault, so a sound cache gives {}."""
+        faults: list[DamagedError] = []
+        for file, expected in self.manifest.files.items():
+            try:
+                self._folder.checked(file, expected)
+            except DamagedError as error:
+                faults.append(error)
+        with progress("Verifying", self.manifest.parts, "parts") as advance:
+            for number in range(self.manifest.parts):
+                try:
+                    faults += Part(self._folder, self.manifest, number).faults()
+                except DamagedError as error:
+                    faults.append(error)
+                advance(1)
+        return {error.file: error.fault for error in faults}
+
+    def _part(self, number: int) -> Part:
+        if number not in self._parts:
+            self._parts[number] = Part(self._folder, self.manifest, number)
+        return self._parts[number]
+
+    @contextmanager
+    def _teacher_files(self) -> Iterator[str]:
+        """A checked local copy, since transformers reads neither bytes nor URLs."""
+        with tempfile.TemporaryDirectory() as scratch:
+            for file, expected in self.manifest.files.items():
+                if file.startswith(f"{TEACHER_FOLDER}/"):
+                    path = Path(scratch, file)
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(self._folder.checked(file, expected))
+            yield str(Path(scratch, TEACHER_FOLDER))

@@ -1,0 +1,134 @@
+"""`tc cache`. Each command imports its library function when it runs, to keep `--help` quick."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.filesize import decimal
+
+from teachercache.config import CacheConfig
+from teachercache.errors import TeacherCacheError
+from teachercache.flags import Json, flags_from
+from teachercache.terminal import count, duration, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from teachercache.cache import TeacherCache
+
+app = typer.Typer(help="Build, inspect and verify a teacher's cache.", no_args_is_help=True)
+Cache = Annotated[str, typer.Argument(metavar="CACHE", help="A cache's folder or URL.")]
+
+
+@app.command()
+@flags_from(CacheConfig)
+def build(
+    corpus: Annotated[list[str], typer.Argument(help="Files, folders, or Hub data sets as OWNER/NAME:SPLIT.")],
+    out: Annotated[str, typer.Option(metavar="CACHE", help="The folder to build in.")],
+    config: CacheConfig,
+    shard: Annotated[str, typer.Option(metavar="I/N", help="Build only this share of the parts, from 0.")] = "0/1",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Estimate size and time, and write nothing.")] = False,
+    json: Json = False,
+) -> None:
+    """Run the teacher over a corpus and store its targets. The same command again resumes.
+
+    Example: tc cache build corpus.txt --out cache --limit 5000
+    """
+    from teachercache.build import build_cache, estimate_cache, free_bytes
+
+    if not dry_run:
+        _print_info(build_cache(corpus, out, config, shard), json)
+        return
+    estimate, free = estimate_cache(corpus, config), free_bytes(out)
+    if json:
+        print_json(asdict(estimate) | {"free_bytes": free})
+        return
+    rows = [
+        ("sentences", f"{estimate.sentences:,} with {count(estimate.tokens, 'token')}"),
+        ("size", f"about {decimal(estimate.bytes)}; {'only ' * (estimate.bytes > free)}{decimal(free)} free"),
+        ("time", f"about {duration(estimate.seconds)}, in {count(estimate.parts, 'part')}"),
+    ]
+    print_table(["", ""], rows)
+
+
+@app.command()
+def info(cache: Cache, json: Json = False) -> None:
+    """Show a cache's teacher, sizes, bytes a token, and the mass that its top k holds.
+
+    Example: tc cache info cache
+    """
+    from teachercache.cache import TeacherCache
+
+    _print_info(TeacherCache.open(cache, allow_incomplete=True), json)
+
+
+@app.command()
+def verify(cache: Cache, json: Json = False) -> None:
+    """Check every byte of a cache against its hashes, and name each file that fails.
+
+    Example: tc cache verify cache
+    """
+    from teachercache.cache import TeacherCache
+
+    faults = TeacherCache.open(cache, allow_incomplete=True).verify()
+    if json:
+        print_json({"cache": cache, "ok": not faults, "faults": faults})
+    else:
+        print_table(["", ""], faults.items() or [(cache, "is whole")])
+    if faults:
+        raise TeacherCacheError(
+            f"{cache} has {count(len(faults), 'faulty file')}, starting with {next(iter(faults))}. "
+            "Delete the folder of each damaged part and run the same `tc cache build` again, or restore a copy."
+        )
+
+
+@app.command()
+def show(
+    cache: Cache,
+    index: Annotated[int, typer.Argument(min=0, help="Which record, from 0.")],
+    top: Annotated[int, typer.Option(min=1, help="How many predictions to show at each position.")] = 5,
+    json: Json = False,
+) -> None:
+    """Show one sentence with the teacher's predictions.
+
+    Example: tc cache show cache 0
+    """
+    from teachercache.cache import TeacherCache
+
+    shown = TeacherCache.open(cache).show(index, top)
+    if json:
+        print_json(shown)
+        return
+    say(f"Record {index} is row {shown['source_row']:,} of the corpus, counted from 0.")
+    print_table([""], [[shown["text"]]])
+    rows = [
+        (
+            repr(position["token"]),
+            repr(position["next"]) + ("" if position["target"] else " (prompt)"),
+            "  ".join(f"{guess['token']!r} {guess['probability']:.1%}" for guess in position["predictions"]),
+        )
+        for position in shown["positions"]
+    ]
+    print_table(["after", "comes", "the teacher expects"], rows)
+
+
+def _print_info(cache: "TeacherCache", json: bool) -> None:
+    info = cache.info()
+    if json:
+        print_json(info)
+        return
+    options, rows, missing = info["options"], info["rows"], len(info["missing_parts"])
+    tail = f"{options['samples']} samples of the tail" if options["samples"] else "a bucket for the rest"
+    summary = [
+        ("cache", f"{info['cache']} (format {info['format_version']})"),
+        ("teacher", f"{info['teacher']['name']} in {options['precision']}"),
+        ("sentences", f"{info['sentences']:,} with {count(info['tokens'], 'token')}"),
+        ("rows", f"{rows['read']:,} read, {rows['empty']:,} empty, {rows['cut']:,} cut"),
+        ("parts", f"{info['parts']}" + (f", of which {missing} are not built yet" if missing else "")),
+        ("targets", f"the top {options['top_k']} and {tail}" + "; also exact" * options["exact"]),
+        ("attention", f"layers {options['layers']}" if options["layers"] else "none"),
+    ]
+    if missing < info["parts"]:
+        summary.append(("top-k mass", f"{info['top_k_mass']:.1%}"))
+        summary.append(("size", f"{decimal(info['bytes'])}, {info['bytes_per_token']:,.0f} bytes a token"))
+        for name, array in info["arrays"].items():
+            summary.append((f"  {name}", f"{decimal(array['bytes'])}, {array['bytes_per_token']:,.1f} a token"))
+    print_table(["", ""], summary)

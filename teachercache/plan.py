@@ -1,0 +1,165 @@
+"""What a build will store, worked out before any of it is, and the teacher pass that makes one part of it."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from teachercache import __version__
+from teachercache.batch import Sentence, collate, runs_within
+from teachercache.config import CacheConfig
+from teachercache.corpus import Corpus
+from teachercache.errors import TeacherCacheError
+from teachercache.hardware import choose_device, token_budget
+from teachercache.models import (
+    check_fit,
+    config_fingerprint,
+    load_config,
+    load_model,
+    load_tokenizer,
+    tokenizer_fingerprint,
+    weights_fingerprint,
+)
+from teachercache.options import differences
+from teachercache.sampling import Sampler
+from teachercache.store.arrays import Encoding
+from teachercache.store.manifest import ArrayName, Fingerprints, Manifest, PartManifest, TeacherSummary
+from teachercache.store.parts import RECORD_COLUMNS, PartWriter
+from teachercache.teacher import Teacher
+from teachercache.terminal import say
+
+MIN_PART_BLOCKS = 8
+MAX_PARTS = 256  # at 14 files each
+# These options say where the inputs are and how to read them. The fingerprints stand in for them.
+_NOT_STORED = {"teacher", "revision", "allow_pickle", "device", "encoding"}
+
+
+class Plan:
+    def __init__(self, corpus: Sequence[str | Path], config: CacheConfig) -> None:
+        device = choose_device(config.device)
+        self.teacher_config = load_config(config.teacher, config.revision)
+        self.tokenizer = load_tokenizer(config.teacher, config.revision)
+        layers = _attention_layers(config, self.teacher_config.get_text_config().num_hidden_layers)
+        self.corpus = Corpus(corpus, self.tokenizer, config, config.limit, config.seed)
+        say(self.corpus.describe())
+        check_fit(self.teacher_config, "teacher", self.corpus.longest, self.corpus.largest_id)
+
+        model = load_model(config.teacher, config.revision, config.allow_pickle)
+        fingerprints = Fingerprints(
+            teacher_weights=weights_fingerprint(model),
+            teacher_config=config_fingerprint(config.teacher, config.revision),
+            tokenizer=tokenizer_fingerprint(self.tokenizer),
+            tokens=self.corpus.fingerprint,
+        )
+        self.teacher = Teacher(model, device, config.precision, layers)
+        vocab_size = self.teacher.shape.vocab_size
+        if config.top_k > vocab_size:
+            raise TeacherCacheError(
+                f"--top-k {config.top_k} is more than the teacher's {vocab_size:,} tokens. Lower it."
+            )
+        samples = min(config.samples, vocab_size - config.top_k)
+        self._sampler = Sampler(self.teacher.head, config.top_k, samples, config.seed)
+        resolved = {"samples": samples, "precision": self.teacher.precision, "layers": ",".join(map(str, layers))}
+        blocks = -(-len(self.corpus) // self.corpus.block_size)
+        self.manifest = Manifest(
+            written_by=f"teachercache {__version__}",
+            options=config.model_dump(exclude=_NOT_STORED) | resolved,
+            teacher=TeacherSummary(
+                name=config.teacher,
+                revision=getattr(self.teacher_config, "_commit_hash", None) or config.revision,
+                vocab_size=vocab_size,
+                layers=self.teacher.shape.layers,
+                attention_layers=layers,
+                logit_scale=self.teacher.head.scale,
+                logit_softcap=self.teacher.head.softcap,
+            ),
+            fingerprints=fingerprints,
+            sources=self.corpus.sources,
+            rows=self.corpus.counts,
+            sentences=len(self.corpus),
+            tokens=int(self.corpus.lengths.sum()),
+            longest=self.corpus.longest,
+            block_size=self.corpus.block_size,
+            part_size=self.corpus.block_size * max(MIN_PART_BLOCKS, -(-blocks // MAX_PARTS)),
+            arrays=self._encodings(config.top_k + samples, config.exact),
+        )
+
+    def differences_from(self, old: Manifest) -> list[str]:
+        new = self.manifest
+        found = differences(old.options, new.options)
+        if len(old.sources) != len(new.sources):
+            found.append(f"the corpus had {len(old.sources)} files and now has {len(new.sources)}")
+        else:
+            found += [
+                f"the corpus has changed: {now.name} ({now.rows:,} rows) is not {then.name} as it was ({then.rows:,})"
+                for then, now in zip(old.sources, new.sources, strict=True)
+                if then.hash != now.hash
+            ]
+        for field, what in [("teacher_weights", "weights"), ("teacher_config", "config"), ("tokenizer", "tokenizer")]:
+            if getattr(old.fingerprints, field) != getattr(new.fingerprints, field):
+                found.append(f"the teacher {new.teacher.name} differs in its {what} from {old.teacher.name} as it was")
+        if not found and old.fingerprints.tokens != new.fingerprints.tokens:
+            found.append("the tokenizer or its chat template now turns the corpus into other tokens")
+        return found
+
+    def write_part(
+        self, path: Path, number: int, records: range, advance: Callable[[int], None] = lambda _: None
+    ) -> PartManifest:
+        """One batch is compressed and written while the teacher works on the next."""
+        lengths = self.corpus.lengths[records.start : records.stop]
+        part = PartWriter(path, self.manifest, number, lengths)
+        with ThreadPoolExecutor(1) as writer:
+            writing: Future[None] = writer.submit(lambda: None)
+            for run in runs_within(lengths, token_budget(self.teacher.device)):
+                sentences = self.corpus.read(records.start + run.start, records.start + run.stop)
+                targets = self._targets(sentences)
+                writing.result()
+                writing = writer.submit(part.append, sentences, targets)
+                advance(int(lengths[run].sum()))
+            writing.result()
+        return part.finish()
+
+    def _targets(self, sentences: list[Sentence]) -> dict[str, np.ndarray]:
+        batch = self.teacher.annotate(collate(sentences))
+        assert batch.hidden is not None
+        slots = self._sampler(batch.hidden[0], batch)
+        targets = {"slot_ids": slots.ids.int(), "slot_logprobs": slots.logprobs.half(), "tail": slots.tail}
+        if "hidden" in self.manifest.arrays:
+            targets["hidden"] = batch.hidden[0].half()
+        if batch.attention is not None:
+            targets["attention"] = batch.attention.half()
+        if slots.logprobs.isnan().any() or not targets.get("hidden", torch.zeros(1)).isfinite().all():
+            raise TeacherCacheError(
+                f"The teacher's output is NaN or overflows near row {sentences[0].source_row} of the corpus. "
+                "Check its weights, or build into a new folder with --precision fp32 and without --exact."
+            )
+        return {name: tensor.cpu().numpy() for name, tensor in targets.items()}
+
+    def _encodings(self, slots: int, exact: bool) -> dict[ArrayName, Encoding]:
+        probe = self.teacher.annotate(collate([Sentence(0, 0, 0, {"input_ids": np.arange(3)})]))
+        ids = Encoding(dtype="uint16" if self.teacher.shape.vocab_size <= 2**16 else "uint32")
+        arrays: dict[ArrayName, Encoding] = {
+            "records": Encoding(dtype="int64", row_shape=(len(RECORD_COLUMNS),)),
+            "input_ids": ids,
+            "slot_ids": Encoding(dtype=ids.dtype, row_shape=(slots,)),
+            "slot_logprobs": Encoding(dtype="float16", row_shape=(slots,)),
+            "tail": Encoding(dtype="float32", row_shape=(2,)),
+        }
+        if exact:
+            arrays["hidden"] = Encoding(dtype="float16", row_shape=self.teacher.head.weight.shape[1:])
+        if probe.attention is not None:
+            arrays["attention"] = Encoding(dtype="float16", row_shape=probe.attention.shape[1:])
+        return arrays
+
+
+def _attention_layers(config: CacheConfig, depth: int) -> tuple[int, ...]:
+    if config.layers is None:
+        return tuple(range(depth if config.attention else 0))
+    if not config.attention:
+        raise TeacherCacheError("--layers chooses attention maps, and --no-attention keeps none. Give only one.")
+    names = [name.strip() for name in config.layers.split(",")]
+    if not all(name.isdecimal() and int(name) < depth for name in names):
+        raise TeacherCacheError(f"--layers {config.layers}: list layers from 0 to {depth - 1}, as in 0,{depth - 1}.")
+    return tuple(sorted(set(map(int, names))))

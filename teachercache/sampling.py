@@ -1,0 +1,57 @@
+"""What a cache keeps of each distribution: its top k, and a priority sample of the rest.
+
+Priority sampling (Duffield, Lund and Thorup, 2007) draws u uniformly for each tail token and keeps the m largest p/u.
+With τ the next largest, max(p, τ) for a kept token and 0 for the others is an unbiased estimate of p.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from teachercache.batch import Batch, counting
+from teachercache.draws import Use, draw
+from teachercache.head import Head
+
+WINDOWS = 2**22
+
+
+class Slots(NamedTuple):
+    ids: Tensor  # (T, k + m) the top k, most likely first, then the sample
+    logprobs: Tensor  # (T, k + m)
+    tail: Tensor  # (T, 2) the log of the mass outside the top k, and log τ
+
+
+class Sampler:
+    """A fresh u for every token of the vocabulary at every position would add a sixth to the time of GPT-2's pass.
+
+    So each position takes a window, keyed on seed, record and position, into one long table of draws. The draws of a
+    position are independent, which is all that the estimate needs, and are the same on every device.
+    """
+
+    def __init__(self, head: Head, top_k: int, samples: int, seed: int) -> None:
+        self._head, self._top_k, self._samples, self._seed = head, top_k, samples, seed
+        vocab_size = len(head.weight)
+        uniform = ((draw(Use.TAIL_NOISE, seed, np.arange(WINDOWS + vocab_size)) >> 12) + 0.5) / 2**52
+        self._noise = torch.from_numpy(-np.log(uniform)).float().to(head.weight.device).unfold(0, vocab_size, 1)
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> Slots:
+        lengths = batch.lengths.numpy()
+        keys = draw(Use.TAIL_OFFSET, self._seed, np.repeat(batch.indices.numpy(), lengths), counting(lengths))
+        windows = torch.from_numpy((keys % WINDOWS).astype(np.int64)).to(hidden.device)
+        chunks = [self._choose(self._head.logits(hidden[run]), windows[run]) for run in self._head.chunks(len(hidden))]
+        return Slots(*map(torch.cat, zip(*chunks, strict=True)))
+
+    def _choose(self, logits: Tensor, windows: Tensor) -> Slots:
+        logprobs = torch.log_softmax(logits, -1, out=logits)
+        top, top_ids = logprobs.topk(self._top_k)
+        tail = logprobs.scatter_(1, top_ids, -torch.inf)
+        tail_ids, threshold = top_ids[:, :0], torch.full_like(top[:, 0], -torch.inf)
+        if self._samples:
+            priorities, ids = self._noise.index_select(0, windows).add_(tail).topk(self._samples + 1)
+            tail_ids, threshold = ids[:, :-1], priorities[:, -1]
+        kept = torch.cat([top, tail.gather(1, tail_ids)], 1)
+        # Summed, because 1 minus the top's mass has no digits left where the teacher is sure.
+        logmass = tail.exp_().sum(-1).log()
+        return Slots(torch.cat([top_ids, tail_ids], 1), kept, torch.stack([logmass, threshold], 1))

@@ -1,0 +1,149 @@
+"""A flat array as one Zarr v3 shard: compressed chunks of whole rows, end to end, then an index of them.
+
+Zarr writes the metadata, and plain `zarr.open` reads the result. The chunks are written and read here for three
+reasons: Zarr holds a whole shard in memory to write it, reads a missing chunk as zeros, and cannot check a chunk's
+hash against a manifest.
+"""
+
+import math
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numcodecs import Blosc, blosc
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
+
+from teachercache.files import digest
+from teachercache.store.folder import DamagedError, Folder
+
+CHUNK_BYTES = 2**14, 2**19  # the least and the most, before compression
+INDEX_ENTRY = 16  # bytes: a chunk's offset and size, as two uint64
+
+
+class Encoding(BaseModel):
+    """What one row of an array holds."""
+
+    dtype: Literal["uint16", "uint32", "int64", "float16", "float32"]
+    row_shape: tuple[PositiveInt, ...] = ()
+    codec: Literal["blosc"] = "blosc"
+
+    @property
+    def row_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize * math.prod(self.row_shape)
+
+
+class StoredArray(BaseModel):
+    """An array's entry in its part's manifest. The hashes cover every byte of both of its files."""
+
+    rows: PositiveInt
+    chunk_rows: PositiveInt
+    bytes: NonNegativeInt
+    metadata_hash: str
+    index_hash: str
+    chunk_hashes: str  # 16 hex digits for each chunk
+
+
+def shard_name(encoding: Encoding) -> str:
+    return "c" + "/0" * (1 + len(encoding.row_shape))
+
+
+class ArrayWriter:
+    """Takes rows in order and holds at most one chunk of them."""
+
+    def __init__(self, folder: Path, encoding: Encoding, rows: int, rows_per_read: float) -> None:
+        self._folder, self._encoding, self._rows = folder, encoding, rows
+        # A read wastes about one chunk at its two ends, so a chunk is a quarter of the usual read.
+        chunk_bytes = np.clip(rows_per_read * encoding.row_bytes / 4, *CHUNK_BYTES)
+        chunk_rows = int(np.clip(chunk_bytes // encoding.row_bytes, 1, rows))
+        self._chunk = np.zeros((chunk_rows, *encoding.row_shape), np.dtype(encoding.dtype).newbyteorder("<"))
+        self._filled = 0
+        self._sizes: list[int] = []
+        self._hashes: list[str] = []
+        self._write_metadata()
+        self._shard = folder / shard_name(encoding)
+        self._shard.parent.mkdir(parents=True)
+
+    def append(self, rows: np.ndarray) -> None:
+        while len(rows):
+            taken = min(len(rows), len(self._chunk) - self._filled)
+            self._chunk[self._filled : self._filled + taken] = rows[:taken]
+            self._filled, rows = self._filled + taken, rows[taken:]
+            if self._filled == len(self._chunk):
+                self._write_chunk()
+
+    def finish(self) -> StoredArray:
+        assert len(self._sizes) * len(self._chunk) + self._filled == self._rows
+        if self._filled:
+            self._chunk[self._filled :] = 0
+            self._write_chunk()
+        sizes = np.array(self._sizes)
+        index = np.stack([sizes.cumsum() - sizes, sizes], 1).astype("<u8").tobytes()
+        self._write(index)
+        return StoredArray(
+            rows=self._rows,
+            chunk_rows=len(self._chunk),
+            bytes=sum(self._sizes) + len(index),
+            metadata_hash=digest((self._folder / "zarr.json").read_bytes()),
+            index_hash=digest(index),
+            chunk_hashes="".join(self._hashes),
+        )
+
+    def _write_chunk(self) -> None:
+        data = Blosc("zstd", 1, Blosc.SHUFFLE).encode(self._chunk)
+        self._write(data)
+        self._sizes.append(len(data))
+        self._hashes.append(digest(data))
+        self._filled = 0
+
+    def _write(self, data: bytes) -> None:
+        with self._shard.open("ab") as file:
+            file.write(data)
+
+    def _write_metadata(self) -> None:
+        import zarr  # readers do without it
+        from zarr.codecs import BloscCodec, BytesCodec, ShardingCodec
+
+        row_shape, chunk_rows = self._encoding.row_shape, len(self._chunk)
+        codecs = BytesCodec(), BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
+        zarr.create_array(
+            self._folder,
+            shape=(self._rows, *row_shape),
+            dtype=self._encoding.dtype,
+            chunks=(-(-self._rows // chunk_rows) * chunk_rows, *row_shape),
+            serializer=ShardingCodec(chunk_shape=self._chunk.shape, codecs=codecs, index_codecs=[BytesCodec()]),
+            compressors=None,
+            zarr_format=3,
+        )
+
+
+class ArrayReader:
+    """Reads a run of rows with one request, and checks each chunk before it is decoded."""
+
+    def __init__(self, folder: Folder, name: str, encoding: Encoding, stored: StoredArray) -> None:
+        self._folder, self._name, self._encoding, self._stored = folder, name, encoding, stored
+        self._shard = f"{name}/{shard_name(encoding)}"
+        index = folder.read(self._shard, stored.bytes - INDEX_ENTRY * -(-stored.rows // stored.chunk_rows))
+        folder.check(self._shard, index, stored.index_hash)
+        self._bounds = np.append(0, np.frombuffer(index, "<u8")[1::2].astype(np.int64).cumsum())
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        encoding, chunk_rows = self._encoding, self._stored.chunk_rows
+        first, last = start // chunk_rows, (stop - 1) // chunk_rows
+        bounds = self._bounds[first : last + 2].tolist()
+        data = memoryview(self._folder.read(self._shard, bounds[0], bounds[-1]))
+        chunks = np.empty(
+            (last + 1 - first, chunk_rows, *encoding.row_shape), np.dtype(encoding.dtype).newbyteorder("<")
+        )
+        for i, number in enumerate(range(first, last + 1)):
+            chunk = data[bounds[i] - bounds[0] : bounds[i + 1] - bounds[0]]
+            self._folder.check(self._shard, chunk, self._stored.chunk_hashes[16 * number : 16 * (number + 1)])
+            if int.from_bytes(chunk[4:8], "little") != chunks[i].nbytes:  # the size in Blosc's header
+                raise DamagedError(self._folder.name(self._shard), "does not have the shape that its manifest gives")
+            blosc.decompress(chunk, chunks[i])
+        return chunks.reshape(-1, *encoding.row_shape)[start - first * chunk_rows : stop - first * chunk_rows]
+
+    def verify(self) -> None:
+        self._folder.checked(f"{self._name}/zarr.json", self._stored.metadata_hash)
+        step = 16 * self._stored.chunk_rows
+        for start in range(0, self._stored.rows, step):
+            self.read(start, min(start + step, self._stored.rows))
