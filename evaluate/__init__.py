@@ -1,0 +1,1 @@
+"""Measures of a student: how well it matches its teacher."""

@@ -1,0 +1,72 @@
+"""Which of a student's attention maps is compared with which of its teacher's, and how far apart they are."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from teachercache.attention import cell_positions
+from teachercache.batch import NO_TARGET, Batch, TeacherShape
+from teachercache.errors import TeacherCacheError
+
+
+def match_layers(student_layers: int, teacher: TeacherShape, rule: str = "spread") -> list[tuple[int, int]]:
+    """(student layer, teacher layer) pairs.
+
+    `spread` cuts the deeper stack into equal shares and takes the last layer of each, so the top layers always meet.
+    Where the cache has fewer layers than the student, each is paired with the student's at the same relative depth.
+    """
+    cached = teacher.attention_layers
+    if rule != "spread":
+        return _pairs("--layer-map", rule, range(student_layers), cached)
+    if student_layers <= len(cached):
+        return [(layer, cached[_same_depth(layer, student_layers, len(cached))]) for layer in range(student_layers)]
+    return [(_same_depth(layer, teacher.layers, student_layers), layer) for layer in cached]
+
+
+def match_heads(student: Tensor, teacher: Tensor, rule: str = "pool") -> tuple[Tensor, Tensor]:
+    """Two (C, heads) maps to two of equal shape.
+
+    `pool` averages neighbouring heads of whichever side has more, and so leaves equal numbers one to one.
+    `mean` averages all heads of each side.
+    """
+    if rule in ("pool", "mean"):
+        heads = min(student.shape[1], teacher.shape[1]) if rule == "pool" else 1
+        student, teacher = (x if x.shape[1] == heads else F.adaptive_avg_pool1d(x, heads) for x in (student, teacher))
+        return student, teacher
+    ours, theirs = zip(*_pairs("--head-map", rule, range(student.shape[1]), range(teacher.shape[1])), strict=True)
+    return student[:, list(ours)], teacher[:, list(theirs)]
+
+
+def squared_error(
+    maps: Mapping[int, Tensor], layers: int, batch: Batch, layer_map: str = "spread", head_map: str = "pool"
+) -> tuple[Tensor, int]:
+    """Squared differences, summed over cells and heads and averaged over layers; and the number of heads compared.
+
+    `maps` are those of a student of `layers` layers. Rows of the maps that lie in a prompt do not count.
+    """
+    assert batch.attention is not None and batch.teacher is not None
+    counted = batch.labels[0, cell_positions(batch.position_ids)[0]] != NO_TARGET
+    errors = []
+    for ours, theirs in match_layers(layers, batch.teacher, layer_map):
+        target = batch.attention[:, batch.teacher.attention_layers.index(theirs)].float()
+        student, target = match_heads(maps[ours], target, head_map)
+        errors.append(((student - target).square().sum(1) * counted).sum())
+    return torch.stack(errors).mean(), student.shape[1]
+
+
+def _same_depth(layer: int, depth: int, other_depth: int) -> int:
+    return -(-(layer + 1) * other_depth // depth) - 1
+
+
+def _pairs(flag: str, text: str, student: Sequence[int], teacher: Sequence[int]) -> list[tuple[int, int]]:
+    matches = [re.fullmatch(r"\s*(\d+):(\d+)\s*", pair) for pair in text.split(",")]
+    pairs = [(int(match[1]), int(match[2])) for match in matches if match]
+    if len(pairs) < len(matches) or not all(ours in student and theirs in teacher for ours, theirs in pairs):
+        raise TeacherCacheError(
+            f"{flag} {text}: give STUDENT:TEACHER pairs, as in {student[0]}:{teacher[0]},{student[-1]}:{teacher[-1]}. "
+            f"The student has 0 to {student[-1]}, and the targets have {', '.join(map(str, teacher))}."
+        )
+    return pairs

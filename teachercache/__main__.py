@@ -1,0 +1,44 @@
+"""The `tc` command, joined from the commands of each part."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from teachercache import __version__, cache_commands, result_commands
+from teachercache.errors import TeacherCacheError
+from teachercache.terminal import say
+from teachercache.train import commands as train_commands
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(train_commands.app)
+app.add_typer(result_commands.app)
+app.add_typer(cache_commands.app, name="cache")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"teachercache {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Run a teacher language model once, then distil any number of students from its cache. Start with `tc demo`."""
+
+
+def main() -> None:
+    try:
+        app()
+    except TeacherCacheError as error:
+        say(f"Error: {error}")
+        sys.exit(1)
+    except OSError as error:  # a full disk, a missing permission
+        say(f"Error: {error}. Mend that and run the same command again; finished work is kept.")
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

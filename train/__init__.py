@@ -1,0 +1,15 @@
+"""Training a student from a cache or a live teacher, and the losses for a loop of your own."""
+
+from typing import TYPE_CHECKING
+
+from teachercache.lazy import exporter
+
+if TYPE_CHECKING:
+    from teachercache.train.config import LossConfig as LossConfig
+    from teachercache.train.config import TrainConfig as TrainConfig
+    from teachercache.train.loop import train as train
+    from teachercache.train.losses import distillation_loss as distillation_loss
+
+_HOMES = {"LossConfig": "config", "TrainConfig": "config", "distillation_loss": "losses", "train": "loop"}
+__all__ = list(_HOMES)
+__getattr__ = exporter(__name__, _HOMES)

@@ -1,0 +1,167 @@
+"""Where a run's batches come from: a cache, or text with or without a live teacher."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from teachercache.batch import Batch, TeacherShape
+from teachercache.cache import TeacherCache
+from teachercache.config import DEFAULT_TEACHER
+from teachercache.corpus import Corpus
+from teachercache.errors import TeacherCacheError
+from teachercache.loader import Loader
+from teachercache.models import (
+    check_fit,
+    config_fingerprint,
+    find_tokenizer,
+    load_config,
+    load_model,
+    load_tokenizer,
+    tokenizer_fingerprint,
+    weights_fingerprint,
+)
+from teachercache.options import flag
+from teachercache.store.folder import Folder
+from teachercache.store.manifest import MANIFEST
+from teachercache.teacher import Teacher
+from teachercache.terminal import say
+from teachercache.train.config import TrainConfig
+from teachercache.train.ranks import Ranks
+
+_FIXED_AT_BUILD = ("max_length", "min_words", "bos", "separator")
+_COLUMNS = ("text_column", "prompt_column", "completion_column")
+
+
+class Feed:
+    """The first `size` sentences of a source, as this rank's share of each batch."""
+
+    def __init__(self, source: TeacherCache | Corpus, size: int, teacher: Teacher | None, ranks: Ranks) -> None:
+        self.source, self.size, self._teacher, self._ranks = source, size, teacher, ranks
+        self.shape: TeacherShape | None = teacher.shape if teacher else source.teacher
+        if isinstance(source, TeacherCache):
+            self.fingerprint, self.longest = source.manifest.identity, source.manifest.longest
+        else:
+            self.fingerprint, self.longest = source.fingerprint, source.longest
+
+    def epoch(self, batch_size: int, seed: int, logits: bool, attention: bool, **place: Any) -> Iterator[Batch]:
+        """Reads only the targets that are asked for. `place` is the loader's `epoch` and `start`."""
+        place |= {"rank": self._ranks.index, "ranks": self._ranks.count}
+        if isinstance(self.source, TeacherCache):
+            return iter(
+                self.source.loader(batch_size, seed, sentences=self.size, logits=logits, attention=attention, **place)
+            )
+        return iter(Loader(self.source, self.size, batch_size, seed, **place))
+
+    def from_step(self, done: int, config: TrainConfig) -> Iterator[Batch]:
+        """Epoch after epoch without end, leaving out the first `done` batches."""
+        first, start = divmod(done, -(-self.size // config.batch_size))
+        for epoch in count(first):
+            yield from self.epoch(
+                config.batch_size, config.seed, config.uses_logits, config.uses_attention, epoch=epoch, start=start
+            )
+            start = 0
+
+    def complete(self, micro_batch: Batch) -> Batch:
+        """On the device, and with a live teacher's targets."""
+        return self._teacher.annotate(micro_batch) if self._teacher else micro_batch.to(self._ranks.device)
+
+
+class Data:
+    """A run's feeds, and what the student needs to know of the teacher."""
+
+    tokenizer: PreTrainedTokenizerBase
+    train: Feed
+
+    def __init__(self, config: TrainConfig, ranks: Ranks) -> None:
+        if (config.from_cache is None) == (config.corpus is None):
+            raise TeacherCacheError("Give either --from-cache CACHE or --corpus FILE, and not both.")
+        self.config, self._ranks = config, ranks
+        self._teacher: Teacher | None = None
+        self.fingerprints: dict[str, str | None] = {"teacher": None}
+        if config.from_cache is not None:
+            self._open_cache(config.from_cache)
+        else:
+            self._read_corpus()
+        self.validation = None if config.validation is None else self._validation(config.validation)
+        self.fingerprints |= {
+            "training data": self.train.fingerprint,
+            "validation data": self.validation.fingerprint if self.validation else None,
+        }
+
+    def teacher_config(self) -> PreTrainedConfig:
+        if isinstance(self.train.source, TeacherCache):
+            return self.train.source.teacher_config()
+        assert self.config.teacher is not None
+        return load_config(self.config.teacher, self.config.revision)
+
+    def _open_cache(self, location: str) -> None:
+        config, cache = self.config, TeacherCache.open(location)
+        built, teacher = cache.manifest.options, cache.manifest.teacher
+        fixed = {name: built[name] for name in _FIXED_AT_BUILD} | {
+            "teacher": teacher.name,
+            "revision": teacher.revision,
+        }
+        for name, value in fixed.items():
+            if name in config.model_fields_set and getattr(config, name) not in (value, None):
+                raise TeacherCacheError(
+                    f"{flag(name)} was fixed at {value!r} when {location} was built. Leave it out, or use --corpus."
+                )
+        if not any(getattr(config, name) for name in _COLUMNS):
+            fixed |= {name: built[name] for name in _COLUMNS}
+        best = "exact" if built["exact"] else "sampled" if built["samples"] else "bucket"
+        if (config.tail == "exact" and not built["exact"]) or (config.tail == "sampled" and not built["samples"]):
+            raise TeacherCacheError(
+                f"{location} has no {config.tail} tail. Use --tail {best}, or build a cache with one."
+            )
+        cache.loader(sentences=config.sentences, logits=False, attention=config.uses_attention)  # refuses what it lacks
+        self.config = config.model_copy(update=fixed)
+        self.tokenizer = cache.tokenizer
+        self.train = Feed(cache, config.sentences or len(cache), None, self._ranks)
+
+    def _read_corpus(self) -> None:
+        config = self.config
+        assert config.corpus is not None
+        if config.uses_logits and config.tail not in ("auto", "exact"):
+            raise TeacherCacheError(f"A live teacher is exact. For --tail {config.tail}, train from a cache.")
+        own = config.kd == "none" and config.teacher is None and config.student not in (None, "tiny")
+        if own and config.student and load_config(config.student) and find_tokenizer(config.student):
+            name = config.student  # with no teacher in play, the student's own tokenizer reads the text
+        else:
+            name = config.teacher or DEFAULT_TEACHER
+        self.config = config.model_copy(update={"teacher": name})
+        teacher_config = self.teacher_config()
+        self.tokenizer = load_tokenizer(name, config.revision)
+        corpus = self._corpus(config.corpus, config.sentences)
+        if config.sentences and len(corpus) + corpus.counts.no_target < config.sentences:
+            raise TeacherCacheError(f"--sentences {config.sentences}: the corpus has 1 to {len(corpus):,} to give.")
+        self.fingerprints["teacher"] = config_fingerprint(name, config.revision)
+        if config.kd != "none":
+            check_fit(teacher_config, "teacher", corpus.longest, corpus.largest_id)
+            model = load_model(name, config.revision, config.allow_pickle)
+            self.fingerprints["teacher"] = f"{self.fingerprints['teacher']}-{weights_fingerprint(model)}"
+            layers = teacher_config.get_text_config().num_hidden_layers * config.uses_attention
+            self._teacher = Teacher(model, self._ranks.device, attention_layers=tuple(range(layers)))
+        self.train = Feed(corpus, len(corpus), self._teacher, self._ranks)
+
+    def _validation(self, location: str) -> Feed:
+        limit = self.config.validation_sentences
+        if not Folder(location).exists(MANIFEST):
+            corpus = self._corpus([location], limit)
+            if self._teacher:
+                check_fit(self._teacher.model.model.config, "teacher", corpus.longest, corpus.largest_id)
+            return Feed(corpus, len(corpus), self._teacher, self._ranks)
+        cache = TeacherCache.open(location)
+        if cache.manifest.fingerprints.tokenizer != tokenizer_fingerprint(self.tokenizer):
+            raise TeacherCacheError(
+                f"The validation cache {location} has another tokenizer than the training data. "
+                "Build it with the same teacher."
+            )
+        return Feed(cache, min(len(cache), limit), None, self._ranks)
+
+    def _corpus(self, locations: list[str], limit: int | None) -> Corpus:
+        corpus = Corpus(locations, self.tokenizer, self.config, limit)
+        if self._ranks.is_main:
+            say(corpus.describe())
+        return corpus

@@ -1,0 +1,123 @@
+"""The head and the token losses as one operation, a chunk of tokens at a time.
+
+The gradient of both losses by the logits is softmax minus target. So each chunk's logits become its gradient in place
+during the forward pass, and no (tokens, vocabulary) tensor outlives its chunk.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from teachercache.head import Head
+from teachercache.targets import Target
+
+
+@dataclass(frozen=True)
+class TokenLoss:
+    """Σ ce_weight · CE + Σ kl_weights · KL, over T tokens. The KL is taken at the temperature."""
+
+    labels: Tensor  # (T,)
+    ce_weight: float
+    kl_weights: Tensor  # (T,)
+    target: Callable[[slice], Target] | None  # None for no KL
+    temperature: float = 1.0
+
+    def dense(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The formula itself, on whole (T, V) logits: the total, and each token's CE and KL."""
+        ce = torch.nn.functional.cross_entropy(logits, self.labels, reduction="none")
+        kl = torch.zeros_like(ce)
+        if self.target is not None:
+            kl = self.target(slice(None)).kl((logits / self.temperature).log_softmax(-1))
+        return self.total(ce, kl), ce, kl
+
+    def fused(self, hidden: Tensor, head: Head, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor, Tensor]:
+        """The same from (T, d) hidden states, with the products taken in `dtype`. Only the total has a gradient."""
+        with torch.autocast(hidden.device.type, enabled=False):
+            return _Fused.apply(hidden, head.weight, head.bias, head, self, dtype, torch.is_grad_enabled())
+
+    def total(self, ce: Tensor, kl: Tensor) -> Tensor:
+        return self.ce_weight * ce.sum() + (self.kl_weights * kl).sum()
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: Head,
+        loss: TokenLoss,
+        dtype: torch.dtype,
+        training: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        matrix = _operand(weight, dtype, centre=head.softcap is None)
+        ce, kl = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
+        d_hidden = torch.empty_like(hidden)
+        d_weight = d_bias = None
+        for run in head.chunks(len(hidden)):
+            logits = (hidden[run].to(dtype) @ matrix.T).float()
+            logits = head.finish(logits if bias is None else logits.add_(bias))
+            slope = None if head.softcap is None else 1 - (logits / head.softcap).square_()
+            ce[run], kl[run], gradient, scale = _chunk(logits, loss, run, training)
+            if not training:
+                continue
+            # The gradient by the logits is scale · gradient. Scaling the narrow matrices saves a pass.
+            gradient, scale = (gradient if slope is None else gradient.mul_(slope)), scale * head.scale
+            if bias is not None:
+                d_bias = _accumulate(d_bias, gradient.T, scale)
+            gradient = gradient.to(dtype)
+            d_hidden[run] = (gradient @ matrix) * scale
+            if ctx.needs_input_grad[1]:
+                d_weight = _accumulate(d_weight, gradient.T, (hidden[run] * scale).to(dtype))
+        ctx.gradients = d_hidden, d_weight, None if d_bias is None else d_bias[:, 0]
+        ctx.mark_non_differentiable(ce, kl)
+        return loss.total(ce, kl), ce, kl
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.gradients is None:
+            raise RuntimeError("The fused loss gives its gradients away, so it allows only one backward pass.")
+        gradients, ctx.gradients = ctx.gradients, None  # with no other owner, autograd need not copy them
+        return *(None if gradient is None else gradient.mul_(d_total) for gradient in gradients), *[None] * 4
+
+
+def _chunk(logits: Tensor, loss: TokenLoss, run: slice, training: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Overwrites (C, V) logits. Gives CE and KL, and the gradient as a (C, V) tensor and a (C, 1) factor."""
+    labels, temperature = loss.labels[run, None], loss.temperature
+    target = loss.target and loss.target(run)
+    tempered = (logits / temperature).log_softmax(-1) if target and temperature != 1 else None
+    log_q = torch.log_softmax(logits, -1, out=logits)
+    ce = -log_q.gather(1, labels)[:, 0]
+    kl = target.kl(log_q if tempered is None else tempered) if target else torch.zeros_like(ce)
+    pull = loss.kl_weights[run, None] / temperature
+    scale = loss.ce_weight + pull
+    if training:
+        gradient = log_q.exp_()
+        if target and tempered is None:
+            target.subtract_(gradient, pull / scale)
+        elif target and tempered is not None:
+            target.subtract_(tempered.exp_(), torch.ones_like(pull))
+            gradient.lerp_(tempered, pull / scale)
+        gradient.scatter_add_(1, labels, -loss.ce_weight / scale)
+    return ce, kl, log_q, scale
+
+
+def _operand(weight: Tensor, dtype: torch.dtype, centre: bool) -> Tensor:
+    """GPT-2's logits lie near -100, where bf16 moves in steps of 0.5. Taking the mean row out of the head brings them
+    to around 0 and changes no softmax."""
+    if weight.dtype == dtype or not centre:
+        return weight.to(dtype)
+    return torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype))
+
+
+def _accumulate(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """total + left · right in fp32, without a temporary of the head's size where the product is fp32 too."""
+    if total is None:
+        return (left @ right).float()
+    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)

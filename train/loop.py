@@ -1,0 +1,190 @@
+"""A run from start to end: set up, resume if it has begun, train, and publish the model."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from teachercache.errors import TeacherCacheError
+from teachercache.hardware import has_fast_bf16, token_budget
+from teachercache.results import RunFolder
+from teachercache.terminal import count, progress, say
+from teachercache.train.checkpoints import Checkpoints, State
+from teachercache.train.config import TrainConfig
+from teachercache.train.data import Data
+from teachercache.train.journal import Journal, check_same_run, default_name
+from teachercache.train.ranks import Ranks
+from teachercache.train.step import DivergedError, Learner
+from teachercache.train.student import make_student
+
+CHECKPOINT_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    run: str
+    model: Path  # a folder for `from_pretrained`, tokenizer included
+    steps: int  # fewer than planned after an early stop
+    best_step: int | None  # the step of `model`, where there was validation
+    tokens_per_second: float
+
+
+def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
+    """Train a student, resume its run, or do nothing if that has finished."""
+    ranks = Ranks(config.device)
+    data = Data(config, ranks)
+    student, made_from = make_student(data)
+    resolved, fingerprints = _resolve(data, ranks), data.fingerprints | {"student": made_from}
+    folder = RunFolder(results, default_name(resolved, fingerprints) if config.name is None else config.name)
+    resolved = resolved.model_copy(update={"name": folder.name})
+    learner = Learner(student, resolved, ranks)
+    learner.rehearse(data.train, data.validation)
+    checkpoints = Checkpoints(folder.path, learner, data.tokenizer)
+    with folder.locked() if ranks.is_main else nullcontext():
+        ranks.wait()
+        if record := folder.record():
+            check_same_run(record, resolved, fingerprints, auto=config.precision == "auto")
+        if not record or record["status"] != "finished":
+            state = checkpoints.restore()
+            ranks.wait()
+            journal = Journal(folder, resolved, fingerprints, learner, state) if ranks.is_main else None
+            _Loop(resolved, data, learner, checkpoints, journal, state).run()
+        elif ranks.is_main:
+            say(f"Nothing to do: the run {folder.name!r} has finished.")
+        ranks.wait()
+    record = folder.record()
+    assert record is not None
+    model = (folder.path / "model").absolute()
+    return TrainResult(folder.name, model, record["step"], record["best_step"], record["tokens_per_second"])
+
+
+def _resolve(data: Data, ranks: Ranks) -> TrainConfig:
+    """Fill in each option whose default depends on the data or the hardware."""
+    config, size = data.config, data.train.size
+    if config.steps and config.epochs:
+        raise TeacherCacheError("Give --steps or --epochs, and not both.")
+    if not config.validation and (config.patience or config.validate_every):
+        raise TeacherCacheError("--patience and --validate-every need held-out text. Give it with --validation.")
+    steps = config.steps or (config.epochs or 1) * math.ceil(size / config.batch_size)
+    fastest = "bf16" if has_fast_bf16(ranks.device) else "fp32"
+    resolved = {
+        "sentences": size,
+        "steps": steps,
+        "validate_every": config.validation and (config.validate_every or min(math.ceil(steps / 10), 1000)),
+        "precision": fastest if config.precision == "auto" else config.precision,
+        "micro_batch_tokens": config.micro_batch_tokens or token_budget(ranks.device),
+        "device": str(ranks.device),
+    }
+    return config.model_copy(update=resolved)
+
+
+@dataclass
+class _Loop:
+    config: TrainConfig
+    data: Data
+    learner: Learner
+    checkpoints: Checkpoints
+    journal: Journal | None  # None on the ranks that write nothing
+    state: State
+
+    def run(self) -> None:
+        config, state = self.config, self.state
+        assert config.steps is not None and config.sentences is not None
+        self._say(
+            f"{f'Resuming {config.name!r} after step {state.step}' if state.step else f'Training {config.name!r}'}: "
+            f"{count(config.steps, 'step')} on {count(config.sentences, 'sentence')}, --kd {config.kd}, "
+            f"on {config.device} in {config.precision}."
+        )
+        try:
+            self._train(config.steps)
+            if self.journal:
+                self.checkpoints.publish(state)
+        except BaseException as error:
+            with suppress(OSError):  # a full disk must not hide the first fault
+                if self.journal:
+                    self.journal.flush("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+            raise
+        if self.journal:
+            self.journal.flush("finished")
+            self.checkpoints.clear()
+
+    def _train(self, steps: int) -> None:
+        config, state, feed = self.config, self.state, self.data.train
+        batches, saved = feed.from_step(state.step, config), time.monotonic()
+        shown = progress("Training", steps, "steps", state.step, show=self.journal is not None)
+        with shown as advance, _deferred_signals() as interrupted:
+            while not self._ended(steps):
+                started = time.monotonic()
+                figures = self.learner.step(state.step + 1, next(batches), feed)
+                state.step += 1
+                state.tokens += int(figures["tokens"])
+                state.seconds += time.monotonic() - started
+                if self.journal:
+                    self.journal.add(figures)
+                advance(1, f"loss {figures['loss']:.3f}")
+                if config.validate_every and (state.step % config.validate_every == 0 or state.step == steps):
+                    self._validate()
+                every = config.checkpoint_every
+                due = state.step % every == 0 if every else time.monotonic() - saved > CHECKPOINT_SECONDS
+                save, stop = self.learner.ranks.sum([due, interrupted.is_set()])
+                if (save or stop) and not self._ended(steps):
+                    self._checkpoint(stop=bool(stop))
+                    saved = time.monotonic()
+        if state.step < steps:
+            self._say(f"Stopped early at step {state.step}: the validation loss was best at step {state.best_step}.")
+
+    def _ended(self, steps: int) -> bool:
+        return self.state.step >= steps or self.state.stale >= (self.config.patience or math.inf)
+
+    def _validate(self) -> None:
+        state = self.state
+        assert self.data.validation is not None
+        if self.journal:
+            self.journal.flush()
+        figures = self.learner.validate(self.data.validation)
+        if not math.isfinite(figures["val_loss"]):
+            raise DivergedError("The validation loss", state.step)
+        state.stale += 1
+        if state.best_loss is None or figures["val_loss"] < state.best_loss:
+            state.best_step, state.best_loss, state.stale = state.step, figures["val_loss"], 0
+        if self.journal:
+            self.journal.add(figures)
+            if state.best_step == state.step:
+                self.checkpoints.save_best(state)
+        self._say(f"Step {state.step}: " + ", ".join(f"{name} {value:.4g}" for name, value in figures.items()))
+
+    def _checkpoint(self, stop: bool) -> None:
+        if self.journal:
+            self.journal.flush()  # first, so that the metrics always reach the checkpoint
+            self.checkpoints.save(self.state)
+        if stop:
+            self._say(f"Saved a checkpoint at step {self.state.step}. Run the same command again to go on.")
+            self.learner.ranks.wait()
+            raise KeyboardInterrupt
+
+    def _say(self, message: str) -> None:
+        if self.journal:
+            say(message)
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM sets the event, so that the step can end and be saved. A second Ctrl-C interrupts."""
+    received = threading.Event()
+
+    def handle(number: int, _: object) -> None:
+        if received.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received.set()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,49 @@
+"""The processes of a run. Without a launcher there is one, and each of these methods does nothing."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+import torch
+from accelerate import PartialState
+from torch import distributed, nn
+
+from teachercache.hardware import choose_device
+
+
+class Ranks:
+    def __init__(self, device: str) -> None:
+        self.device, self.index, self.count = choose_device(device), 0, 1
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            state = PartialState(cpu=self.device.type == "cpu")
+            self.device, self.index, self.count = state.device, state.process_index, state.num_processes
+            if self.device.type == "cpu":
+                self.device = torch.device("cpu")  # accelerate gives it an index, which tensors do not keep
+
+    @property
+    def is_main(self) -> bool:
+        return self.index == 0
+
+    def wait(self) -> None:
+        if self.count > 1:
+            PartialState().wait_for_everyone()
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        if self.count == 1:
+            return list(values)
+        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
+        distributed.all_reduce(totals)
+        return totals.tolist()
+
+    def sum_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Once a step, instead of DistributedDataParallel, which needs every rank to have a share of every step."""
+        if self.count == 1:
+            return
+        parameters = list(parameters)
+        used = self.sum([parameter.grad is not None for parameter in parameters])
+        pending = []
+        for parameter in (parameter for parameter, users in zip(parameters, used, strict=True) if users):
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            pending.append(distributed.all_reduce(parameter.grad, async_op=True))
+        for work in pending:
+            work.wait()
