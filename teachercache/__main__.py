@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from teachercache import __version__, cache_commands, result_commands
+from teachercache.environment import tune_torch
 from teachercache.errors import TeacherCacheError
 from teachercache.terminal import say
 from teachercache.train import commands as train_commands
@@ -30,6 +31,7 @@ def _root(
 
 
 def main() -> None:
+    tune_torch()
     try:
         app()
     except TeacherCacheError as error:

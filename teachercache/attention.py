@@ -71,6 +71,7 @@ class Pass:
     layout: Layout
     keep: Collection[int]  # the layers whose maps are wanted
     maps: dict[int, Tensor] = field(default_factory=dict)
+    windowed: bool = False  # whether any layer named a sliding window
 
 
 def packed_attention(
@@ -78,7 +79,7 @@ def packed_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
     packed: Pass,
     scaling: float | None = None,
@@ -88,6 +89,9 @@ def packed_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """An attention function for transformers: (1, heads, T, d) thrice to (1, T, heads, d). Maps precede dropout."""
+    if attention_mask is not None:
+        raise NotImplementedError("This model makes a mask of its own, which a packed row cannot honour.")
+    packed.windowed |= bool(sliding_window)
     layer = getattr(module, "layer_idx", None)
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
     outputs, maps = [], []

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from teachercache.products import linear
+
 CHUNK_LOGITS = 2**25  # 128 MB in fp32: 667 tokens of GPT-2. Smaller chunks read the head's weights more often.
 
 
@@ -21,7 +23,7 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         """(T, d) to (T, V) in fp32. The product is taken in the weight's precision, whatever autocast says."""
         with torch.autocast(hidden.device.type, enabled=False):
-            logits = torch.nn.functional.linear(hidden.to(self.weight.dtype), self.weight, self.bias)
+            logits = linear(hidden.to(self.weight.dtype), self.weight, self.bias)
         return self.finish(logits.float())
 
     def finish(self, logits: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Runs any Hugging Face causal model on a packed batch, and stops short of its head."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from teachercache.attention import Layout, Pass, packed_attention
-from teachercache.batch import Batch, Sentence, collate
+from teachercache.batch import Batch, counting
 from teachercache.errors import TeacherCacheError
 from teachercache.head import Head
+from teachercache.products import fast_products
 
 IMPLEMENTATION = "teachercache_packed"
 AttentionInterface.register(IMPLEMENTATION, packed_attention)
@@ -51,6 +52,7 @@ class PackedModel(nn.Module):
         with torch.no_grad():
             self._scale, self._softcap = self._probe_head()
             self.packs = self._probe_packing()
+            self._check_causal()
         model.train(was_training)
 
     @property
@@ -71,19 +73,24 @@ class PackedModel(nn.Module):
         self, input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Collection[int] = ()
     ) -> tuple[Tensor, dict[int, Tensor]]:
         """A row of T tokens to its (T, d) hidden states and the maps of the layers in `keep`."""
-        if self.packs:
-            state = Pass(layout, keep)
-            hidden, _ = self._body(IMPLEMENTATION, input_ids[None], position_ids=position_ids[None], packed=state)
-            return hidden[0], state.maps
-        options = {"output_attentions": True} if keep else {}
-        states, outputs = zip(*(self._body("eager", ids, **options) for ids in layout.gather(input_ids)), strict=True)
-        if keep and not _has_maps(outputs[0], self.layers):
+        state = Pass(layout, keep)
+        hidden = self._packed(input_ids, position_ids, state) if self.packs else self._padded(input_ids, state)
+        return hidden, state.maps
+
+    def _packed(self, input_ids: Tensor, position_ids: Tensor, state: Pass) -> Tensor:
+        return self._body(IMPLEMENTATION, input_ids[None], position_ids=position_ids[None], packed=state)[0][0]
+
+    def _padded(self, input_ids: Tensor, state: Pass) -> Tensor:
+        layout, options = state.layout, {"output_attentions": True} if state.keep else {}
+        hidden, outputs = zip(*(self._body("eager", ids, **options) for ids in layout.gather(input_ids)), strict=True)
+        if state.keep and not _has_maps(outputs[0], self.layers):
             raise TeacherCacheError(
                 f"{type(self.model).__name__} does not give an attention map for each layer. "
                 "Build with --no-attention, and train with --kd logits."
             )
-        maps = {layer: layout.cells([output.attentions[layer].float() for output in outputs]) for layer in keep}
-        return layout.scatter(states), maps
+        for layer in state.keep:
+            state.maps[layer] = layout.cells([output.attentions[layer].float() for output in outputs])
+        return layout.scatter(hidden)
 
     def _body(self, implementation: str, input_ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
         """The whole model runs, since some change the hidden state after their body, but its head gets no token."""
@@ -93,7 +100,8 @@ class PackedModel(nn.Module):
             hidden.append(arguments[0])
             return arguments[0][:, :0]
 
-        with self.model.get_output_embeddings().register_forward_pre_hook(intercept), self._using(implementation):
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(intercept), self._using(implementation), fast_products(input_ids.device):
             output = self.model(input_ids=input_ids, use_cache=False, **inputs)
         return hidden[0], output
 
@@ -129,29 +137,44 @@ class PackedModel(nn.Module):
 
     def _probe_packing(self) -> bool:
         """A packed row must give what its sentences give alone, and nothing may reach one from the one before."""
-        if getattr(self.model.config.get_text_config(), "attention_chunk_size", None):
-            return False  # a mask that only long rows would show
-
-        def run(*rows: range) -> Output:
-            ids = [np.array(row) % len(self.head.weight) for row in rows]
-            batch = collate([Sentence(0, 0, 0, {"input_ids": row}) for row in ids])
-            return self(batch.to(self.model.device), attention=self.packs)
-
-        def close(a: Tensor, b: Tensor, tolerance: float) -> bool:
-            return bool((a.float() - b.float()).norm() <= tolerance * b.float().norm())
-
-        self.packs = False
-        plain = run(range(1, 7), range(7, 16))
-        self.packs = True
+        plain, _ = self._probe(range(1, 7), range(7, 15), packs=False)
         try:
-            packed, changed = run(range(1, 7), range(7, 16)), run(range(16, 22), range(7, 16))
+            packed, state = self._probe(range(1, 7), range(7, 15))
+            changed, _ = self._probe(range(15, 21), range(7, 15))
         except Exception:  # a model that does not know the attention interface can fail in any way
             return False
         return (
-            len(packed.maps) == self.layers
-            and close(packed.hidden, plain.hidden, 1e-4 if self.model.dtype == torch.float32 else 5e-2)
-            and close(changed.hidden[:, 5:], packed.hidden[:, 5:], 1e-5)
+            len(state.maps) == self.layers
+            and not _masks_long_rows(self.model.config.get_text_config(), state.windowed)
+            and _close(packed, plain, 1e-4 if self.model.dtype == torch.float32 else 5e-2)
+            and _close(changed[6:], packed[6:], 1e-5)
         )
+
+    def _check_causal(self) -> None:
+        """transformers also loads encoders such as BERT as causal models, and they would see the answer."""
+        first, _, second, _ = self._probe([1, 2], [1, 3], packs=False)[0]
+        if not _close(first, second, 1e-4 if self.model.dtype == torch.float32 else 2e-2):
+            raise TeacherCacheError(
+                f"{type(self.model).__name__} looks at later tokens. Choose a causal language model."
+            )
+
+    def _probe(self, *rows: Sequence[int], packs: bool = True) -> tuple[Tensor, Pass]:
+        lengths, device = np.array([len(row) for row in rows]), self.model.device
+        ids = torch.tensor([token for row in rows for token in row], device=device) % len(self.head.weight)
+        state = Pass(Layout(lengths, device), range(self.layers if packs else 0))
+        positions = torch.from_numpy(counting(lengths)).to(device)
+        return (self._packed(ids, positions, state) if packs else self._padded(ids, state)), state
+
+
+def _close(a: Tensor, b: Tensor, tolerance: float) -> bool:
+    return not (a.float() - b.float()).norm() > tolerance * b.float().norm()  # NaN gets its own message later
+
+
+def _masks_long_rows(config: PreTrainedConfig, windowed: bool) -> bool:
+    """Whether the model has a mask that its attention function is not told of, and that no short probe would show."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    slides = getattr(config, "sliding_window", None) and "sliding_attention" in kinds
+    return bool(getattr(config, "attention_chunk_size", None) or (slides and not windowed))
 
 
 def _has_maps(output: Any, layers: int) -> bool:

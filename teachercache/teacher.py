@@ -7,7 +7,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from teachercache.batch import Batch, TeacherShape
-from teachercache.errors import TeacherCacheError
 from teachercache.hardware import DTYPES, autocast
 from teachercache.packed import PackedModel
 
@@ -30,7 +29,6 @@ class Teacher:
         self.model = PackedModel(model.eval().requires_grad_(False).to(device))
         self.head = self.model.head.to(torch.float32)
         self.shape = TeacherShape(len(self.head.weight), self.model.layers, attention_layers)
-        self._check_causal()
 
     @torch.no_grad()
     def annotate(self, batch: Batch) -> Batch:
@@ -41,12 +39,3 @@ class Teacher:
         maps: list[Tensor] = [output.maps[layer] for layer in self.shape.attention_layers]
         attention = torch.stack(maps, 1) if maps else None
         return replace(batch, hidden=output.hidden, head=self.head, attention=attention, teacher=self.shape)
-
-    def _check_causal(self) -> None:
-        """transformers also loads encoders such as BERT as causal models, and their targets would see the answer."""
-        ids = torch.tensor([[1, 2, 3], [1, 4, 5]], device=self.device) % self.shape.vocab_size
-        first, second = self.model.model(input_ids=ids, use_cache=False).logits[:, 0].float()
-        if (first - second).norm() > (1e-4 if self.model.model.dtype == torch.float32 else 2e-2) * first.norm():
-            raise TeacherCacheError(
-                f"{type(self.model.model).__name__} looks at later tokens. Choose a causal language model."
-            )

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from teachercache.head import Head
+from teachercache.products import linear
 from teachercache.targets import Target
 
 
@@ -60,7 +61,7 @@ class _Fused(torch.autograd.Function):
         d_hidden = torch.empty_like(hidden)
         d_weight = d_bias = None
         for run in head.chunks(len(hidden)):
-            logits = (hidden[run].to(dtype) @ matrix.T).float()
+            logits = linear(hidden[run].to(dtype), matrix).float()
             logits = head.finish(logits if bias is None else logits.add_(bias))
             slope = None if head.softcap is None else 1 - (logits / head.softcap).square_()
             ce[run], kl[run], gradient, scale = _chunk(logits, loss, run, training)
@@ -71,7 +72,7 @@ class _Fused(torch.autograd.Function):
             if bias is not None:
                 d_bias = _accumulate(d_bias, gradient.T, scale)
             gradient = gradient.to(dtype)
-            d_hidden[run] = (gradient @ matrix) * scale
+            d_hidden[run] = linear(gradient, matrix.T) * scale
             if ctx.needs_input_grad[1]:
                 d_weight = _accumulate(d_weight, gradient.T, (hidden[run] * scale).to(dtype))
         ctx.gradients = d_hidden, d_weight, None if d_bias is None else d_bias[:, 0]
@@ -119,5 +120,5 @@ def _operand(weight: Tensor, dtype: torch.dtype, centre: bool) -> Tensor:
 def _accumulate(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """total + left · right in fp32, without a temporary of the head's size where the product is fp32 too."""
     if total is None:
-        return (left @ right).float()
+        return linear(left, right.T).float()
     return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)

@@ -1,0 +1,66 @@
+"""fp32 matrix products through oneDNN, on the CPUs where torch's default wastes half of the hardware.
+
+torch gives them to MKL, which uses AVX-512 only on Intel's CPUs. oneDNN ships in the same wheel and uses it on AMD's
+too. `torch.backends.mkldnn.enabled = False` switches this off.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+MIN_WEIGHTS = 2**16  # oneDNN compiles a kernel for each new shape, which a smaller product does not repay
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, by the faster library."""
+    suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and weight.numel() >= MIN_WEIGHTS
+    return _Linear.apply(x, weight, bias) if suits and _pays() else F.linear(x, weight, bias)
+
+
+def fast_products(device: torch.device) -> AbstractContextManager[Any]:
+    """Within it, a model's linear layers use `linear`."""
+    return _Redirect() if device.type == "cpu" and _pays() else nullcontext()
+
+
+def _pays() -> bool:
+    return _suited_cpu() and bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
+
+
+@cache
+def _suited_cpu() -> bool:
+    features = torch.cpu.get_capabilities()
+    suited = "AMD" in features.get("cpu_name", "") and features.get("avx512_f")
+    return bool(suited) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        if not (weight.is_contiguous() or weight.T.is_contiguous()):
+            weight = weight.contiguous()  # oneDNN's code for other strides is a hundred times slower
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (wants_x, wants_weight, wants_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        inputs, d_rows = x.reshape(-1, x.shape[-1]), d_output.reshape(-1, len(weight))
+        d_weight = None
+        if wants_weight:  # laid out like the weight, or autograd would copy it
+            d_weight = linear(d_rows.T, inputs.T) if weight.is_contiguous() else linear(inputs.T, d_rows.T).T
+        return linear(d_output, weight.T) if wants_x else None, d_weight, d_rows.sum(0) if wants_bias else None
+
+
+class _Redirect(TorchFunctionMode):
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.linear and not kwargs and args[1].ndim == 2:
+            return linear(*args)
+        if function is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]:  # GPT-2's Conv1D
+            return linear(args[1], args[2].T, args[0])
+        return function(*args, **kwargs or {})
