@@ -80,4 +80,6 @@ class Loader(IterableDataset[Batch]):
             while pending:
                 yield pending.popleft().result()
         finally:
-            reader.shutdown(wait=False, cancel_futures=True)
+            for future in pending:  # shutdown's own cancel_futures fails while the interpreter exits
+                future.cancel()
+            reader.shutdown(wait=False)

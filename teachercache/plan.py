@@ -31,7 +31,7 @@ from teachercache.teacher import Teacher
 from teachercache.terminal import say
 
 MIN_PART_BLOCKS = 8
-MAX_PARTS = 256  # at 14 files each
+MAX_PARTS = 256  # of at most 16 files each
 # These options say where the inputs are and how to read them. The fingerprints stand in for them.
 _NOT_STORED = {"teacher", "revision", "allow_pickle", "device", "encoding"}
 

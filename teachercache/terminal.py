@@ -62,7 +62,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         table.add_column(printable(name), justify="right" if numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(_cell, row))
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 100_000).print(table)
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 100_000)
+    with console.capture() as captured:
+        console.print(table)
+    print(re.sub(" +\n", "\n", captured.get()), end="", flush=True)
 
 
 def _cell(value: Any) -> str:

@@ -25,7 +25,8 @@ def demo(results: Results = Path("results"), json: Json = False) -> None:
     run_demo(results)
     say("\nEach student at its best step, on the held-out sentences:")
     print_query(COMPARISON, results, "json" if json else "table", [list(RUNS)])
-    say(f"\nNext, try `tc cache show {results / 'demo' / 'train'} 0` and `tc runs`.")
+    say("\nDistilling pulls a student towards GPT-2, which is not the best fit to a text as narrow as this one.")
+    say(f"Next, try `tc cache show {results / 'demo' / 'train'} 0` and `tc runs`.")
 
 
 @app.command()

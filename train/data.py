@@ -79,6 +79,7 @@ class Data:
             raise TeacherCacheError("Give either --from-cache CACHE or --corpus FILE, and not both.")
         self.config, self._ranks = config, ranks
         self._teacher: Teacher | None = None
+        self._cache: TeacherCache | None = None
         self.fingerprints: dict[str, str | None] = {"teacher": None}
         if config.from_cache is not None:
             self._open_cache(config.from_cache)
@@ -91,8 +92,8 @@ class Data:
         }
 
     def teacher_config(self) -> PreTrainedConfig:
-        if isinstance(self.train.source, TeacherCache):
-            return self.train.source.teacher_config()
+        if self._cache is not None:
+            return self._cache.teacher_config()
         assert self.config.teacher is not None
         return load_config(self.config.teacher, self.config.revision)
 
@@ -117,7 +118,7 @@ class Data:
             )
         cache.loader(sentences=config.sentences, logits=False, attention=config.uses_attention)  # refuses what it lacks
         self.config = config.model_copy(update=fixed)
-        self.tokenizer = cache.tokenizer
+        self._cache, self.tokenizer = cache, cache.tokenizer
         self.train = Feed(cache, config.sentences or len(cache), None, self._ranks)
 
     def _read_corpus(self) -> None:

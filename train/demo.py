@@ -9,6 +9,7 @@ from teachercache.terminal import say
 from teachercache.train.config import TrainConfig
 from teachercache.train.loop import train
 
+CACHE, STEPS = CacheConfig(attention=False), 200
 RUNS = {"demo-none": "none", "demo-logits": "logits"}
 COMPARISON = """
 SELECT run, kd,
@@ -27,7 +28,7 @@ def run_demo(results: Path) -> None:
     say("Caching GPT-2 on 700 model-written sentences, and on 100 more that are held out.")
     for split, out in caches.items():
         with as_file(files("teachercache") / "data" / f"demo.{split}") as text:
-            build_cache(text, out, CacheConfig(attention=False))
+            build_cache(text, out, CACHE)
     for name, kd in RUNS.items():
-        options = {"student": "tiny", "steps": 200, "lr": 2e-3, "validate_every": 25, "kd": kd, "name": name}
+        options = {"student": "tiny", "steps": STEPS, "lr": 2e-3, "validate_every": 25, "kd": kd, "name": name}
         train(TrainConfig(from_cache=caches["train"], validation=caches["dev"], **options), results)

@@ -38,7 +38,7 @@ def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
     ranks = Ranks(config.device)
     data = Data(config, ranks)
     student, made_from = make_student(data)
-    resolved, fingerprints = _resolve(data, ranks), data.fingerprints | {"student": made_from}
+    resolved, fingerprints = resolve(data, ranks), data.fingerprints | {"student": made_from}
     folder = RunFolder(results, default_name(resolved, fingerprints) if config.name is None else config.name)
     resolved = resolved.model_copy(update={"name": folder.name})
     learner = Learner(student, resolved, ranks)
@@ -62,7 +62,7 @@ def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
     return TrainResult(folder.name, model, record["step"], record["best_step"], record["tokens_per_second"])
 
 
-def _resolve(data: Data, ranks: Ranks) -> TrainConfig:
+def resolve(data: Data, ranks: Ranks) -> TrainConfig:
     """Fill in each option whose default depends on the data or the hardware."""
     config, size = data.config, data.train.size
     if config.steps and config.epochs:
