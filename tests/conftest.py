@@ -1,0 +1,81 @@
+import json
+import sys
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import settings
+
+import tiny
+from teachercache import CacheConfig, build_cache
+from teachercache.__main__ import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # the tensors are too small to share
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("teacher"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Sixty lines, some of one token."""
+    return tiny.write_lines(tmp_path_factory.mktemp("text") / "corpus.txt", [*tiny.LINES[:57], "a", "I", "."])
+
+
+@pytest.fixture(scope="session")
+def held_out(tmp_path_factory):
+    return tiny.write_lines(tmp_path_factory.mktemp("text") / "held-out.txt", tiny.LINES[-20:])
+
+
+@pytest.fixture(scope="session")
+def caches(tmp_path_factory, teacher, corpus):
+    """The folders of one corpus's caches, by the form of their tail. Tests must not change them."""
+    root = tmp_path_factory.mktemp("caches")
+    forms = {"sampled": {}, "exact": {"exact": True}, "bucket": {"samples": 0, "attention": False}}
+    for name, options in forms.items():
+        build_cache(
+            corpus,
+            root / name,
+            CacheConfig(**{"teacher": teacher, "top_k": 8, "samples": 8, "device": "cpu"} | options),
+        )
+    return {name: root / name for name in forms}
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    """Blocks of two sentences, and so parts of sixteen."""
+    monkeypatch.setattr("teachercache.order.MAX_BLOCK", 2)
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def tc(monkeypatch, capsys):
+    """Runs the command in this process. An exception that would print a traceback fails the test."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["tc", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Outcome(ended.value.code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,49 @@
+"""On the real GPT-2, whose logits lie far from zero. The first run downloads it."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiny
+from teachercache import CacheConfig, PackedModel, build_cache
+from teachercache.config import DEFAULT_TEACHER
+from teachercache.train import LossConfig, distillation_loss
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return tiny.load(DEFAULT_TEACHER)
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    root = tmp_path_factory.mktemp("gpt2")
+    return build_cache(tiny.write_lines(root / "a.txt", [*tiny.LINES[:4], "Yes"]), root / "c", CacheConfig(exact=True))
+
+
+def test_the_cache_holds_what_gpt2_says(cache, gpt2):
+    for record in cache:
+        logprobs, maps = tiny.alone(gpt2, record.input_ids[:-1])
+        torch.testing.assert_close(record.top_logprobs, logprobs.topk(32).values, atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(record.attention.float(), maps, atol=1e-3, rtol=0)
+        assert torch.nn.functional.kl_div(record.probs().log(), logprobs, log_target=True, reduction="batchmean") < 1e-5
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 5e-4), (torch.bfloat16, 5e-3)])
+@pytest.mark.parametrize("tail", ["exact", "sampled", "bucket"])
+@torch.no_grad()
+def test_gpt2_has_no_loss_against_itself(cache, gpt2, tail, dtype, tolerance):
+    batch, student = next(iter(cache.loader())), PackedModel(gpt2)
+    with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+        output = student(batch, attention=True)
+    losses = distillation_loss(output, batch, LossConfig(kd="both", tail=tail))
+    assert abs(losses.logit_kl) < tolerance and losses.attention_loss < tolerance
+
+
+def test_the_demo_compares_its_students(tc, monkeypatch):
+    monkeypatch.setattr("teachercache.train.demo.CACHE", CacheConfig(attention=False, limit=4))
+    monkeypatch.setattr("teachercache.train.demo.STEPS", 2)
+    rows = tc("demo", "--json").json
+    assert {row["run"] for row in rows if row["kl_to_teacher"]} == {"demo-none", "demo-logits"}
+    assert Path("results/runs/demo-logits/model/config.json").is_file()
