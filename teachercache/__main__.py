@@ -8,13 +8,16 @@ import typer
 from teachercache import __version__, cache_commands, result_commands
 from teachercache.environment import tune_torch
 from teachercache.errors import TeacherCacheError
+from teachercache.evaluate import commands as evaluate_commands
 from teachercache.terminal import say
 from teachercache.train import commands as train_commands
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(train_commands.app)
+app.add_typer(evaluate_commands.app)
 app.add_typer(result_commands.app)
 app.add_typer(cache_commands.app, name="cache")
+app.add_typer(evaluate_commands.data_app, name="data")
 
 
 def _print_version(asked: bool) -> None:

@@ -24,12 +24,17 @@ class TextOptions(Options):
     bos: bool = Field(True, description="Start each row with BOS. Without it the first token is never predicted.")
 
 
-class ModelOptions(Options):
+class DeviceOptions(Options):
+    """Loading and running models"""
+
+    allow_pickle: bool = Field(False, description="Also load weights that are stored only as pytorch_model.bin.")
+    device: str = Field("auto", description="cpu, cuda, cuda:N or mps. auto takes the best one present.")
+
+
+class ModelOptions(DeviceOptions):
     """Loading and running models"""
 
     revision: str | None = Field(None, description="The teacher's branch, tag or commit on the Hub.")
-    allow_pickle: bool = Field(False, description="Also load weights that are stored only as pytorch_model.bin.")
-    device: str = Field("auto", description="cpu, cuda, cuda:N or mps. auto takes the best one present.")
 
 
 class _Targets(Options):

@@ -18,6 +18,7 @@ class Use(IntEnum):
     TAIL_NOISE = 4
     TAIL_OFFSET = 5
     DROPOUT = 6
+    ALIGNMENT_ITEMS = 7
 
 
 def draw(use: Use, *keys: int | np.ndarray) -> np.ndarray:

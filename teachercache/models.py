@@ -107,6 +107,17 @@ def check_fit(config: PreTrainedConfig, role: str, positions: int, largest_id: i
         )
 
 
+def check_same_tokens(name: str, student: PreTrainedTokenizerBase, teacher: PreTrainedTokenizerBase, fix: str) -> None:
+    """The student may have more tokens, but must give each of the teacher's the same id."""
+    ours = student.get_vocab()
+    if wrong := sorted((index, token) for token, index in teacher.get_vocab().items() if ours.get(token) != index):
+        index, token = wrong[0]
+        raise TeacherCacheError(
+            f"The tokenizer of {name} differs from the teacher's in {len(wrong):,} tokens: {token!r} is id {index} for "
+            f"the teacher and {ours.get(token, 'missing')} for the student. {fix}"
+        )
+
+
 def config_fingerprint(name: str, revision: str | None = None) -> str:
     """Of the config as it is saved, since what transformers adds to it differs between releases."""
     saved, _ = PreTrainedConfig.get_config_dict(name, revision=revision)

@@ -10,6 +10,7 @@ from teachercache.errors import TeacherCacheError
 
 # A path, a URL or a Hub id. Python callers may pass a Path.
 Location = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+Locations = Annotated[list[Location], BeforeValidator(lambda x: x if isinstance(x, list | tuple) else [x])]
 
 
 class Options(BaseModel):

@@ -77,6 +77,11 @@ class PackedModel(nn.Module):
         hidden = self._packed(input_ids, position_ids, state) if self.packs else self._padded(input_ids, state)
         return hidden, state.maps
 
+    @torch.no_grad()
+    def gives_maps(self) -> bool:
+        ids = torch.ones(1, 2, dtype=torch.int64, device=self.model.device)
+        return self.packs or _has_maps(self._body("eager", ids, output_attentions=True)[1], self.layers)
+
     def _packed(self, input_ids: Tensor, position_ids: Tensor, state: Pass) -> Tensor:
         return self._body(IMPLEMENTATION, input_ids[None], position_ids=position_ids[None], packed=state)[0][0]
 

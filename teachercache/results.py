@@ -16,37 +16,11 @@ from filelock import FileLock, Timeout
 
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.files import staged
+from teachercache.schemas import SCHEMAS
 
 FORMAT_VERSION = 1
 SEGMENT_STEPS = 4096  # steps of metrics in a file
 FLUSH_SECONDS = 1.0
-
-_TIME = pa.timestamp("ms")  # UTC
-SCHEMAS = {
-    "runs": pa.schema(
-        {
-            "run": pa.string(),
-            "kd": pa.string(),
-            "sentences": pa.int64(),
-            "seed": pa.int64(),
-            "status": pa.string(),
-            "step": pa.int64(),
-            "steps": pa.int64(),
-            "best_step": pa.int64(),
-            "parameters": pa.int64(),
-            "tokens": pa.int64(),
-            "seconds": pa.float64(),
-            "tokens_per_second": pa.float64(),
-            "started": _TIME,
-            "updated": _TIME,
-            "config": pa.json_(),
-            "fingerprints": pa.json_(),
-            "versions": pa.json_(),
-            "hardware": pa.json_(),
-        }
-    ),
-    "metrics": pa.schema({"run": pa.string(), "step": pa.int64(), "name": pa.string(), "value": pa.float64()}),
-}
 
 
 def check_version(results: Path) -> None:
@@ -59,16 +33,24 @@ def check_version(results: Path) -> None:
             )
 
 
+def fits_as_name(name: str) -> bool:
+    return 0 < len(_path_step(name)) <= 200
+
+
+def _path_step(name: str) -> str:
+    step = quote(name, safe="=,+@")
+    return "%2E" + step[1:] if step.startswith(".") else step
+
+
 class RunFolder:
     """`RESULTS/runs/NAME`, with the name percent-encoded so that any text is one harmless path step."""
 
     def __init__(self, results: str | Path, name: str) -> None:
         self.name, self._results = name, Path(results).expanduser()
-        step = quote(name, safe="=,+@")
-        if not 0 < len(step) <= 200:
+        if not fits_as_name(name):
             raise TeacherCacheError(f"--name {name[:40]!r} is empty or too long. Keep it within 200 plain characters.")
         check_version(self._results)
-        self.path = self._results / "runs" / ("%2E" + step[1:] if step[0] == "." else step)
+        self.path = self._results / "runs" / _path_step(name)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -106,6 +88,10 @@ class RunFolder:
     def record(self) -> dict[str, Any] | None:
         """The run's row of the `runs` view."""
         return next(iter(self.read("runs", "run")), None)
+
+    def scored_model(self) -> dict[str, Any] | None:
+        """Its row of the `models` view, where the folder holds the scores of a model that was trained elsewhere."""
+        return next(iter(self.read("models", "model")), None)
 
 
 class MetricLog:

@@ -113,7 +113,7 @@ def read_rows(source: Source, columns: Collection[str], encoding: str = "utf-8")
     if isinstance(source, HubSet):
         return _hub_rows(source)
     if is_lines(source):
-        lines = enumerate(_lines(source, encoding), 1)
+        lines = enumerate(read_lines(source, encoding), 1)
         return (Row(source, "line", number, {"text": line.removesuffix("\n")}) for number, line in lines)
     if format_of(source) == ".parquet":
         return _parquet_rows(source, columns)
@@ -153,7 +153,7 @@ def _pieces(path: Path, encoding: str, size: int) -> Iterator[tuple[int, str]]:
         raise TeacherCacheError(f"{path} is not a whole gzip file ({gist(error)}). Copy it again.") from None
 
 
-def _lines(path: Path, encoding: str) -> Iterator[str]:
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
     """Lines that keep their ends. Only LF and CRLF end one, and both come out as LF."""
     for number, line in _pieces(path, encoding, MAX_LINE + 1):
         if len(line) > MAX_LINE:
@@ -171,7 +171,7 @@ def _json_rows(path: Path, encoding: str) -> Iterator[Row]:
 
 
 def _json_lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(_lines(path, encoding), 1):
+    for number, line in enumerate(read_lines(path, encoding), 1):
         if line.strip():
             try:
                 yield number, json.loads(line)
@@ -199,13 +199,13 @@ def _json_array(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
 
 def _delimited_rows(path: Path, encoding: str) -> Iterator[Row]:
     csv.field_size_limit(MAX_LINE)
-    heading = next((line for line in _lines(path, encoding) if line.strip()), "")
+    heading = next((line for line in read_lines(path, encoding) if line.strip()), "")
     tabs = format_of(path) == ".tsv"
     delimiter = max("\t" if tabs else ",;\t", key=re.sub('"[^"]*"', "", heading).count)
     # Spreadsheets quote a TSV's cells as in CSV. Most programs do not, and their quote marks are part of the text.
-    raw = tabs and not _parses_as_quoted(_lines(path, encoding))
+    raw = tabs and not _parses_as_quoted(read_lines(path, encoding))
     quoting: Any = csv.QUOTE_NONE if raw else csv.QUOTE_MINIMAL
-    reader = csv.reader(_lines(path, encoding), delimiter=delimiter, quoting=quoting, strict=True)
+    reader = csv.reader(read_lines(path, encoding), delimiter=delimiter, quoting=quoting, strict=True)
     try:
         header = next((cells for cells in reader if "".join(cells).strip()), [])
         _check_header(path, header)

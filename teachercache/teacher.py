@@ -25,16 +25,19 @@ class Teacher:
         # A body in another precision than its checkpoint's runs under autocast, so that its sums stay in fp32.
         if self.precision != stored or model.dtype not in DTYPES.values():
             model.float()
-        self._autocast = "fp32" if self.precision == stored else self.precision
+        self.autocast = "fp32" if self.precision == stored else self.precision
         self.model = PackedModel(model.eval().requires_grad_(False).to(device))
         self.head = self.model.head.to(torch.float32)
-        self.shape = TeacherShape(len(self.head.weight), self.model.layers, attention_layers)
+        self.keep_maps(attention_layers)
+
+    def keep_maps(self, layers: tuple[int, ...]) -> None:
+        self.shape = TeacherShape(len(self.head.weight), self.model.layers, layers)
 
     @torch.no_grad()
     def annotate(self, batch: Batch) -> Batch:
         """The batch, on the teacher's device, with exact targets and the maps of the chosen layers."""
         batch = batch.to(self.device)
-        with autocast(self.device, self._autocast):
+        with autocast(self.device, self.autocast):
             output = self.model(batch, self.shape.attention_layers)
         maps: list[Tensor] = [output.maps[layer] for layer in self.shape.attention_layers]
         attention = torch.stack(maps, 1) if maps else None

@@ -75,21 +75,21 @@ def _cell(value: Any) -> str:
 
 
 @contextmanager
-def progress(label: str, total: int, unit: str, done: int = 0, show: bool = True) -> Iterator[Callable[..., None]]:
+def progress(label: str, total: int, unit: str, done: float = 0, show: bool = True) -> Iterator[Callable[..., None]]:
     """Yields `advance(amount, note="")`, which shows the rate and the time left as a bar or as lines in a log."""
     started = logged = time.monotonic()
     done_before = done
     columns = TextColumn(label, markup=False), BarColumn(20), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=_stderr, transient=True, disable=not (show and _stderr.is_terminal)) as bar:
-        task = bar.add_task("", total=total, completed=done)
+        task = bar.add_task("", total=total, completed=int(done))
 
-        def advance(amount: int, note: str = "") -> None:
+        def advance(amount: float, note: str = "") -> None:
             nonlocal done, logged
             done += amount
             now = time.monotonic()
             rate = max(done - done_before, 1) / max(now - started, 1e-9)
-            left = duration((total - done) / rate)
-            text = f"{done:,}/{total:,} {unit}, {rate:,.{2 if rate < 100 else 0}f}/s, {left} left  {note}".rstrip()
+            left = duration(max(total - done, 0) / rate)
+            text = f"{done:,.0f}/{total:,} {unit}, {rate:,.{2 if rate < 100 else 0}f}/s, {left} left  {note}".rstrip()
             bar.update(task, completed=done, description=text)
             if show and bar.disable and now - logged >= LOG_SECONDS:
                 say(f"{label} {text}")

@@ -7,9 +7,18 @@ import duckdb
 import pyarrow as pa
 
 from teachercache.errors import TeacherCacheError
-from teachercache.results import SCHEMAS, check_version
+from teachercache.results import check_version
+from teachercache.schemas import SCHEMAS
 
 _ATTEMPTS = 5
+_SCORES = """
+CREATE VIEW scores AS
+SELECT run, step, convention, benchmark, phenomenon, task, count(*) AS n, avg(correct::INT) AS accuracy,
+       count(*) FILTER (good_logprob = bad_logprob) AS ties,
+       sum(count(*)) OVER whole < max(max(benchmark_pairs)) OVER whole AS partial
+FROM pair_scores GROUP BY run, step, convention, benchmark, phenomenon, task
+WINDOW whole AS (PARTITION BY run, step, convention, benchmark)
+"""
 
 
 def sql(query: str, results: str | Path = "results", parameters: list[object] | None = None) -> pa.Table:
@@ -38,10 +47,11 @@ def _connect(root: Path) -> duckdb.DuckDBPyConnection:
             connection.read_parquet(f"{glob.escape(str(root))}/{pattern}", hive_partitioning=False).create_view(table)
         else:
             connection.from_arrow(schema.empty_table()).create_view(table)
-    return connection
+    return connection.execute(_SCORES)
 
 
 def _failure(error: duckdb.Error) -> TeacherCacheError:
     return TeacherCacheError(
-        f"{str(error).strip()}\nThe views are {', '.join(SCHEMAS)}. To list one's columns: tc sql 'DESCRIBE runs'."
+        f"{str(error).strip()}\nThe views are {', '.join(SCHEMAS)} and scores. "
+        "To list one's columns: tc sql 'DESCRIBE runs'."
     )

@@ -8,6 +8,7 @@ import pytest
 
 from teachercache import TeacherCacheError, results, sql
 from teachercache.results import MetricLog, RunFolder
+from teachercache.schemas import SCHEMAS
 
 WRITER = """
 import sys
@@ -76,4 +77,4 @@ def test_the_documented_queries_and_columns_are_current():
     page = (Path(__file__).parents[1] / "docs" / "results.md").read_text(encoding="utf-8")
     queries = re.findall(r"```sql\n(.*?)```", page, re.DOTALL)
     assert len(queries) >= 5 and all(sql(query).num_columns for query in queries)
-    assert not [name for schema in results.SCHEMAS.values() for name in schema.names if f"`{name}`" not in page]
+    assert not [name for schema in SCHEMAS.values() for name in schema.names if f"`{name}`" not in page]

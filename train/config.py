@@ -1,11 +1,12 @@
 """The options of a run. The defaults are those of Yamakoshi et al. (2025)."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from teachercache.config import DEFAULT_TEACHER, ModelOptions, Seed, TextOptions
-from teachercache.options import Location, Options
+from teachercache.evaluate.config import BenchmarkOptions
+from teachercache.options import Location, Locations, Options
 
 
 class LossConfig(Options):
@@ -40,9 +41,7 @@ class _Inputs(Options):
     """The data and the student"""
 
     from_cache: Location | None = Field(None, description="Train from this cache.")
-    corpus: Annotated[
-        list[Location] | None, BeforeValidator(lambda x: x if x is None or isinstance(x, list | tuple) else [x])
-    ] = Field(None, description="Train on this text, with a live teacher. May be repeated.")
+    corpus: Locations | None = Field(None, description="Train on this text, with a live teacher. May be repeated.")
     teacher: Location | None = Field(None, description=f"With --corpus. Default: {DEFAULT_TEACHER}.")
     sentences: int | None = Field(None, ge=1, description="Use this many. A smaller subset is part of a larger one.")
     student: Location | None = Field(
@@ -80,5 +79,12 @@ class _Progress(Options):
     checkpoint_every: int | None = Field(None, ge=1, description="In steps. Default: every ten minutes.")
 
 
-class TrainConfig(ModelOptions, TextOptions, _Progress, _Schedule, LossConfig, _Inputs):
+class _Curves(BenchmarkOptions):
+    """Minimal pairs"""
+
+    eval_every: int | None = Field(None, ge=1, description="Score them every N steps. Default: a tenth of the run.")
+    eval_limit: int = Field(20, ge=1, description="Score the first N pairs of each task.")
+
+
+class TrainConfig(ModelOptions, TextOptions, _Curves, _Progress, _Schedule, LossConfig, _Inputs):
     """Everything that `tc train` takes but the results folder."""

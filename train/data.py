@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
+import numpy as np
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from teachercache.batch import Batch, TeacherShape
@@ -62,6 +63,11 @@ class Feed:
                 config.batch_size, config.seed, config.uses_logits, config.uses_attention, epoch=epoch, start=start
             )
             start = 0
+
+    def token_ids(self) -> Iterator[np.ndarray]:
+        for start in range(0, self.size, self.source.block_size):
+            for sentence in self.source.read(start, min(start + self.source.block_size, self.size), ()):
+                yield sentence.arrays["input_ids"]
 
     def complete(self, micro_batch: Batch) -> Batch:
         """On the device, and with a live teacher's targets."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from teachercache import __version__
 from teachercache.errors import TeacherCacheError
+from teachercache.evaluate.pairs import forget_scores
 from teachercache.files import fingerprint
 from teachercache.hardware import describe_hardware
 from teachercache.options import differences
@@ -20,7 +21,7 @@ from teachercache.train.step import Learner
 # A run may go on under other values of these. The fingerprints stand in for the locations among them.
 _FREE = {
     *("name", "device", "checkpoint_every", "micro_batch_tokens", "allow_pickle", "encoding", "epochs"),
-    *("from_cache", "corpus", "teacher", "revision", "student", "validation"),
+    *("from_cache", "corpus", "teacher", "revision", "student", "validation", "blimp", "zorro", "linzen", "pairs"),
 }
 Fingerprints = Mapping[str, str | None]
 
@@ -48,8 +49,9 @@ class Journal:
     def __init__(
         self, folder: RunFolder, config: TrainConfig, fingerprints: Fingerprints, learner: Learner, state: State
     ) -> None:
-        self._folder, self._state = folder, state
+        self.folder, self._state = folder, state
         self._metrics = MetricLog(folder, state.step)
+        forget_scores(folder, state.step)
         packages = {name: version(name) for name in ("torch", "transformers", "accelerate", "zarr")}
         self._row = {
             **config.model_dump(include={"kd", "sentences", "seed", "steps"}),
@@ -79,4 +81,4 @@ class Journal:
             "tokens_per_second": state.tokens / state.seconds if state.seconds else None,
             "updated": datetime.now(UTC),
         }
-        self._folder.write("runs", "run", [self._row | progress])
+        self.folder.write("runs", "run", [self._row | progress])

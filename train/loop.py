@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from teachercache.errors import TeacherCacheError
+from teachercache.evaluate.overlap import record_sentences
 from teachercache.hardware import has_fast_bf16, token_budget
 from teachercache.results import RunFolder
 from teachercache.terminal import count, progress, say
 from teachercache.train.checkpoints import Checkpoints, State
 from teachercache.train.config import TrainConfig
+from teachercache.train.curves import Curves
 from teachercache.train.data import Data
 from teachercache.train.journal import Journal, check_same_run, default_name
 from teachercache.train.ranks import Ranks
@@ -38,7 +40,9 @@ def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
     ranks = Ranks(config.device)
     data = Data(config, ranks)
     student, made_from = make_student(data)
-    resolved, fingerprints = resolve(data, ranks), data.fingerprints | {"student": made_from}
+    resolved = resolve(data, ranks)
+    curves = Curves(resolved, student, data.tokenizer)
+    fingerprints = data.fingerprints | {"student": made_from, "set of minimal pairs": curves.fingerprint}
     folder = RunFolder(results, default_name(resolved, fingerprints) if config.name is None else config.name)
     resolved = resolved.model_copy(update={"name": folder.name})
     learner = Learner(student, resolved, ranks)
@@ -46,13 +50,15 @@ def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
     checkpoints = Checkpoints(folder.path, learner, data.tokenizer)
     with folder.locked() if ranks.is_main else nullcontext():
         ranks.wait()
+        if folder.scored_model():
+            raise TeacherCacheError(f"The name {folder.name!r} holds another model's scores. Choose another --name.")
         if record := folder.record():
             check_same_run(record, resolved, fingerprints, auto=config.precision == "auto")
         if not record or record["status"] != "finished":
             state = checkpoints.restore()
             ranks.wait()
             journal = Journal(folder, resolved, fingerprints, learner, state) if ranks.is_main else None
-            _Loop(resolved, data, learner, checkpoints, journal, state).run()
+            _Loop(resolved, data, learner, curves, checkpoints, journal, state).run()
         elif ranks.is_main:
             say(f"Nothing to do: the run {folder.name!r} has finished.")
         ranks.wait()
@@ -69,12 +75,16 @@ def resolve(data: Data, ranks: Ranks) -> TrainConfig:
         raise TeacherCacheError("Give --steps or --epochs, and not both.")
     if not config.validation and (config.patience or config.validate_every):
         raise TeacherCacheError("--patience and --validate-every need held-out text. Give it with --validation.")
+    scores = any(source is not None for source in (config.blimp, config.zorro, config.linzen, config.pairs))
+    if config.eval_every and not scores:
+        raise TeacherCacheError("--eval-every needs pairs to score. Give --blimp, --zorro, --linzen or --pairs.")
     steps = config.steps or (config.epochs or 1) * math.ceil(size / config.batch_size)
     fastest = "bf16" if has_fast_bf16(ranks.device) else "fp32"
     resolved = {
         "sentences": size,
         "steps": steps,
         "validate_every": config.validation and (config.validate_every or min(math.ceil(steps / 10), 1000)),
+        "eval_every": config.eval_every or math.ceil(steps / 10) if scores else None,
         "precision": fastest if config.precision == "auto" else config.precision,
         "micro_batch_tokens": config.micro_batch_tokens or token_budget(ranks.device),
         "device": str(ranks.device),
@@ -87,6 +97,7 @@ class _Loop:
     config: TrainConfig
     data: Data
     learner: Learner
+    curves: Curves
     checkpoints: Checkpoints
     journal: Journal | None  # None on the ranks that write nothing
     state: State
@@ -103,6 +114,7 @@ class _Loop:
             self._train(config.steps)
             if self.journal:
                 self.checkpoints.publish(state)
+                record_sentences(self.journal.folder, self.data.train.token_ids())
         except BaseException as error:
             with suppress(OSError):  # a full disk must not hide the first fault
                 if self.journal:
@@ -128,6 +140,8 @@ class _Loop:
                 advance(1, f"loss {figures['loss']:.3f}")
                 if config.validate_every and (state.step % config.validate_every == 0 or state.step == steps):
                     self._validate()
+                if config.eval_every and (state.step % config.eval_every == 0 or self._ended(steps)):
+                    self._score()
                 every = config.checkpoint_every
                 due = state.step % every == 0 if every else time.monotonic() - saved > CHECKPOINT_SECONDS
                 save, stop = self.learner.ranks.sum([due, interrupted.is_set()])
@@ -155,7 +169,16 @@ class _Loop:
             self.journal.add(figures)
             if state.best_step == state.step:
                 self.checkpoints.save_best(state)
-        self._say(f"Step {state.step}: " + ", ".join(f"{name} {value:.4g}" for name, value in figures.items()))
+        self._report(figures)
+
+    def _score(self) -> None:
+        if self.journal:
+            self.journal.flush()
+            self.journal.add(figures := self.curves.score(self.journal.folder, self.state.step))
+            self._report(figures)
+
+    def _report(self, figures: dict[str, float]) -> None:
+        self._say(f"Step {self.state.step}: " + ", ".join(f"{name} {value:.4g}" for name, value in figures.items()))
 
     def _checkpoint(self, stop: bool) -> None:
         if self.journal:

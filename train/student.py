@@ -8,6 +8,7 @@ from transformers import GPT2Config, PreTrainedConfig, PreTrainedTokenizerBase
 from teachercache.errors import TeacherCacheError
 from teachercache.models import (
     check_fit,
+    check_same_tokens,
     config_fingerprint,
     find_tokenizer,
     fresh_model,
@@ -67,7 +68,8 @@ def _tiny(data: Data) -> PreTrainedConfig:
 def _named(name: str, data: Data) -> PreTrainedConfig:
     architecture, own = load_config(name), find_tokenizer(name)
     if own is not None:
-        _check_tokenizer(name, own, data.tokenizer)
+        fix = "Choose a student with the teacher's tokenizer, or pass only its config.json, which takes that on."
+        check_same_tokens(name, own, data.tokenizer, fix)
     elif data.config.pretrained:
         say(f"Warning: {name} has no tokenizer to check. It must have been trained with the teacher's.")
     else:  # a bare architecture takes on the teacher's vocabulary
@@ -79,15 +81,3 @@ def _named(name: str, data: Data) -> PreTrainedConfig:
 def _special_ids(tokenizer: PreTrainedTokenizerBase) -> dict[str, int | None]:
     # A padding id would freeze its embedding row, and packed rows have no padding.
     return {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
-
-
-def _check_tokenizer(name: str, student: PreTrainedTokenizerBase, teacher: PreTrainedTokenizerBase) -> None:
-    """The student may have more tokens, but must give each of the teacher's the same id."""
-    ours = student.get_vocab()
-    if wrong := sorted((index, token) for token, index in teacher.get_vocab().items() if ours.get(token) != index):
-        index, token = wrong[0]
-        raise TeacherCacheError(
-            f"The tokenizer of {name} differs from the teacher's in {len(wrong):,} tokens: {token!r} is id {index} for "
-            f"the teacher and {ours.get(token, 'missing')} for the student. Choose a student with the teacher's "
-            "tokenizer, or pass only its config.json, which takes on the teacher's."
-        )

@@ -1,0 +1,99 @@
+"""`tc eval` and `tc compare` as functions."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from teachercache.errors import TeacherCacheError
+from teachercache.evaluate.alignment import AlignmentJob
+from teachercache.evaluate.benchmarks import Benchmark, find_benchmarks
+from teachercache.evaluate.config import CompareConfig, EvalConfig
+from teachercache.evaluate.pairs import PairJob
+from teachercache.evaluate.perplexity import PerplexityJob
+from teachercache.evaluate.subject import Subject
+from teachercache.evaluate.summary import Difference, Score, accuracies, differences
+from teachercache.terminal import say
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    run: str
+    step: int
+    convention: str
+    scores: list[Score]
+    perplexity: dict[str, Any] | None  # its row of `perplexities`
+    alignment: dict[str, Any] | None  # its row of `alignments`
+
+
+@dataclass(frozen=True)
+class Comparison:
+    a: str
+    b: str
+    convention: str
+    differences: list[Difference]
+
+
+def evaluate(model: str | Path, config: EvalConfig, results: str | Path = "results") -> Evaluation:
+    """Score a run, a folder or a Hub id. What is stored already is not computed again."""
+    benchmarks, aligns = find_benchmarks(config, config.encoding), config.alignment or config.teacher is not None
+    if aligns and config.blimp is None:
+        raise TeacherCacheError("Alignment is measured on BLiMP's sentences. Give their folder with --blimp.")
+    if not benchmarks and config.perplexity is None:
+        raise TeacherCacheError("Nothing to score. Give --blimp, --zorro, --linzen, --pairs or --perplexity.")
+    subject = Subject(str(model), config, results, config.name, config.revision)
+    perplexity = None if config.perplexity is None else PerplexityJob(config.perplexity, config, subject)
+    alignment = AlignmentJob(benchmarks[0], config, subject) if aligns else None
+    with _scored(subject, benchmarks, config) as jobs:
+        measures = [job.run() if job else None for job in (perplexity, alignment)]
+    scores = [score for job in jobs for score in accuracies(subject, job, results)]
+    return Evaluation(subject.folder.name, subject.step, config.convention, scores, *measures)
+
+
+def compare(
+    a: str | Path, b: str | Path, config: CompareConfig | None = None, results: str | Path = "results"
+) -> Comparison:
+    """A's accuracy less B's. Benchmarks that the config names are scored first; with none, stored scores are used."""
+    config = config or CompareConfig()
+    benchmarks = find_benchmarks(config, config.encoding)
+    first, second = subjects = [Subject(str(model), config, results) for model in (a, b)]
+    asked: Sequence[PairJob | None] = [None]
+    for subject in subjects:
+        if benchmarks:
+            with _scored(subject, benchmarks, config) as asked:
+                subject.unload()
+        elif not subject.folder.files("pair_scores"):
+            raise TeacherCacheError(
+                f"{results} holds no pair scores of {subject.folder.name!r}. Check the name, or give --blimp, "
+                "--zorro, --linzen or --pairs to score it now."
+            )
+    rows = [row for job in asked for row in differences(first, second, config.convention, config.limit, results, job)]
+    if not rows:
+        raise TeacherCacheError(
+            f"{first.folder.name!r} and {second.folder.name!r} have no scored pair in common under --convention "
+            f"{config.convention}. Give --blimp, --zorro, --linzen or --pairs to score both now."
+        )
+    return Comparison(first.folder.name, second.folder.name, config.convention, rows)
+
+
+@contextmanager
+def _scored(subject: Subject, benchmarks: Sequence[Benchmark], config: CompareConfig) -> Iterator[list[PairJob]]:
+    """Check all input, then take the subject's lock and score. Bad input leaves nothing behind."""
+    folder, identity = subject.folder, subject.identify()
+    files = folder.files("pair_scores")
+    jobs = [PairJob(each, config.convention, config.limit, folder, subject.step, config.rescore) for each in benchmarks]
+    for job in jobs:
+        if job.missing:
+            job.check(subject.scorer)
+    with folder.locked():
+        if folder.files("pair_scores") != files:
+            raise TeacherCacheError(f"Another process has just scored {folder.name!r}. Run the same command again.")
+        if identity:
+            subject.claim(identity)
+        for job in jobs:
+            if job.missing:
+                job.run(subject.scorer)
+            else:
+                say(f"Using the stored scores of {folder.name!r} on {job.benchmark.name}.")
+        yield jobs

@@ -1,0 +1,43 @@
+"""Which held-out texts a run trained on. It keeps 8 bytes for each sentence, so its data may move or be deleted."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors.numpy
+import xxhash
+
+from teachercache.evaluate.subject import Subject
+from teachercache.files import staged
+from teachercache.results import RunFolder
+from teachercache.tokens import start_token
+
+_FILE = "sentences.safetensors"
+
+
+def record_sentences(run: RunFolder, rows: Iterable[np.ndarray]) -> None:
+    with staged(run.path / _FILE) as draft:
+        safetensors.numpy.save_file({"hashes": np.unique(_hashes(rows))}, draft)
+
+
+@dataclass(frozen=True)
+class TrainingSentences:
+    hashes: np.ndarray  # sorted
+    start: list[int]  # BOS, if the run had it
+    max_length: int
+
+    @classmethod
+    def of(cls, subject: Subject) -> "TrainingSentences | None":
+        if subject.run is None or not (file := subject.run.path / _FILE).exists():
+            return None
+        start = [start_token(subject.tokenizer)] if subject.options["bos"] else []
+        return cls(safetensors.numpy.load_file(file)["hashes"], start, subject.options["max_length"])
+
+    def count_among(self, rows: Sequence[list[int]]) -> int:
+        """How many of these texts' token ids, cut as in training, are a training sentence."""
+        hashes = _hashes((self.start + ids)[: self.max_length] for ids in rows)
+        return int((self.hashes.take(np.searchsorted(self.hashes, hashes), mode="clip") == hashes).sum())
+
+
+def _hashes(rows: Iterable[np.ndarray | list[int]]) -> np.ndarray:
+    return np.fromiter((xxhash.xxh3_64_intdigest(np.asarray(ids, "<u4").tobytes()) for ids in rows), np.uint64)

@@ -1,0 +1,115 @@
+"""Log-probabilities of many texts, with each prefix that they share computed once.
+
+Sorted texts form a trie. The model's body and head run on its nodes, as one packed row; only attention sees each text
+whole. The two sentences of a pair share a prefix, and so do the templates of a task.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from teachercache.attention import Layout
+from teachercache.errors import TeacherCacheError
+from teachercache.hardware import autocast, token_budget
+from teachercache.models import context_length
+from teachercache.packed import PackedModel
+
+MAX_SHARING = 4  # positions in a row for each token of the budget; attention's memory grows with them
+
+
+class Span(NamedTuple):
+    ids: tuple[int, ...]
+    start: int = 1  # the first token that is scored; those before it are context
+
+
+@dataclass
+class _Trie:
+    """A node is a prefix that some text goes on from. A text's last token needs none."""
+
+    spans: list[Span] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # the last of each node
+    depths: list[int] = field(default_factory=list)
+    paths: list[list[int]] = field(default_factory=list)  # each span's nodes
+    positions: int = 0
+
+    def shared(self, span: Span) -> int:
+        """How many of a span's nodes are here already. In sorted order, no span shares more than the one before."""
+        before = self.spans[-1].ids[:-1] if self.spans else ()
+        depth = min(len(before), len(span.ids) - 1)
+        return next((i for i in range(depth) if before[i] != span.ids[i]), depth)
+
+    def add(self, span: Span) -> None:
+        shared, first = self.shared(span), len(self.tokens)
+        self.tokens += span.ids[shared:-1]
+        self.depths += range(shared, len(span.ids) - 1)
+        self.paths.append([*(self.paths[-1][:shared] if shared else ()), *range(first, len(self.tokens))])
+        self.spans.append(span)
+        self.positions += len(span.ids) - 1
+
+
+def _tries(spans: Sequence[Span], budget: int) -> Iterator[_Trie]:
+    trie = _Trie()
+    for span in spans:
+        length = len(span.ids) - 1
+        full = len(trie.tokens) + length - trie.shared(span) > budget or trie.positions + length > MAX_SHARING * budget
+        if full and trie.spans:
+            yield trie
+            trie = _Trie()
+        trie.add(span)
+    if trie.spans:
+        yield trie
+
+
+class Scorer:
+    """`precision` is autocast's, for the body. The head runs in fp32, and the sums in fp64."""
+
+    def __init__(
+        self, model: PackedModel, tokenizer: PreTrainedTokenizerBase, precision: str = "fp32", budget: int | None = None
+    ) -> None:
+        self.model, self.tokenizer, self.precision = model, tokenizer, precision
+        self.device, self.context = model.model.device, context_length(model.model.config)
+        self.head, self.budget = model.head.to(torch.float32), budget or token_budget(self.device)
+
+    @torch.no_grad()
+    def logprobs(self, spans: Sequence[Span], advance: Callable[[float], None] = lambda _: None) -> list[float]:
+        """The sum over each span's scored tokens. Equal spans get equal sums. `advance` is told each share done."""
+        self.model.eval()
+        distinct = sorted({span for span in spans if span.start < len(span.ids)})
+        if distinct and (largest := max(max(span.ids) for span in distinct)) >= len(self.head.weight):
+            raise TeacherCacheError(
+                f"The tokenizer gives the id {largest:,}, but the model has only {len(self.head.weight):,} tokens. "
+                "Save it with the tokenizer that it was trained with."
+            )
+        sums: dict[Span, float] = {}
+        for trie in _tries(distinct, self.budget):
+            sums.update(zip(trie.spans, self._sums(trie).tolist(), strict=True))
+            advance(len(trie.spans) / len(distinct))
+        return [sums.get(span, 0.0) for span in spans]
+
+    def _sums(self, trie: _Trie) -> np.ndarray:
+        layout = Layout(np.array([len(path) for path in trie.paths]), self.device, np.concatenate(trie.paths))
+        with autocast(self.device, self.precision):
+            hidden, _ = self.model.run(self._tensor(trie.tokens), self._tensor(trie.depths), layout)
+
+        # An edge leads from a node to a token that is scored after it.
+        targets = np.concatenate([span.ids[span.start :] for span in trie.spans])
+        sources = [path[span.start - 1 :] for span, path in zip(trie.spans, trie.paths, strict=True)]
+        nodes, node_of_edge = np.unique(np.concatenate(sources), return_inverse=True)
+        edges = np.empty(len(targets))
+        for chunk in self.head.chunks(len(nodes)):
+            logits = self.head.logits(hidden[self._tensor(nodes[chunk])])
+            torch.log_softmax(logits, -1, out=logits)
+            inside = (chunk.start <= node_of_edge) & (node_of_edge < chunk.stop)
+            edges[inside] = logits[
+                self._tensor(node_of_edge[inside] - chunk.start), self._tensor(targets[inside])
+            ].cpu()
+        if np.isnan(edges).any():
+            raise TeacherCacheError("The model's output is NaN. Check its weights, and score it with --precision fp32.")
+        return np.bincount(np.repeat(np.arange(len(sources)), [len(source) for source in sources]), edges)
+
+    def _tensor(self, values: Sequence[int] | np.ndarray) -> torch.Tensor:
+        return torch.as_tensor(values, dtype=torch.int64, device=self.device)
