@@ -1,14 +1,18 @@
 """On the real GPT-2, whose logits lie far from zero. The first run downloads it."""
 
+import json
 from pathlib import Path
 
 import pytest
 import torch
 
 import tiny
-from teachercache import CacheConfig, PackedModel, build_cache
+from teachercache import CacheConfig, PackedModel, build_cache, sql
 from teachercache.config import DEFAULT_TEACHER
+from teachercache.evaluate import EvalConfig, evaluate
 from teachercache.train import LossConfig, distillation_loss
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +45,23 @@ def test_gpt2_has_no_loss_against_itself(cache, gpt2, tail, dtype, tolerance):
     assert abs(losses.logit_kl) < tolerance and losses.attention_loss < tolerance
 
 
-def test_the_demo_compares_its_students(tc, monkeypatch):
+@pytest.mark.skipif(not (DATA / "reference").is_dir(), reason="needs BLiMP and minicons' scores in ../shared/data")
+def test_gpt2_scores_blimp_as_minicons_does():
+    lines = (DATA / "reference" / "gpt2_blimp_first10.jsonl").read_text().splitlines()
+    reference = {(row["UID"], int(row["pairID"])): row for row in map(json.loads, lines)}
+    *phenomena, whole = evaluate(DEFAULT_TEACHER, EvalConfig(blimp=DATA / "blimp", limit=10, device="cpu")).scores
+    assert (len(phenomena), whole.n, whole.accuracy, whole.partial) == (12, 670, 558 / 670, True)
+    for row in sql("FROM pair_scores").to_pylist():
+        theirs = reference[row["task"], row["item"]]
+        assert row["good_logprob"] == pytest.approx(theirs["logprob_good"], abs=2e-3)
+        assert row["bad_logprob"] == pytest.approx(theirs["logprob_bad"], abs=2e-3)
+
+
+def test_the_demo_compares_its_students_and_their_teacher(tc, monkeypatch):
     monkeypatch.setattr("teachercache.train.demo.CACHE", CacheConfig(attention=False, limit=4))
     monkeypatch.setattr("teachercache.train.demo.STEPS", 2)
-    rows = tc("demo", "--json").json
-    assert {row["run"] for row in rows if row["kl_to_teacher"]} == {"demo-none", "demo-logits"}
+    *students, teacher = tc("demo", "--json").json
+    assert [row["run"] for row in students if row["kl_to_teacher"]] == ["demo-none", "demo-logits"]
+    assert teacher["run"] == DEFAULT_TEACHER and teacher["percent_pairs_right"] > 90
+    assert all(row["perplexity"] > teacher["perplexity"] for row in students)
     assert Path("results/runs/demo-logits/model/config.json").is_file()

@@ -12,6 +12,7 @@ from teachercache.batch import Sentence, collate
 
 VOCAB = 400
 LINES = (files("teachercache") / "data" / "demo.train").read_text(encoding="utf-8").splitlines()
+PAIRS = files("teachercache") / "data" / "demo-pairs.tsv"  # six tasks of ten, in four phenomena
 
 # Wide initial weights give peaked distributions and maps, in which a misplaced target shows.
 _COMMON = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.3}
@@ -89,6 +90,17 @@ def alone(model, input_ids):
     """One sentence through the model's own forward pass: (n, V) log-probabilities and (layers, heads, n, n) maps."""
     output = model(input_ids=torch.as_tensor(input_ids)[None], output_attentions=True)
     return output.logits[0].log_softmax(-1), torch.cat(output.attentions)
+
+
+@torch.no_grad()
+def logprob(model, input_ids, start=1):
+    """The summed log-probability of the tokens from `start` on, by the model's own forward pass."""
+    ids = torch.as_tensor(input_ids)
+    return float(model(input_ids=ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[start - 1 :].sum())
+
+
+def write_pairs(path, rows, header=("sentence_good", "sentence_bad", "task", "phenomenon")):
+    return write_lines(path, ["\t".join(row) for row in [header[: len(rows[0])], *rows]])
 
 
 def gradient(model, loss):

@@ -16,17 +16,17 @@ app = typer.Typer()
 
 @app.command()
 def demo(results: Results = Path("results"), json: Json = False) -> None:
-    """Cache GPT-2 on a small model-written text, then train and compare two tiny students.
+    """Cache GPT-2 on a small model-written text, then train and score two tiny students.
 
     Example: tc demo
     """
-    from teachercache.train.demo import COMPARISON, RUNS, run_demo
+    from teachercache.train.demo import COMPARISON, MODELS, run_demo
 
     run_demo(results)
-    say("\nEach student at its best step, on the held-out sentences:")
-    print_query(COMPARISON, results, "json" if json else "table", [list(RUNS)])
+    say("\nEach student at its best step, and their teacher:")
+    print_query(COMPARISON, results, "json" if json else "table", [MODELS])
     say("\nDistilling pulls a student towards GPT-2, which is not the best fit to a text as narrow as this one.")
-    say(f"Next, try `tc cache show {results / 'demo' / 'train'} 0` and `tc runs`.")
+    say(f"Next, try `tc cache show {results / 'demo' / 'train'} 0` and `tc compare demo-logits demo-none`.")
 
 
 @app.command()

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 import tiny
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, sql
+from teachercache.evaluate import EvalConfig, evaluate
 from teachercache.train import TrainConfig, train
 from teachercache.train.step import Learner
 
@@ -192,3 +193,27 @@ def test_a_loss_that_turns_nan_stops_the_run_and_keeps_its_metrics(run):
     with pytest.raises(TeacherCacheError, match=r"NaN or infinite at step \d+.*lower --lr"):
         run(lr=1e30, steps=10)
     assert status() == ["failed"] and len(metric("run")) >= 1
+
+
+def test_scoring_while_training_gives_curves_and_changes_no_loss(run, monkeypatch):
+    options = {"steps": 7, "seed": 1, "dropout": 0.2, "checkpoint_every": 2}
+    curves = {"pairs": tiny.PAIRS, "eval_every": 3, "eval_limit": 2}
+    plain = run("plain", **options)
+    before_step(monkeypatch, 4, lambda: 1 / 0)  # after scoring step 3, with a checkpoint at step 2
+    with pytest.raises(ZeroDivisionError):
+        run("scored", **options, **curves)
+    with pytest.raises(TeacherCacheError, match="no model yet"):
+        evaluate("scored", EvalConfig(pairs=tiny.PAIRS))
+    scored = run("scored", **options, **curves)
+    assert metric("scored") == metric("plain") and torch.equal(weights(scored), weights(plain))
+    rows = sql(
+        "SELECT step, sum(n)::INT AS n, avg(accuracy) AS mean FROM scores GROUP BY step ORDER BY step"
+    ).to_pydict()
+    assert (rows["step"], rows["n"]) == ([3, 6, 7], [12] * 3)
+    assert metric("scored", "accuracy_demo-pairs") == pytest.approx(rows["mean"])
+
+    for name in ("scored", plain.model):  # the first goes on from the pairs that training scored
+        assert evaluate(name, EvalConfig(pairs=tiny.PAIRS)).step == 7
+    logprobs = sql("SELECT list(good_logprob ORDER BY item) AS of_run FROM pair_scores WHERE step = 7 GROUP BY run")
+    ours, theirs = logprobs["of_run"].to_pylist()
+    assert len(ours) == 60 and ours == pytest.approx(theirs, abs=1e-3)
