@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench bench-scoring
 
 install: .venv/installed
 
@@ -26,3 +26,7 @@ lint: install
 
 bench: install
 	$(BIN)/python benchmarks/step.py $(CORPUS)
+
+bench-scoring: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python benchmarks/scoring.py $(BLIMP)

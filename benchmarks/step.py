@@ -4,16 +4,14 @@ Each side runs in a process of its own on the same batches, after one step to wa
 """
 
 import argparse
-import multiprocessing
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from processes import apart, peak_bytes
 
 from teachercache.environment import tune_torch
 from teachercache.terminal import print_table, say
@@ -87,13 +85,7 @@ def timed(step: Callable[[int, "Batch"], object], batches: Any, steps: int) -> t
     started = time.perf_counter()
     for number in range(2, steps + 2):
         step(number, next(batches))
-    seconds = (time.perf_counter() - started) / steps
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
+    return (time.perf_counter() - started) / steps, peak_bytes()
 
 
 def main() -> None:
