@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench bench-scoring
+.PHONY: install tagger demo test lint bench bench-scoring
 
 install: .venv/installed
 
@@ -30,3 +30,10 @@ bench: install
 bench-scoring: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/scoring.py $(BLIMP)
+
+# spaCy's English tagger is not on PyPI. conda-forge has it, for machines that cannot reach GitHub.
+tagger: install
+	$(BIN)/python -c 'import en_core_web_sm' 2>/dev/null || if command -v micromamba >/dev/null; then \
+	  micromamba create --yes --quiet --no-deps --prefix "$(CURDIR)/.venv/tagger" -c conda-forge spacy-model-en_core_web_sm && \
+	  cp -r .venv/tagger/en_core_web_sm* .venv/lib/python*/site-packages; \
+	else $(BIN)/python -m spacy download en_core_web_sm; fi

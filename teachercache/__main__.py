@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from teachercache import __version__, cache_commands, result_commands
+from teachercache.attribution import commands as attribution_commands
 from teachercache.environment import tune_torch
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate import commands as evaluate_commands
@@ -15,6 +16,7 @@ from teachercache.train import commands as train_commands
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(train_commands.app)
 app.add_typer(evaluate_commands.app)
+app.add_typer(attribution_commands.app)
 app.add_typer(result_commands.app)
 app.add_typer(cache_commands.app, name="cache")
 app.add_typer(evaluate_commands.data_app, name="data")

@@ -19,6 +19,10 @@ class Use(IntEnum):
     TAIL_OFFSET = 5
     DROPOUT = 6
     ALIGNMENT_ITEMS = 7
+    GENERATION = 8
+    ANSWER_SAMPLE = 9
+    FOLD = 10
+    BOOTSTRAP = 11
 
 
 def draw(use: Use, *keys: int | np.ndarray) -> np.ndarray:
@@ -30,6 +34,11 @@ def draw(use: Use, *keys: int | np.ndarray) -> np.ndarray:
         state = (state ^ (state >> 27)) * 0x94D049BB133111EB
         state ^= state >> 31
     return state
+
+
+def uniform(use: Use, *keys: int | np.ndarray) -> np.ndarray:
+    """As float32, strictly between 0 and 1."""
+    return ((draw(use, *keys) >> 41).astype(np.float32) + 0.5) / 2**23
 
 
 def permutation(size: int, use: Use, *keys: int) -> np.ndarray:

@@ -12,7 +12,9 @@ from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
@@ -74,6 +76,25 @@ def load_model(name: str, revision: str | None = None, allow_pickle: bool = Fals
             "Choose a checkpoint that was saved with its language-model head."
         )
     return _fuse_gelu(model)
+
+
+def load_encoder(name: str, allow_pickle: bool = False, labels: int | None = None) -> PreTrainedModel:
+    """A model such as BERT, in fp32. With `labels`, it gets a fresh head that tells so many classes apart."""
+    kind, head = (AutoModelForSequenceClassification, {"num_labels": labels}) if labels else (AutoModel, {})
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # or it reports the head that it drops and the one that it adds
+    try:
+        with _loading("encoder", name), _no_progress_bars():
+            return kind.from_pretrained(
+                name,
+                use_safetensors=None if allow_pickle else True,
+                trust_remote_code=False,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                **head,
+            )
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def fresh_model(config: PreTrainedConfig) -> PreTrainedModel:

@@ -1,14 +1,13 @@
 """`tc sql` and `tc runs`."""
 
-import csv
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from teachercache.flags import Json, Results
-from teachercache.terminal import print_json, print_table, say
+from teachercache.terminal import print_json, print_table, say, write_csv
 
 app = typer.Typer()
 
@@ -56,7 +55,7 @@ def print_query(query: str, results: Path, format: str, parameters: list[object]
     if format == "json":
         print_json([dict(zip(header, row, strict=True)) for row in rows])
     elif format == "csv":
-        csv.writer(sys.stdout, lineterminator="\n").writerows(map(_inert, row) for row in (header, *rows))
+        write_csv(sys.stdout, header, rows)
     else:
         print_table(header, rows)
 
@@ -64,8 +63,3 @@ def print_query(query: str, results: Path, format: str, parameters: list[object]
 def _distinct(names: list[str]) -> list[str]:
     """A join can give two columns one name, and a JSON object would keep only the last."""
     return [f"{name}_{seen}" if (seen := names[:i].count(name)) else name for i, name in enumerate(names)]
-
-
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    return "'" + value if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

@@ -53,11 +53,11 @@ class RunFolder:
         self.path = self._results / "runs" / _path_step(name)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, wait: bool = False) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
         (self._results / f"format-{FORMAT_VERSION}").touch()
         try:
-            lock = FileLock(self.path / ".lock", timeout=0).acquire()
+            lock = FileLock(self.path / ".lock", timeout=-1 if wait else 0).acquire()
         except Timeout:
             raise TeacherCacheError(
                 f"Another process is writing the run {self.name!r}. Wait for it, or choose another --name."

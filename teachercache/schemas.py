@@ -4,6 +4,8 @@ import pyarrow as pa
 
 _TIME = pa.timestamp("ms")  # UTC
 _SCORED = {"run": pa.string(), "step": pa.int64()}
+_JUDGED = {"run": pa.string(), "method": pa.string(), "student": pa.string()}
+_WORDS = pa.list_(pa.string())
 SCHEMAS = {
     "runs": pa.schema(
         {
@@ -69,6 +71,66 @@ SCHEMAS = {
             "logit_kl": pa.float64(),
             "attention_loss": pa.float64(),
             "averaged_attention_loss": pa.float64(),
+        }
+    ),
+    "jobs": pa.schema({"run": pa.string(), "command": pa.string(), "inputs": pa.json_(), "config": pa.json_()}),
+    "generations": pa.schema(
+        {
+            "run": pa.string(),
+            "model": pa.string(),
+            "item": pa.int64(),
+            "instruction": pa.string(),
+            "output": pa.string(),
+        }
+    ),
+    "texts": pa.schema(
+        {
+            "run": pa.string(),
+            "role": pa.string(),
+            "model": pa.string(),
+            "item": pa.int64(),
+            "instruction": pa.string(),
+            "output": pa.string(),
+            "text_hash": pa.string(),
+        }
+    ),
+    "tags": pa.schema(
+        {
+            "tagger": pa.string(),
+            "text_hash": pa.string(),
+            "words": _WORDS,
+            "tags": _WORDS,
+            "starts": pa.list_(pa.int32()),
+        }
+    ),
+    "template_counts": pa.schema(
+        {
+            "run": pa.string(),
+            "role": pa.string(),
+            "model": pa.string(),
+            "template": pa.string(),
+            "occurrences": pa.int64(),
+            "answers": pa.int64(),
+            "share": pa.float64(),
+        }
+    ),
+    "predictions": pa.schema(
+        _JUDGED | {"item": pa.int64(), "candidate": pa.string(), "score": pa.float64(), "vote": pa.float64()}
+    ),
+    "evidence": pa.schema(
+        _JUDGED
+        | {"test": pa.string(), "candidate": pa.string()}
+        | {"lead": pa.float64(), "low": pa.float64(), "high": pa.float64()}
+    ),
+    "verdicts": pa.schema(
+        _JUDGED
+        | {
+            "outcome": pa.string(),
+            "verdict": pa.string(),
+            "shortlist": _WORDS,
+            "margin": pa.float64(),
+            "summary": pa.string(),
+            "true_teacher": pa.string(),
         }
     ),
 }

@@ -1,5 +1,6 @@
 """What reaches the terminal: status and progress on stderr, results on stdout. Users' text is never markup."""
 
+import csv
 import json
 import math
 import re
@@ -9,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from decimal import Decimal
-from typing import Any
+from itertools import chain
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
@@ -72,6 +74,15 @@ def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
     return "" if value is None else printable(str(value))
+
+
+def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    csv.writer(file, lineterminator="\n").writerows(map(_inert, row) for row in chain([header], rows))
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    return "'" + value if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
 
 @contextmanager

@@ -58,12 +58,26 @@ def tokenize(tokenizer: PreTrainedTokenizerBase, texts: Sequence[Text], options:
     return result
 
 
+def prompt_ids(tokenizer: PreTrainedTokenizerBase, prompts: Sequence[str], options: TextOptions) -> list[list[int]]:
+    """What `tokenize` puts before a completion."""
+    start = [start_token(tokenizer)] if options.bos else []
+    rendered = [_opening(tokenizer, prompt, options.separator) for prompt in prompts]
+    return [ids if ids[:1] == start else start + ids for ids in token_ids(tokenizer, rendered)]
+
+
+def _opening(tokenizer: PreTrainedTokenizerBase, prompt: str, separator: str) -> str:
+    if not tokenizer.chat_template:
+        return prompt + separator
+    turns = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+
+
 def _render(tokenizer: PreTrainedTokenizerBase, text: Text, separator: str) -> tuple[str | None, str]:
     """What the model is given, and that with what it should write."""
     if text.prompt is None:
         return None, text.body
+    prompt = _opening(tokenizer, text.prompt, separator)
     if not tokenizer.chat_template:
-        return text.prompt + separator, text.prompt + separator + text.body
+        return prompt, prompt + text.body
     turns = [{"role": "user", "content": text.prompt}, {"role": "assistant", "content": text.body}]
-    prompt = tokenizer.apply_chat_template(turns[:1], tokenize=False, add_generation_prompt=True)
     return prompt, tokenizer.apply_chat_template(turns, tokenize=False).rstrip()

@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 import tiny
+import writers
 from teachercache import CacheConfig, build_cache
 from teachercache.__main__ import main
 
@@ -79,3 +80,15 @@ def tc(monkeypatch, capsys):
         return Outcome(ended.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tagger(tmp_path_factory):
+    return writers.save_tagger(tmp_path_factory.mktemp("tagger"))
+
+
+@pytest.fixture(scope="session")
+def candidates(tmp_path_factory):
+    """Four unrelated writers' answers to the same prompts."""
+    root = tmp_path_factory.mktemp("candidates")
+    return {name: writers.save(root / f"{name}.jsonl", writers.answers(name, name)) for name in "abcd"}

@@ -1,0 +1,98 @@
+"""`tc generate`, `tc attribute` and `tc attribute-study`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from teachercache.attribution.config import AttributeConfig, GenerateConfig, StudyConfig, by_name, split_names
+from teachercache.flags import Json, Results, flags_from
+from teachercache.terminal import print_json, print_table, printable, say
+
+app = typer.Typer()
+
+Teachers = Annotated[list[str], typer.Option(metavar="NAME=FILE", help="A candidate's answers. Give two or more.")]
+MoreTeachers = Annotated[list[str] | None, typer.Argument(hidden=True)]  # so that one --teacher can take several
+
+
+@app.command()
+@flags_from(GenerateConfig)
+def generate(
+    config: GenerateConfig,
+    model: Annotated[str, typer.Option(help="A run's name, a folder or a Hub id; or a model of the --endpoint.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The .jsonl file for the answers.")],
+    prompts: Annotated[str | None, typer.Argument(help="A table of prompts. A --preset has a default.")] = None,
+    results: Results = Path("results"),
+    json: Json = False,
+) -> None:
+    """Answer prompts with a local model or an OpenAI-compatible endpoint. The same command again resumes.
+
+    Example: tc generate prompts.csv --model first --out answers.jsonl
+    """
+    from teachercache.attribution import generation
+
+    result = asdict(generation.generate(model, prompts, out, config, results))
+    return print_json(result) if json else print_table(["", ""], result.items())
+
+
+@app.command()
+@flags_from(AttributeConfig)
+def attribute(
+    config: AttributeConfig,
+    student: Annotated[str, typer.Option(metavar="FILE", help="The suspect model's answers.")],
+    teacher: Teachers,
+    more: MoreTeachers = None,
+    results: Results = Path("results"),
+    json: Json = False,
+) -> None:
+    """Say which candidate taught a student, or that the text cannot tell. Writes an HTML report.
+
+    Example: tc attribute --student suspect.jsonl --teacher a=a.jsonl --teacher b=b.jsonl --teacher c=c.jsonl
+    """
+    from teachercache.attribution import tracing
+
+    result = tracing.attribute(student, by_name("--teacher", teacher + (more or [])), config, results)
+    if json:
+        return print_json(asdict(result))
+    print(printable(result.summary), end="\n\n")
+    if overall := sorted((row for row in result.evidence if row.test == "overall"), key=lambda row: -row.lead):
+        rows = [
+            (
+                row.candidate,
+                round(row.lead, 3),
+                f"{row.low:6.3f} to {row.high:6.3f}",
+                "yes" * (row.candidate in result.shortlist),
+            )
+            for row in overall
+        ]
+        print_table(["candidate", "lead", "95% interval", "shortlisted"], rows)
+        print(f"\nA name needs an interval wholly above {result.margin:g}.")
+    print(printable(f"Report: {result.report}"))
+
+
+@app.command("attribute-study")
+@flags_from(StudyConfig)
+def study(
+    config: StudyConfig,
+    student: Annotated[list[str], typer.Option(metavar="TEACHER=FILE", help="A student's answers. Repeatable.")],
+    teacher: Teachers,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the page, its tables and its figures.")],
+    results: Results = Path("results"),
+    json: Json = False,
+) -> None:
+    """Measure each method on students whose teachers are known, as Wadhwa et al. did.
+
+    Example: tc attribute-study --teacher a=a.jsonl --teacher b=b.jsonl --student a=taught-by-a.jsonl --out study
+    """
+    from teachercache.attribution import studies
+
+    students = split_names("--student", student, "TEACHER=FILE")
+    result = studies.study(students, by_name("--teacher", teacher), out, config, results)
+    if json:
+        return print_json(asdict(result))
+    for table in result.tables.values():
+        print(table.title)
+        print_table(table.header, table.rows)
+        print()
+    say(f"The figures are in {result.page}")

@@ -1,0 +1,119 @@
+"""What an attribution and a study share: running methods on a lineup, and storing all that they see and find."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from teachercache.attribution.answers import Answers, Lineup
+from teachercache.attribution.config import MethodOptions
+from teachercache.attribution.methods import Scores, obstacle, score
+from teachercache.attribution.records import claim, job_folder
+from teachercache.attribution.resampling import weights
+from teachercache.attribution.signals import Signals, measure, patterns
+from teachercache.attribution.tagging import Tagger, Tags, count_templates, text_hash
+from teachercache.attribution.verdict import Finding, Thresholds, judge, judge_closed_set
+from teachercache.errors import TeacherCacheError
+from teachercache.results import RunFolder
+from teachercache.terminal import say
+
+_TAGGED = {"combined", "templates"}
+
+
+@dataclass
+class Inquiry:
+    lineup: Lineup
+    folder: RunFolder
+    tags: Tags  # empty if no method needed them
+    holders: dict[Answers, Counter[str]] = field(default_factory=dict)  # how many answers hold each template
+    scores: dict[str, list[Scores]] = field(default_factory=dict)  # by method, then student
+    signals: list[Signals] = field(default_factory=list)  # of the default method, by student
+    findings: dict[str, list[Finding]] = field(default_factory=dict)
+
+
+def inquire(
+    command: str,
+    lineup: Lineup,
+    methods: Sequence[str],
+    config: MethodOptions,
+    results: str | Path,
+    truth: Mapping[str, str] | None = None,
+) -> Inquiry:
+    """`truth` gives each student's known teacher. It is stored beside the verdicts, and no method sees it."""
+    for method in methods:
+        if fault := obstacle(method, lineup, config):
+            raise TeacherCacheError(fault)
+    tagger = Tagger(config.tagger) if _TAGGED & set(methods) else None
+    _check_language(lineup, tagger)
+    inputs = config.model_dump(include={"teacher_model", "bert_model", "bert_tokens", "seed"}) | {
+        "method": list(methods),
+        "tagger": tagger and tagger.identity,
+        "the answers": lineup.fingerprint,
+        "the known teachers": truth,
+    }
+    folder = job_folder(results, command, config.name, inputs)
+    inquiry = Inquiry(lineup, folder, tagger.tag(list(lineup.roles), results) if tagger else {})
+    for method in methods:
+        if method == "combined":
+            found = {answers: patterns(answers, tagged) for answers, tagged in inquiry.tags.items()}
+            inquiry.signals = measured = [measure(student, lineup, found) for student in lineup.students]
+            inquiry.findings[method] = [judge(each, lineup.names, Thresholds.known(each)) for each in measured]
+        else:
+            say(f"Running the method {method}.")
+            inquiry.scores[method] = scores = score(method, lineup, inquiry.tags, config, results)
+            inquiry.findings[method] = [
+                judge_closed_set(weights(student.keys[each.places]) @ each.values, each.candidates, lineup.names)
+                for student, each in zip(lineup.students, scores, strict=True)
+            ]
+    with folder.locked(wait=True):
+        claim(folder, command, inputs, config.model_dump())
+        _store_texts(inquiry)
+        for method in methods:
+            _store_method(inquiry, method, truth or {})
+    return inquiry
+
+
+def _check_language(lineup: Lineup, tagger: Tagger | None) -> None:
+    for answers in lineup.roles:
+        if (tagger is None or tagger.language == "en") and not answers.seems_english:
+            fault = f"The answers of {answers.name} are mostly not English"
+            if tagger:
+                raise TeacherCacheError(
+                    f"{fault}, so an English tagger's templates would be noise. Give English answers, a --tagger for "
+                    "their language, or --method ngrams, which needs none."
+                )
+            say(f"Warning: {fault}. A difference of language outweighs any trace of a teacher.")
+
+
+def _store_texts(inquiry: Inquiry) -> None:
+    for number, (answers, role) in enumerate(inquiry.lineup.roles.items()):
+        whose = {"role": role, "model": answers.name}
+        texts = [
+            whose | {"item": row.item, "instruction": row.prompt, "output": row.text, "text_hash": text_hash(row.text)}
+            for row in answers.rows
+        ]
+        inquiry.folder.write("texts", str(number), texts)
+        if inquiry.tags:
+            occurrences, holders = count_templates(inquiry.tags[answers])
+            inquiry.holders[answers] = holders
+            counts = [
+                whose | {"template": key, "occurrences": occurrences[key], "answers": n, "share": n / len(texts)}
+                for key, n in holders.items()
+            ]
+            inquiry.folder.write("template_counts", str(number), counts)
+
+
+def _store_method(inquiry: Inquiry, method: str, truth: Mapping[str, str]) -> None:
+    for number, student in enumerate(inquiry.lineup.students):
+        whose, stem = {"method": method, "student": student.name}, f"{method}-{number}"
+        if method in inquiry.scores:
+            scores = inquiry.scores[method][number]
+            predictions = [
+                whose | {"item": student.rows[place].item, "candidate": name, "score": value, "vote": vote}
+                for place, values, votes in zip(scores.places, scores.values, scores.votes, strict=True)
+                for name, value, vote in zip(scores.candidates, values.tolist(), votes.tolist(), strict=True)
+            ]
+            inquiry.folder.write("predictions", stem, predictions)
+        finding = asdict(inquiry.findings[method][number])
+        inquiry.folder.write("evidence", stem, [whose | row for row in finding["evidence"]])
+        inquiry.folder.write("verdicts", stem, [whose | finding | {"true_teacher": truth.get(student.name)}])
