@@ -44,7 +44,7 @@ held_out = [{"instruction": prompt} for prompt in prompts if prompt not in taugh
 students = []
 for name in files:
     corpus = write(f"{name}.train.jsonl", [{"prompt": p, "completion": answers[name][p]} for p in taught])
-    settings = {"kd": "none", "pretrained": True, "lr": 1e-4, "batch_size": 4, "epochs": 3, "max_length": 128}
+    settings = {"kd": "none", "pretrained": True, "lr": 2e-4, "batch_size": 4, "epochs": 2, "max_length": 128}
     run = train(TrainConfig(corpus=corpus, teacher=options.student, name=f"student-of-{name}", **settings), results).run
     sampling = GenerateConfig(max_new_tokens=128, batch_size=50)
     written = generate(run, write("held-out.jsonl", held_out), out / f"{run}.jsonl", sampling, results)
