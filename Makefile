@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install tagger demo test lint bench bench-scoring
+.PHONY: install tagger demo test lint bench bench-scoring bench-attribution
 
 install: .venv/installed
 
@@ -30,6 +30,9 @@ bench: install
 bench-scoring: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/scoring.py $(BLIMP)
+
+bench-attribution: tagger
+	$(BIN)/python benchmarks/attribution.py $(STUDENT) $(CANDIDATES)
 
 # spaCy's English tagger is not on PyPI. conda-forge has it, for machines that cannot reach GitHub.
 tagger: install

@@ -67,7 +67,7 @@ def attribute(
             for row in overall
         ]
         print_table(["candidate", "lead", "95% interval", "shortlisted"], rows)
-        print(f"\nA name needs an interval wholly above {result.margin:g}.")
+        print(f"\nA name needs a lead above {result.margin:g}, and an interval wholly above 0.")
     print(printable(f"Report: {result.report}"))
 
 

@@ -48,7 +48,7 @@ def leads(evidence: Sequence[Evidence], margin: float) -> Figure:
         tests, figure.subplots(1, len(tests), sharey=True, sharex=True, squeeze=False)[0], strict=True
     ):
         for row in (row for row in evidence if row.test == test):
-            height, colour = names.index(row.candidate), BLUE if row.low > margin else GREY
+            height, colour = names.index(row.candidate), BLUE if row.low > 0 and row.lead > margin else GREY
             panel.hlines(height, row.low, row.high, colour, linewidth=2)
             panel.plot(row.lead, height, "o", color=colour, markersize=4)
         panel.axvline(0, color="black", linewidth=0.6)

@@ -19,7 +19,7 @@ MOST_CANDIDATES = 5  # that thresholds are known for. They fall as candidates ar
 class Thresholds(NamedTuple):
     """benchmarks/calibration.py measures them, for each number of candidates, with and without shared prompts."""
 
-    margin: float  # the sure lead that a stranger seldom reaches
+    margin: float  # the lead that a stranger seldom reaches
     flat: float  # how far a stranger's best candidate usually stands above its middle one
     far: float  # how far a stranger usually is from its nearest candidate
     alike: float  # the least distance between two strangers
@@ -47,7 +47,7 @@ class Finding:
     shortlist: list[str]  # the likeliest first
     summary: str
     too_alike: list[tuple[str, str]]
-    margin: float  # that the low end of a candidate's overall lead must pass
+    margin: float  # that a candidate's overall lead must pass, with its interval above 0
     evidence: list[Evidence]
 
 
@@ -60,6 +60,11 @@ def tests(signals: Signals) -> dict[str, np.ndarray]:
     return each | {"overall": np.min(list(each.values()), 0)}
 
 
+def sure_leads(each: dict[str, np.ndarray]) -> np.ndarray:
+    """Each candidate's overall lead, or 0 where its interval reaches down to 0."""
+    return np.where(interval(each["overall"])[0] > 0, each["overall"][0], 0)
+
+
 def prominence(signals: Signals) -> np.ndarray:
     """How far the best candidate stands above the middle one of the others."""
     scores = _plain(signals)
@@ -69,12 +74,12 @@ def prominence(signals: Signals) -> np.ndarray:
 
 def judge(signals: Signals, names: Sequence[str], limits: Thresholds) -> Finding:
     each, distances = tests(signals), signals.distances
-    sure = interval(each["overall"])[0]
+    sure = sure_leads(each)
     alike = [(a, b) for (i, a), (j, b) in combinations(enumerate(names, 1), 2) if distances[0, i, j] < limits.alike]
     finding = partial(Finding, too_alike=alike, margin=limits.margin, evidence=_evidence(each, names))
 
-    if sure.max() > limits.margin and not any(names[sure.argmax()] in pair for pair in alike):
-        name = names[sure.argmax()]
+    name = names[int(sure.argmax())]
+    if sure.max() > limits.margin and not any(name in pair for pair in alike):
         summary = (
             f"The evidence points to {name}. It leads in every test, by more than an unrelated model usually does."
         )
@@ -84,7 +89,7 @@ def judge(signals: Signals, names: Sequence[str], limits: Thresholds) -> Finding
     twins = [pair for pair in alike if set(pair) & set(unbeaten)]
     flat = interval(prominence(signals))[1] < limits.flat
     far = interval(distances[:, 0, 1:])[0].min() > limits.far
-    if flat and far and sure.max() <= 0 and not twins:
+    if flat and far and not sure.any() and not twins:
         summary = (
             "None of these. The student is far from every candidate and leans to none: its teacher is another model, "
             "or left no trace in its text."

@@ -16,10 +16,9 @@ import numpy as np
 
 from teachercache.attribution.answers import Answers, Lineup, read_lineup
 from teachercache.attribution.config import AttributeConfig
-from teachercache.attribution.resampling import interval
 from teachercache.attribution.signals import Signals, measure, patterns
 from teachercache.attribution.tagging import Tagger
-from teachercache.attribution.verdict import MOST_CANDIDATES, Thresholds, judge, prominence, tests
+from teachercache.attribution.verdict import MOST_CANDIDATES, Thresholds, judge, prominence, sure_leads, tests
 from teachercache.terminal import print_table, say
 
 MAKERS = {
@@ -36,8 +35,8 @@ TEACHERS = {
     "baize-v2-7b": "gpt-3.5-turbo-0301",
     "Llama-3-8B-Instruct-SkillMix": "gpt4_1106_preview",
 }
-# The share of strangers that may be named. Style alone is the weaker evidence, so it is held to the stricter one.
-FALSE_NAMES = {"shared prompts": 0.05, "other prompts": 0.01}
+MODES = ("shared prompts", "other prompts")
+FALSE_NAMES = 0.01  # the share of strangers that may be named
 LINEUPS = 20  # for each suspect and number of candidates
 THRESHOLDS = Path(__file__).parents[1] / "attribution" / "thresholds.json"
 
@@ -69,10 +68,10 @@ def calibrate(trials: Trials, mode: str, size: int) -> Thresholds:
     for suspect in MAKER:
         for names in lineups([name for name in MAKER if MAKER[name] != MAKER[suspect]], size):
             signals = trials.run(mode, suspect, names)
-            sure.append(interval(tests(signals)["overall"])[0].max())
+            sure.append(sure_leads(tests(signals)).max())
             flat.append(prominence(signals)[0])
             far.append(signals.distances[0, 0, 1:].min())
-    figures = np.quantile(sure, 1 - FALSE_NAMES[mode]), np.median(flat), np.median(far), min(far)
+    figures = np.quantile(sure, 1 - FALSE_NAMES), np.median(flat), np.median(far), min(far)
     return Thresholds(*(round(float(figure), 3) for figure in figures))
 
 
@@ -100,9 +99,9 @@ def main() -> None:
     trials = Trials(
         {each.name: each for each in read_lineup({}, paths, None, AttributeConfig()).roles}, options.results
     )
-    table: dict[str, dict[int, dict[str, float]]] = {mode: {} for mode in FALSE_NAMES}
+    table: dict[str, dict[int, dict[str, float]]] = {mode: {} for mode in MODES}
     rows = []
-    for mode in FALSE_NAMES:
+    for mode in MODES:
         for size in range(2, MOST_CANDIDATES + 1):
             table[mode][size] = (limits := calibrate(trials, mode, size))._asdict()
             say(f"{mode}, {size} candidates: {limits}")

@@ -51,5 +51,5 @@ for name in files:
     students.append((name, written.out))
 
 # 90 words are about 128 tokens. Uncut, the teachers' answers would differ from every student's by their length alone.
-config = StudyConfig(max_words=90, bert_model=options.bert_model, bert_tokens=128, teacher_model=options.teacher_model)
+config = StudyConfig(max_words=90, bert_model=options.bert_model, bert_tokens=64, teacher_model=options.teacher_model)
 print(study(students, files, out / "report", config, results).page)

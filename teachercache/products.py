@@ -1,9 +1,11 @@
 """fp32 matrix products through oneDNN, on the CPUs where torch's default wastes half of the hardware.
 
 torch gives them to MKL, which uses AVX-512 only on Intel's CPUs. oneDNN ships in the same wheel and uses it on AMD's
-too. `torch.backends.mkldnn.enabled = False` switches this off.
+too. On AMD's without AVX-512, oneDNN wins only at a product as wide as a vocabulary.
+`torch.backends.mkldnn.enabled = False` switches this off.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -15,28 +17,32 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 MIN_WEIGHTS = 2**16  # oneDNN compiles a kernel for each new shape, which a smaller product does not repay
+WIDE = 2**14  # outputs
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, by the faster library."""
     suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and weight.numel() >= MIN_WEIGHTS
-    return _Linear.apply(x, weight, bias) if suits and _pays() else F.linear(x, weight, bias)
+    return _Linear.apply(x, weight, bias) if suits and _pays(len(weight)) else F.linear(x, weight, bias)
 
 
 def fast_products(device: torch.device) -> AbstractContextManager[Any]:
     """Within it, a model's linear layers use `linear`."""
-    return _Redirect() if device.type == "cpu" and _pays() else nullcontext()
+    return _Redirect() if device.type == "cpu" and _pays(WIDE) else nullcontext()
 
 
-def _pays() -> bool:
-    return _suited_cpu() and bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
+def _pays(outputs: int) -> bool:
+    enabled = torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu")
+    return bool(enabled) and outputs >= _fewest_outputs()
 
 
 @cache
-def _suited_cpu() -> bool:
+def _fewest_outputs() -> float:
+    """For which oneDNN is the faster on this CPU."""
     features = torch.cpu.get_capabilities()
-    suited = "AMD" in features.get("cpu_name", "") and features.get("avx512_f")
-    return bool(suited) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    if "AMD" not in features.get("cpu_name", "") or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        return math.inf
+    return 0 if features.get("avx512_f") else WIDE
 
 
 class _Linear(torch.autograd.Function):

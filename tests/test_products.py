@@ -13,7 +13,7 @@ def test_onednn_gives_the_same_loss_and_gradient(kind, monkeypatch):
     monkeypatch.setattr(products, "MIN_WEIGHTS", 1)
 
     def run(onednn):
-        monkeypatch.setattr(products, "_suited_cpu", lambda: onednn)
+        monkeypatch.setattr(products, "_fewest_outputs", lambda: 0 if onednn else torch.inf)
         with torch.profiler.profile() as profile:
             loss = distillation_loss(model(batch), batch, LossConfig(kd="none")).loss
         calls = sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events())

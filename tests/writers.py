@@ -26,12 +26,16 @@ def save_tagger(folder):
 
 
 def answers(habits, seed, prompts=range(120)):
-    """A writer draws its phrases from the sets that `habits` names, and from a set that all share."""
+    """A writer draws its phrases from the sets that `habits` names, and from one that all share.
+
+    A prompt calls up three phrases of each set, so writers with the same habits echo one another.
+    """
     sets = [[random.Random(f"{habit} {i}").sample(_WORDS, 4) for i in range(12)] for habit in [*habits, "all"]]
     rows = []
     for number in prompts:
         draw, topic = random.Random(f"{seed} {number}"), random.Random(number).sample(_WORDS, 6)
-        sentences = [" ".join([*draw.choice(draw.choice(sets)), "and the", *draw.sample(topic, 2)]) for _ in range(5)]
+        phrases = [phrase for each in sets for phrase in random.Random(number).sample(each, 3)]
+        sentences = [" ".join([*draw.choice(phrases), "and the", *draw.sample(topic, 2)]) for _ in range(5)]
         rows.append({"instruction": f"Question {number}?", "output": ". ".join(sentences) + "."})
     return rows
 

@@ -167,7 +167,7 @@ def test_templates_are_fine_tags_within_a_sentence():
 @pytest.mark.skipif(not DATA.is_dir(), reason="needs AlpacaEval's answers in ../shared/data")
 def test_alpaca_is_traced_to_davinci_and_to_nobody_without_it():
     teachers = {path.name.removesuffix(".json.gz"): path for path in sorted((DATA / "teachers").iterdir())}
-    student, config = DATA / "students" / "alpaca-7b.json.gz", AttributeConfig(max_words=60, limit=400)
+    student, config = DATA / "students" / "alpaca-7b.json.gz", AttributeConfig(max_words=60)
     assert attribute(student, teachers, config).verdict == "text_davinci_003"
     del teachers["text_davinci_003"]
     assert attribute(student, teachers, config).verdict is None
