@@ -1,6 +1,7 @@
 """Sentences that show the templates which a student shares with one candidate: Figure 4 of Wadhwa et al."""
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,28 +22,30 @@ class Excerpt(NamedTuple):
 
 class Example(NamedTuple):
     template: str
-    shares: tuple[float, float, float]  # of answers that hold it: the student's, the candidate's, the next candidate's
+    rates: tuple[float, float, float]  # in 10,000 templates: the student's, the candidate's, the next candidate's
     ours: Excerpt
     theirs: Excerpt
 
 
 def shared_templates(inquiry: Inquiry, student: Answers, candidate: Answers) -> list[Example]:
-    """Those that both use most beyond any other candidate, each as a share of a model's own templates."""
-    holders, rivals = inquiry.holders, [each for each in inquiry.lineup.candidates if each is not candidate]
-    totals = {answers: max(counts.total(), 1) for answers, counts in holders.items()}
+    """Those that both use most beyond any other candidate. Rates are compared, since answers differ in length."""
+    counts, rivals = inquiry.templates, [each for each in inquiry.lineup.candidates if each is not candidate]
+    totals = {answers: max(each.total(), 1) for answers, each in counts.items()}
+
+    def rates(template: str) -> tuple[float, float, float]:
+        ours, theirs, *others = (1e4 * counts[each][template] / totals[each] for each in (student, candidate, *rivals))
+        return ours, theirs, max(others)
 
     def excess(template: str) -> float:
-        ours, theirs, *others = (holders[each][template] / totals[each] for each in (student, candidate, *rivals))
-        return min(ours, theirs) - max(others)
+        """Between square roots, whose noise is the same for a rare template as for a common one."""
+        ours, theirs, others = rates(template)
+        return math.sqrt(min(ours, theirs)) - math.sqrt(others)
 
-    def share(answers: Answers, template: str) -> float:
-        return holders[answers][template] / len(answers.rows)
-
-    common = sorted(template for template, n in holders[student].items() if n > 2 and _is_readable(template))
+    common = sorted(template for template, n in counts[student].items() if n > 2 and _is_readable(template))
     return [
         Example(
             template,
-            (share(student, template), share(candidate, template), max(share(each, template) for each in rivals)),
+            rates(template),
             *(next(_excerpts(inquiry.tags[each], template.split())) for each in (student, candidate)),
         )
         for template in heapq.nlargest(TEMPLATES, common, excess)

@@ -25,7 +25,7 @@ class Inquiry:
     lineup: Lineup
     folder: RunFolder
     tags: Tags  # empty if no method needed them
-    holders: dict[Answers, Counter[str]] = field(default_factory=dict)  # how many answers hold each template
+    templates: dict[Answers, Counter[str]] = field(default_factory=dict)  # how often each occurs
     scores: dict[str, list[Scores]] = field(default_factory=dict)  # by method, then student
     signals: list[Signals] = field(default_factory=list)  # of the default method, by student
     findings: dict[str, list[Finding]] = field(default_factory=dict)
@@ -95,7 +95,7 @@ def _store_texts(inquiry: Inquiry) -> None:
         inquiry.folder.write("texts", str(number), texts)
         if inquiry.tags:
             occurrences, holders = count_templates(inquiry.tags[answers])
-            inquiry.holders[answers] = holders
+            inquiry.templates[answers] = occurrences
             counts = [
                 whose | {"template": key, "occurrences": occurrences[key], "answers": n, "share": n / len(texts)}
                 for key, n in holders.items()

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from teachercache import __version__
 from teachercache.attribution import plots
@@ -42,7 +43,8 @@ def write_report(page: Path, inquiry: Inquiry, method: str) -> None:
         votes = plots.grids({"": scores.votes.mean(0)[:, None]}, scores.candidates, [student.name], "")
     else:
         files = [student.name, *lineup.names]
-        likeness = plots.grids({"": 1 - inquiry.signals[0].distances[0].clip(0, 1)}, files, files, "")
+        distances = inquiry.signals[0].distances[0].clip(0, 1) * (1 - np.eye(len(files)))
+        likeness = plots.grids({"": 1 - distances}, files, files, "")
     write_page(
         page,
         "report.html",

@@ -35,14 +35,15 @@ TEACHERS = {
     "baize-v2-7b": "gpt-3.5-turbo-0301",
     "Llama-3-8B-Instruct-SkillMix": "gpt4_1106_preview",
 }
-MODES = ("shared prompts", "other prompts")
-FALSE_NAMES = 0.01  # the share of strangers that may be named
+# The share of strangers that may be named. Style alone is the weaker evidence, so it is held to the stricter one.
+FALSE_NAMES = {"shared prompts": 0.01, "other prompts": 0}
 LINEUPS = 20  # for each suspect and number of candidates
 THRESHOLDS = Path(__file__).parents[1] / "attribution" / "thresholds.json"
 
 
 class Trials:
-    def __init__(self, files: Mapping[str, Answers], results: Path) -> None:
+    def __init__(self, files: Mapping[str, Answers], results: Path, without: str | None) -> None:
+        self.without = without
         tags = Tagger(AttributeConfig().tagger).tag(list(files.values()), results)
         self.found = {answers: patterns(answers, tagged) for answers, tagged in tags.items()}
         self.suspects, self.candidates = {"shared prompts": files}, {"shared prompts": files}
@@ -55,7 +56,13 @@ class Trials:
 
     def run(self, mode: str, suspect: str, candidates: Sequence[str]) -> Signals:
         student = self.suspects[mode][suspect]
-        return measure(student, Lineup([student], [self.candidates[mode][name] for name in candidates]), self.found)
+        found = self.found
+        if self.without == "templates":
+            found = {answers: each._replace(templates=each.phrases) for answers, each in found.items()}
+        signals = measure(student, Lineup([student], [self.candidates[mode][name] for name in candidates]), found)
+        if signals.shared:
+            signals.scores.pop(self.without, None)
+        return signals
 
 
 def lineups(pool: Sequence[str], size: int) -> list[tuple[str, ...]]:
@@ -71,7 +78,7 @@ def calibrate(trials: Trials, mode: str, size: int) -> Thresholds:
             sure.append(sure_leads(tests(signals)).max())
             flat.append(prominence(signals)[0])
             far.append(signals.distances[0, 0, 1:].min())
-    figures = np.quantile(sure, 1 - FALSE_NAMES), np.median(flat), np.median(far), min(far)
+    figures = np.quantile(sure, 1 - FALSE_NAMES[mode]), np.median(flat), np.median(far), min(far)
     return Thresholds(*(round(float(figure), 3) for figure in figures))
 
 
@@ -93,15 +100,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("answers", type=Path, help="a folder with AlpacaEval's outputs, as MODEL.json or .json.gz")
     parser.add_argument("--results", type=Path, default=Path("results"), help="where the tags are kept")
-    parser.add_argument("--write", action="store_true", help=f"replace {THRESHOLDS.name}")
+    purpose = parser.add_mutually_exclusive_group()
+    purpose.add_argument("--write", action="store_true", help=f"replace {THRESHOLDS.name}")
+    purpose.add_argument("--without", choices=["templates", "affinity", "style"], help="see what this signal adds")
     options = parser.parse_args()
     paths = {name: next(options.answers.rglob(f"{name}.json*")) for name in [*MAKER, *TEACHERS]}
-    trials = Trials(
-        {each.name: each for each in read_lineup({}, paths, None, AttributeConfig()).roles}, options.results
-    )
-    table: dict[str, dict[int, dict[str, float]]] = {mode: {} for mode in MODES}
+    files = {each.name: each for each in read_lineup({}, paths, None, AttributeConfig()).roles}
+    trials = Trials(files, options.results, options.without)
+    table: dict[str, dict[int, dict[str, float]]] = {mode: {} for mode in FALSE_NAMES}
     rows = []
-    for mode in MODES:
+    for mode in FALSE_NAMES:
         for size in range(2, MOST_CANDIDATES + 1):
             table[mode][size] = (limits := calibrate(trials, mode, size))._asdict()
             say(f"{mode}, {size} candidates: {limits}")

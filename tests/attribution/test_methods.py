@@ -78,7 +78,7 @@ def test_perplexity_is_under_each_candidate_with_weights(candidates, teacher):
 
 def test_a_study_scores_methods_against_the_known_teachers(tc, candidates, tagger, teacher):
     """The last student is given with the wrong teacher, so a good method is right for two of three."""
-    teachers = {"a": candidates["a"], "b": candidates["b"], "=c": candidates["c"]}
+    teachers = {"a": candidates["a"], "b": candidates["b"], "=c": candidates["c"], "d": candidates["d"]}
     students = [("a", student("a", range(40))), ("b", student("b", range(40))), ("b", student("c", range(40)))]
     methods = ["combined", "bow", "cosine", "perplexity"]
     config = StudyConfig(method=methods, tagger=tagger, teacher_model=[f"a={teacher}", f"b={teacher}"])

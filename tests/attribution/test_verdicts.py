@@ -1,5 +1,7 @@
+import html
 import json
 import random
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -44,6 +46,12 @@ def test_style_alone_serves_without_shared_prompts(judge, prompts):
     rows = writers.answers("c", "student", range(500, 620))
     result = judge([{"output": row["output"]} for row in rows] if prompts == "unknown" else rows)
     assert result.verdict == "c" and kinds(result) == {"style", "closeness", "overall"}
+
+
+def test_the_reports_examples_are_of_templates_that_rivals_use_less(judge):
+    page = html.unescape(judge(writers.answers("b", "student")).report.read_text(encoding="utf-8"))
+    rates = [list(map(int, found)) for found in re.findall(r"(\d+) in 10,000\D+(\d+)\D+(\d+)", page)]
+    assert len(rates) == 4 and all(min(ours, theirs) > others for ours, theirs, others in rates)
 
 
 def test_a_stranger_is_none_of_these(judge):
@@ -104,15 +112,8 @@ def test_a_name_and_a_users_file_are_not_overwritten(judge):
 
 def test_the_command_prints_a_verdict(tc, candidates, tagger):
     student = writers.save(Path("student.jsonl"), writers.answers("d", "student"))
-    command = [
-        "attribute",
-        "--student",
-        student,
-        "--tagger",
-        tagger,
-        "--teacher",
-        *map("{0[0]}={0[1]}".format, candidates.items()),
-    ]
+    named = [f"{name}={file}" for name, file in candidates.items()]
+    command = ["attribute", "--student", student, "--tagger", tagger, "--teacher", *named]
     printed = tc(*command, "--json").json
     assert (printed["verdict"], printed["shortlist"]) == ("d", ["d"]) and Path(printed["report"]).is_file()
     assert tc(*command).out.startswith("The evidence points to d.")
