@@ -123,11 +123,12 @@ def _keyed_by_row(answers: Answers) -> Answers:
 
 
 def _read(name: str, location: str | Path, config: MethodOptions) -> Answers:
-    empty = 0
+    empty = total = 0
 
     def filled() -> Iterator[Answer]:
-        nonlocal empty
+        nonlocal empty, total
         for row in _rows(location, config):
+            total += 1
             if not row.text:
                 empty += 1
             elif row.item - empty >= MAX_ANSWERS and (config.limit or MAX_ANSWERS + 1) > MAX_ANSWERS:
@@ -144,7 +145,7 @@ def _read(name: str, location: str | Path, config: MethodOptions) -> Answers:
             f"{location} gives {count(len(rows), 'answer')} ({empty:,} empty), and that is too few. "
             f"Use at least {MIN_ANSWERS}; a verdict usually takes several hundred."
         )
-    say(f"{location}: {count(len(rows), 'answer')} ({empty:,} empty and skipped).")
+    say(f"{location}: {count(len(rows), 'answer')} from {count(total, 'row')} ({empty:,} empty and skipped).")
     return Answers(name, sorted(rows, key=lambda row: row.item), empty)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,10 +10,13 @@ from teachercache.attribution.config import AttributeConfig, GenerateConfig, Stu
 from teachercache.flags import Json, Results, flags_from
 from teachercache.terminal import print_json, print_table, printable, say
 
+if TYPE_CHECKING:
+    from teachercache.attribution.verdict import Finding
+
 app = typer.Typer()
 
 Teachers = Annotated[list[str], typer.Option(metavar="NAME=FILE", help="A candidate's answers. Give two or more.")]
-MoreTeachers = Annotated[list[str] | None, typer.Argument(hidden=True)]  # so that one --teacher can take several
+MoreTeachers = Annotated[list[str] | None, typer.Argument(metavar="[NAME=FILE]...", help="More candidates.")]
 
 
 @app.command()
@@ -56,19 +59,29 @@ def attribute(
     if json:
         return print_json(asdict(result))
     print(printable(result.summary), end="\n\n")
-    if overall := sorted((row for row in result.evidence if row.test == "overall"), key=lambda row: -row.lead):
-        rows = [
-            (
-                row.candidate,
-                round(row.lead, 3),
-                f"{row.low:6.3f} to {row.high:6.3f}",
-                "yes" * (row.candidate in result.shortlist),
-            )
-            for row in overall
-        ]
-        print_table(["candidate", "lead", "95% interval", "shortlisted"], rows)
-        print(f"\nA name needs a lead above {result.margin:g}, and an interval wholly above 0.")
-    print(printable(f"Report: {result.report}"))
+    if result.evidence:
+        _print_evidence(result)
+    print(printable(f"Run: {result.run}"), printable(f"Report: {result.report}"), sep="\n")
+
+
+def _print_evidence(finding: "Finding") -> None:
+    """A row for each candidate: its lead in each test, with the interval of the overall one."""
+    leads = {(row.candidate, row.test): row.lead for row in finding.evidence}
+    tests = list(dict.fromkeys(row.test for row in finding.evidence))
+    rows = [
+        (
+            row.candidate,
+            *(f"{leads[row.candidate, test]:6.3f}" for test in tests),
+            f"{row.low:6.3f} to {row.high:6.3f}",
+            "yes" * (row.candidate in finding.shortlist),
+        )
+        for row in sorted(finding.evidence, key=lambda row: -row.lead)
+        if row.test == "overall"
+    ]
+    print_table(["candidate", *tests, "95% interval", "shortlisted"], rows)
+    print(f"\nA name needs an overall lead above {finding.margin:g}, with its interval above 0.")
+    if finding.outcome == "undecided" and len(tests) > 1:
+        print("A candidate stays listed unless it surely loses by that margin. More answers and candidates help.")
 
 
 @app.command("attribute-study")

@@ -57,6 +57,8 @@ def inquire(
         if method == "combined":
             found = {answers: patterns(answers, tagged) for answers, tagged in inquiry.tags.items()}
             inquiry.signals = measured = [measure(student, lineup, found) for student in lineup.students]
+            if not all(each.shared for each in measured):
+                _warn_of_style_alone(lineup)
             inquiry.findings[method] = [judge(each, lineup.names, Thresholds.known(each)) for each in measured]
         else:
             say(f"Running the method {method}.")
@@ -83,6 +85,12 @@ def _check_language(lineup: Lineup, tagger: Tagger | None) -> None:
                     "their language, or --method ngrams, which needs none."
                 )
             say(f"Warning: {fault}. A difference of language outweighs any trace of a teacher.")
+
+
+def _warn_of_style_alone(lineup: Lineup) -> None:
+    bare = ", ".join(each.name for each in [*lineup.students, *lineup.candidates] if not each.has_prompts)
+    cause = f"Prompts are missing for {bare} (see --prompt-column)" if bare else "The files share too few prompts"
+    say(f"Warning: {cause}, so only style is compared. That seldom gives a name.")
 
 
 def _store_texts(inquiry: Inquiry) -> None:

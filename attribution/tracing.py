@@ -9,6 +9,7 @@ from teachercache.attribution.config import AttributeConfig
 from teachercache.attribution.inquiry import inquire
 from teachercache.attribution.report import check_replaceable, write_report
 from teachercache.attribution.verdict import Finding
+from teachercache.terminal import say
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ def attribute(
     page = None if config.report is None else Path(config.report).expanduser()
     if page:
         check_replaceable(page)
+    if config.base is not None and config.method != "combined":
+        say(f"Warning: --method {config.method} makes no use of --base. The default method does.")
     lineup = read_lineup({Path(student).name or str(student): student}, teachers, config.base, config)
     inquiry = inquire("attribute", lineup, [config.method], config, results)
     page = (page or inquiry.folder.path / "report.html").absolute()

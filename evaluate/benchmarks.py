@@ -167,9 +167,10 @@ def _label(row: Row, column: str) -> str:
 
 
 def _sentences(row: Row) -> tuple[str, str]:
-    good, bad = sentences = [row.text(column, _COLUMN_FIX) for column in _SENTENCES]
+    """Without the space around them, which would change the tokens of one side only."""
+    good, bad = sentences = [row.text(column, _COLUMN_FIX).strip() for column in _SENTENCES]
     for column, sentence in zip(_SENTENCES, sentences, strict=True):
-        if not sentence.strip():
+        if not sentence:
             raise TeacherCacheError(f"{row.place}: {column} is empty. Fill it in, or remove the pair.")
     return good, bad
 

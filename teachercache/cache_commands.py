@@ -107,7 +107,7 @@ def show(
         )
         for position in shown["positions"]
     ]
-    print_table(["after", "comes", "the teacher expects"], rows)
+    print_table(["token", "next token", "the teacher expects"], rows)
 
 
 def _print_info(cache: "TeacherCache", json: bool) -> None:
@@ -131,4 +131,6 @@ def _print_info(cache: "TeacherCache", json: bool) -> None:
         summary.append(("size", f"{decimal(info['bytes'])}, {info['bytes_per_token']:,.0f} bytes a token"))
         for name, array in info["arrays"].items():
             summary.append((f"  {name}", f"{decimal(array['bytes'])}, {array['bytes_per_token']:,.1f} a token"))
+        fixed = info["bytes"] - sum(array["bytes"] for array in info["arrays"].values())
+        summary.append(("  teacher", f"{decimal(fixed)}, whatever the number of tokens"))
     print_table(["", ""], summary)

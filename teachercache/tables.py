@@ -218,9 +218,10 @@ def _delimited_rows(path: Path, encoding: str) -> Iterator[Row]:
             cells += [""] * (len(header) - len(cells))
             yield Row(path, "line", reader.line_num, dict(zip(header, cells, strict=False)))
     except csv.Error as error:
-        raise TeacherCacheError(
-            f"{path}, line {reader.line_num}: {gist(error)}. Put the cell in quotes, and double those inside it."
-        ) from None
+        fault = f"{gist(error)}. Put the cell in quotes, and double those inside it."
+        if "new-line character" in fault:
+            fault = "a carriage return stands alone. Save the file with LF or CRLF line ends."
+        raise TeacherCacheError(f"{path}, line {reader.line_num}: {fault}") from None
 
 
 def _parses_as_quoted(lines: Iterable[str]) -> bool:

@@ -101,6 +101,7 @@ def test_a_hub_data_set(monkeypatch):
         ("a.json", b'[{"text": "a"},\n{"text"', r"line 2: not JSON"),
         ("a.csv", b"text\nOne, two\n", r"line 2: 2 cells under a header of 1"),
         ("a.csv", b'text\n"open\nmore\n', r"Put the cell in quotes"),
+        ("a.csv", b"text\rOne\rTwo\r", r"a carriage return stands alone"),
         ("a.csv", b"text,text\na,b\n", r"two columns are named 'text'"),
         ("a.parquet", b"PAR1", r"cannot be read as Parquet"),
         ("a.xlsx", b"PK", r"unknown kind of file"),

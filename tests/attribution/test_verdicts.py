@@ -42,10 +42,11 @@ def test_a_student_is_traced_whatever_the_order_of_rows_and_candidates(judge, ca
 
 
 @pytest.mark.parametrize("prompts", ["unknown", "different"])
-def test_style_alone_serves_without_shared_prompts(judge, prompts):
+def test_style_alone_serves_without_shared_prompts(judge, prompts, capsys):
     rows = writers.answers("c", "student", range(500, 620))
     result = judge([{"output": row["output"]} for row in rows] if prompts == "unknown" else rows)
     assert result.verdict == "c" and kinds(result) == {"style", "closeness", "overall"}
+    assert "only style is compared" in capsys.readouterr().err
 
 
 def test_the_reports_examples_are_of_templates_that_rivals_use_less(judge):

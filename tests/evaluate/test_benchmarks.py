@@ -37,7 +37,7 @@ CLEAN = {
         ],
     ),
     "pairs": (
-        {"d/mine.csv": "Sentence_Bad,Sentence_Good,Task\n犬を走る,犬が走る,格\nNA,007,\n"},
+        {"d/mine.csv": "Sentence_Bad,Sentence_Good,Task\n犬を走る,犬が走る,格\nNA , 007,\n"},
         [("格", "格", 0, "犬が走る", "犬を走る"), ("mine", "mine", 1, "007", "NA")],
     ),
 }
