@@ -1,7 +1,6 @@
 """Sentences that show the templates which a student shares with one candidate: Figure 4 of Wadhwa et al."""
 
 import heapq
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -37,9 +36,8 @@ def shared_templates(inquiry: Inquiry, student: Answers, candidate: Answers) -> 
         return ours, theirs, max(others)
 
     def excess(template: str) -> float:
-        """Between square roots, whose noise is the same for a rare template as for a common one."""
         ours, theirs, others = rates(template)
-        return math.sqrt(min(ours, theirs)) - math.sqrt(others)
+        return min(ours, theirs) - others
 
     common = sorted(template for template, n in counts[student].items() if n > 2 and _is_readable(template))
     return [

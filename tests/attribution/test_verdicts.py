@@ -51,7 +51,7 @@ def test_style_alone_serves_without_shared_prompts(judge, prompts, capsys):
 
 def test_the_reports_examples_are_of_templates_that_rivals_use_less(judge):
     page = html.unescape(judge(writers.answers("b", "student")).report.read_text(encoding="utf-8"))
-    rates = [list(map(int, found)) for found in re.findall(r"(\d+) in 10,000\D+(\d+)\D+(\d+)", page)]
+    rates = [list(map(float, found)) for found in re.findall(r"([\d.]+) in 10,000\D+([\d.]+)\D+([\d.]+)", page)]
     assert len(rates) == 4 and all(min(ours, theirs) > others for ours, theirs, others in rates)
 
 
