@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install tagger demo test lint bench bench-scoring bench-attribution
+.PHONY: install tagger demo test lint bench bench-targets bench-scoring bench-attribution
 
 install: .venv/installed
 
@@ -24,8 +24,13 @@ lint: install
 	$(BIN)/pip install --quiet --no-deps --no-compile --target build/installed .
 	cd build/installed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p teachercache
 
+# Without a network TRL cannot be installed, and the benchmark goes on without it.
 bench: install
-	$(BIN)/python benchmarks/step.py $(CORPUS)
+	-$(BIN)/pip install --quiet --retries 0 --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python benchmarks/speed.py $(CORPUS)
+
+bench-targets: install
+	$(BIN)/python benchmarks/targets.py $(CORPUS)
 
 bench-scoring: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

@@ -16,8 +16,8 @@ from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.config import CompareConfig
 from teachercache.evaluate.subject import Subject
 from teachercache.hardware import DTYPES, choose_device
+from teachercache.kernels import fast_kernels
 from teachercache.models import check_fit, load_model, tokenizer_fingerprint, weights_fingerprint
-from teachercache.products import fast_products
 from teachercache.tokens import prompt_ids
 
 
@@ -71,7 +71,7 @@ class LocalModel:
         ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device)
         sampler = _Sampler(np.array(keys, np.uint64), width, self._config)
-        with fast_products(device):
+        with fast_kernels(device):
             output = self._model.generate(ids, attention_mask=mask, logits_processor=LogitsProcessorList([sampler]))
         ended = (
             row[: next((i for i, t in enumerate(row) if t in self._ends), None)] for row in output[:, width:].tolist()

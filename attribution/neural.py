@@ -16,8 +16,8 @@ from teachercache.evaluate.config import CompareConfig
 from teachercache.evaluate.perplexity import DEFAULT_WINDOW, windows
 from teachercache.evaluate.subject import Subject
 from teachercache.hardware import autocast, choose_device, has_fast_bf16
+from teachercache.kernels import fast_kernels
 from teachercache.models import load_encoder, load_tokenizer
-from teachercache.products import fast_products
 from teachercache.terminal import progress
 from teachercache.tokens import start_token, token_ids
 
@@ -47,7 +47,7 @@ def by_bert(config: MethodOptions, train: Sequence[str], labels: np.ndarray, tes
     balance = torch.tensor(1 / np.bincount(labels), dtype=torch.float32, device=device)
 
     def logits(texts: Sequence[str]) -> Tensor:
-        with autocast(device, "bf16" if has_fast_bf16(device) else "fp32"), fast_products(device):
+        with autocast(device, "bf16" if has_fast_bf16(device) else "fp32"), fast_kernels(device):
             return model(**encoder.encode(texts)).logits.float()
 
     model.train()
@@ -74,7 +74,7 @@ def bertscores(config: MethodOptions, groups: Sequence[tuple[Sequence[str], Sequ
     """
     encoder, scores = _Encoder(config), []
     layer = math.ceil(0.75 * encoder.model.config.num_hidden_layers)
-    with progress("BERTScore", len(groups), "prompts") as advance, fast_products(encoder.device):
+    with progress("BERTScore", len(groups), "prompts") as advance, fast_kernels(encoder.device):
         for ours, theirs in groups:
             batch = encoder.encode([*ours, *theirs])
             hidden = F.normalize(encoder.model(**batch, output_hidden_states=True).hidden_states[layer], dim=-1)

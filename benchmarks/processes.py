@@ -1,17 +1,133 @@
-"""Each side of a benchmark runs in a fresh process, so that its peak memory is its own."""
+"""Each side of a benchmark runs in a fresh process, so that its peak memory is its own.
+
+A shared machine's speed drifts by a tenth within a minute. So sides that are compared take turns, and each waits,
+idle, while another is timed.
+"""
 
 import multiprocessing
+import re
 import resource
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
+
+import numpy as np
+
+from teachercache.environment import tune_torch
+from teachercache.terminal import progress
+
+_SPAWN = multiprocessing.get_context("spawn")
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    tune_torch()
+    with ProcessPoolExecutor(1, _SPAWN, tune_torch) as process:
         return process.submit(function, *arguments).result()
 
 
 def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage would count the parent's peak too.
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+class Clock:
+    """A side calls `tick` after each piece of work. A turn is `ticks` of them, and the first turn is a warm-up."""
+
+    def __init__(self, driver: Connection, ticks: int) -> None:
+        self._driver, self._ticks = driver, ticks
+        self._start()
+
+    def tick(self, work: float, waited: float = 0.0) -> None:
+        """`work` is in tokens or the like, and `waited` is how much of the time went to waiting for data."""
+        import torch
+
+        self._done += [(work, waited)]
+        if len(self._done) == self._ticks:
+            on_gpu = torch.cuda.is_initialized()
+            if on_gpu:
+                torch.cuda.synchronize()
+            seconds = time.perf_counter() - self._started
+            peak = torch.cuda.max_memory_allocated() if on_gpu else peak_bytes()
+            self._driver.send((seconds, *np.sum(self._done, 0), peak))
+            self._start()
+
+    def _start(self) -> None:
+        self._driver.recv()
+        self._done: list[tuple[float, float]] = []
+        self._started = time.perf_counter()
+
+
+@dataclass
+class Timing:
+    turns: list[tuple[float, float, float]] = field(default_factory=list)  # seconds, work and seconds waited
+    peak: int = 0
+
+    @property
+    def seconds(self) -> float:
+        """Of a turn."""
+        return float(np.mean(self.turns, 0)[0])
+
+    @property
+    def rate(self) -> float:
+        seconds, work, _ = np.sum(self.turns, 0)
+        return work / seconds
+
+    @property
+    def waiting(self) -> float:
+        seconds, _, waited = np.sum(self.turns, 0)
+        return waited / seconds
+
+    def rates(self, repeats: int) -> np.ndarray:
+        seconds, work, _ = np.array([run.sum(0) for run in np.array_split(np.array(self.turns), repeats)]).T
+        return work / seconds
+
+
+Side = Callable[[Clock], None]  # goes on until it is stopped
+
+
+def take_turns(
+    sides: Mapping[str, Side], turns: int, ticks: int = 1, every: Mapping[str, int] = {}
+) -> dict[str, Timing]:
+    """A side that is named in `every` takes only every so many turns."""
+    tune_torch()
+    timings, pipes, processes = {name: Timing() for name in sides}, {}, []
+    try:
+        for name, side in sides.items():
+            pipes[name], theirs = _SPAWN.Pipe()
+            processes.append(_SPAWN.Process(target=_serve, args=(side, theirs, ticks)))
+            processes[-1].start()
+            theirs.close()
+        with progress(", ".join(sides), turns + 1, "turns") as advance:
+            for turn in range(turns + 1):
+                for name in (name for name in sides if turn % every.get(name, 1) == 0):
+                    pipes[name].send(None)
+                    try:
+                        *figures, timings[name].peak = pipes[name].recv()
+                    except (EOFError, ConnectionError):
+                        sys.exit(f"The side {name!r} died. If there is no traceback above, it ran out of memory.")
+                    if turn:
+                        timings[name].turns.append(tuple(figures))
+                advance(1)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return timings
+
+
+def ratio(ours: Timing, theirs: Timing, repeats: int) -> str:
+    """How many times as fast `ours` is, and in brackets the least and the most of the repeats."""
+    each = ours.rates(repeats) / theirs.rates(repeats)
+    return f"{ours.rate / theirs.rate:.2f} ({each.min():.2f} to {each.max():.2f})"
+
+
+def _serve(side: Side, driver: Connection, ticks: int) -> None:
+    tune_torch()
+    side(Clock(driver, ticks))

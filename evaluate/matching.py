@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from teachercache.attention import cell_positions
 from teachercache.batch import NO_TARGET, Batch, TeacherShape
 from teachercache.errors import TeacherCacheError
+from teachercache.layouts import cell_positions
 
 
 def match_layers(student_layers: int, teacher: TeacherShape, rule: str = "spread") -> list[tuple[int, int]]:
@@ -37,7 +37,7 @@ def match_heads(student: Tensor, teacher: Tensor, rule: str = "pool") -> tuple[T
         student, teacher = (x if x.shape[1] == heads else F.adaptive_avg_pool1d(x, heads) for x in (student, teacher))
         return student, teacher
     ours, theirs = zip(*_pairs("--head-map", rule, range(student.shape[1]), range(teacher.shape[1])), strict=True)
-    return student[:, list(ours)], teacher[:, list(theirs)]
+    return torch.stack([student[:, i] for i in ours], 1), torch.stack([teacher[:, i] for i in theirs], 1)
 
 
 def squared_error(
@@ -48,7 +48,7 @@ def squared_error(
     `maps` are those of a student of `layers` layers. Rows of the maps that lie in a prompt do not count.
     """
     assert batch.attention is not None and batch.teacher is not None
-    counted = batch.labels[0, cell_positions(batch.position_ids)[0]] != NO_TARGET
+    counted = batch.labels[0, cell_positions(batch.position_ids, len(batch.attention))[0]] != NO_TARGET
     errors = []
     for ours, theirs in match_layers(layers, batch.teacher, layer_map):
         target = batch.attention[:, batch.teacher.attention_layers.index(theirs)].float()

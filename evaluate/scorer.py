@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from teachercache.attention import Layout
 from teachercache.errors import TeacherCacheError
 from teachercache.hardware import autocast, token_budget
+from teachercache.layouts import Layout
 from teachercache.models import context_length
 from teachercache.packed import PackedModel
 

@@ -10,9 +10,11 @@ if TYPE_CHECKING:
     from teachercache.build import estimate_cache as estimate_cache
     from teachercache.cache import TeacherCache as TeacherCache
     from teachercache.config import CacheConfig as CacheConfig
+    from teachercache.config import RepairConfig as RepairConfig
     from teachercache.errors import TeacherCacheError as TeacherCacheError
     from teachercache.packed import PackedModel as PackedModel
     from teachercache.record import Record as Record
+    from teachercache.repair import repair_cache as repair_cache
     from teachercache.views import sql as sql
 
 __version__ = "0.1.0"
@@ -22,10 +24,12 @@ _HOMES = {
     "CacheConfig": "config",
     "PackedModel": "packed",
     "Record": "record",
+    "RepairConfig": "config",
     "TeacherCache": "cache",
     "TeacherCacheError": "errors",
     "build_cache": "build",
     "estimate_cache": "build",
+    "repair_cache": "repair",
     "sql": "views",
 }
 __all__ = list(_HOMES)

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from teachercache.head import Head
+from teachercache.transfers import send
 
 NO_TARGET = -100
 _PER_POSITION = (
@@ -61,14 +63,32 @@ class Batch:
     head: Head | None = None  # the teacher's
     attention: Tensor | None = None  # (C, layers, heads)
     teacher: TeacherShape | None = None
+    padded_cells: int | None = None  # C, in a batch that `padded` made
+
+    def tensors(self) -> dict[str, Any]:
+        """Those that go to the device."""
+        return {name: tensor for name in (*_PER_POSITION, "attention") if (tensor := getattr(self, name)) is not None}
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
+        """`non_blocking` copies to a CUDA device through page-locked memory, without waiting for it."""
+        where = torch.device(device)
         moved: dict[str, Any] = {
-            name: tensor.to(device, non_blocking=non_blocking)
-            for name in (*_PER_POSITION, "attention")
-            if (tensor := getattr(self, name)) is not None
+            name: send(x, where) if non_blocking else x.to(where) for name, x in self.tensors().items()
         }
-        return replace(self, head=self.head and self.head.to(torch.device(device)), **moved)
+        return replace(self, head=self.head and self.head.to(where), **moved)
+
+    def padded(self, tokens: int, cells: int) -> "Batch":
+        """Filled up to a fixed shape with sentences of one token and no target, so that its losses stay the same."""
+        spare = tokens - self.input_ids.shape[1]
+
+        def pad(name: str, tensor: Tensor) -> Tensor:
+            if name == "attention":
+                return F.pad(tensor, (0, 0, 0, 0, 0, cells - len(tensor)))
+            return F.pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, spare), value=NO_TARGET if name == "labels" else 0)
+
+        filled: dict[str, Any] = {name: pad(name, tensor) for name, tensor in self.tensors().items()}
+        indices, lengths = F.pad(self.indices, (0, spare), value=-1), F.pad(self.lengths, (0, spare), value=1)
+        return replace(self, indices=indices, lengths=lengths, padded_cells=cells, **filled)
 
     def split(self, max_tokens: int) -> Iterator["Batch"]:
         """Micro-batches of whole sentences and at most `max_tokens` positions. A longer sentence goes alone."""

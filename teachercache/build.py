@@ -1,30 +1,29 @@
 """Building a cache: claim the destination, then write the parts that it lacks."""
 
 import re
-import shutil
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.torch
-from filelock import FileLock
 from rich.filesize import decimal
 
 from teachercache.batch import runs_within
-from teachercache.cache import HEAD_FILE, TEACHER_FOLDER, TeacherCache
+from teachercache.cache import TeacherCache
 from teachercache.config import CacheConfig
+from teachercache.environment import launched
 from teachercache.errors import TeacherCacheError
-from teachercache.files import digest, remove, staged
+from teachercache.files import digest
 from teachercache.hardware import token_budget
 from teachercache.plan import Plan
-from teachercache.store.folder import Folder
+from teachercache.store.destination import MAX_SHARDS, Destination
 from teachercache.store.manifest import MANIFEST, Manifest, read_manifest, write_manifest
-from teachercache.store.parts import missing_parts, part_name, rows_of, write_group
+from teachercache.store.parts import has_part, missing_parts, part_name, rows_of, write_group
+from teachercache.store.teacher_files import HEAD_FILE, TEACHER_FOLDER
 from teachercache.terminal import count, duration, progress, say
 
-LOCKS = ".locks"  # also marks a folder as ours before it has a manifest
 Locations = str | Path | Sequence[str | Path]
 
 
@@ -40,18 +39,29 @@ class Estimate:
 def build_cache(
     corpus: Locations, out: str | Path, config: CacheConfig | None = None, shard: str = "0/1"
 ) -> TeacherCache:
-    """Build, resume, or do nothing. Shard I/N writes every Nth part; the cache is whole once all N have run."""
+    """Build, resume, or do nothing. Shard I/N writes every Nth part; the cache is whole once all N have run.
+
+    Under torchrun the processes share the work, and each returns when all of it is done.
+    """
     index, shards = _parse_shard(shard)
-    root = _destination(out)
+    destination = Destination(out)
+    folder = destination.folder
+    destination.check_ours()
     plan = Plan(_listed(corpus), config or CacheConfig())
-    resumed = (root / MANIFEST).exists()
-    missing = missing_parts(Folder(root), _adopt(root, plan)) if resumed else range(plan.manifest.parts)
+    resumed = folder.exists(MANIFEST)
+    missing = missing_parts(folder, adopt(destination, plan)) if resumed else range(plan.manifest.parts)
     mine = [number for number in missing if number % shards == index]
-    _check_room(root, plan, mine, 0 if resumed else _head_bytes(plan))
+    _check_room(destination, plan, mine, 0 if resumed else _head_bytes(plan))
     if not resumed:
-        _claim(root, plan)
+        with destination.locked("manifest"):  # of several shards, the first to come writes it
+            if folder.exists(MANIFEST):
+                adopt(destination, plan)
+            else:
+                write_shared(destination, plan)
+    if shards > 1 and missing:
+        destination.note_shards(shards)
     if mine:
-        _write_parts(root, plan, mine)
+        write_parts(destination, plan, _own_first(mine, shards), lambda number: not has_part(folder, number))
     else:
         say(f"Nothing to do: {'this shard of ' if shards > 1 else ''}{out} is already built.")
     return TeacherCache.open(out, allow_incomplete=shards > 1)
@@ -66,9 +76,57 @@ def estimate_cache(corpus: Locations, config: CacheConfig | None = None) -> Esti
     return Estimate(manifest.sentences, manifest.tokens, manifest.parts, size, manifest.tokens / tokens_per_second)
 
 
-def free_bytes(out: str | Path) -> int:
-    path = Path(out).expanduser().absolute()
-    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+def adopt(
+    destination: Destination, plan: Plan, fix: str = "Restore them to resume, or choose another --out."
+) -> Manifest:
+    """Go on with the cache that is there, and by its division into parts, if it has the same inputs."""
+    manifest = read_manifest(destination.folder, MANIFEST, Manifest)
+    if changes := plan.differences_from(manifest):
+        raise TeacherCacheError(
+            f"{destination.folder.location} was built from other inputs: {'; '.join(changes)}. {fix}"
+        )
+    plan.manifest = manifest
+    return manifest
+
+
+def write_shared(destination: Destination, plan: Plan) -> None:
+    """All that lies outside the parts, the manifest last. The caller holds the manifest's lock."""
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        write_group(root)
+        write_group(root / "parts")
+        plan.teacher_config.save_pretrained(root / TEACHER_FOLDER)
+        plan.tokenizer.save_pretrained(root / TEACHER_FOLDER)
+        files = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+    if "hidden" in plan.manifest.arrays:
+        head = plan.teacher.model.head
+        tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
+        files[HEAD_FILE] = safetensors.torch.save({name: x.cpu().contiguous() for name, x in tensors.items()})
+    for name, data in files.items():
+        with destination.draft(name) as draft:
+            draft.write_bytes(data)
+    plan.manifest.files = {name: digest(files[name]) for name in sorted(files)}
+    with destination.draft(MANIFEST) as draft:
+        write_manifest(draft, plan.manifest)
+
+
+def write_parts(destination: Destination, plan: Plan, numbers: list[int], wanted: Callable[[int], bool]) -> None:
+    """Each part that is still `wanted` once its lock is held: another process may have got there first."""
+    manifest, teacher = plan.manifest, plan.teacher
+    tokens = {number: int(plan.corpus.lengths[manifest.records_of(number)].sum()) for number in numbers}
+    say(f"Writing {len(numbers)} of {count(manifest.parts, 'part')} on {teacher.device} in {teacher.precision}.")
+    started, written = time.monotonic(), 0
+    with progress("Caching", sum(tokens.values()), "tokens", show=launched().rank == 0) as advance:
+        for number in numbers:
+            with destination.locked(str(number)):
+                if not wanted(number):
+                    advance(tokens[number])
+                    continue
+                with destination.draft(part_name(number)) as draft:
+                    plan.write_part(draft, number, manifest.records_of(number), advance)
+                written += tokens[number]
+    seconds = time.monotonic() - started
+    say(f"Cached {count(written, 'token')} in {duration(seconds)}, {written / seconds:,.0f} a second.")
 
 
 def _listed(corpus: Locations) -> Sequence[str | Path]:
@@ -76,84 +134,29 @@ def _listed(corpus: Locations) -> Sequence[str | Path]:
 
 
 def _parse_shard(shard: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d+)/(\d+)", shard)
-    if not match or int(match[1]) >= int(match[2]):
-        raise TeacherCacheError(f"--shard {shard}: expected I/N with I from 0 to N - 1, as in 0/4.")
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard)
+    if not match or not int(match[1]) < int(match[2]) <= MAX_SHARDS:
+        raise TeacherCacheError(
+            f"--shard {shard}: expected I/N with I from 0 to N - 1 and N up to {MAX_SHARDS:,}, as in 0/4."
+        )
     return int(match[1]), int(match[2])
 
 
-def _destination(out: str | Path) -> Path:
-    if "://" in str(out):
-        raise TeacherCacheError(f"--out {out}: a cache is built in a folder. Build it there, then copy it.")
-    root = Path(out).expanduser()
-    taken = root.is_file() or (root.is_dir() and any(root.iterdir()))
-    if taken and not (root / MANIFEST).exists() and not (root / LOCKS).exists():
-        raise TeacherCacheError(f"{out} exists and is not a cache. Choose a new or empty folder for --out.")
-    return root
+def _own_first(numbers: list[int], shards: int) -> list[int]:
+    """A rank's own parts, then the others' from the end, so that a fast rank helps a slow one without a word."""
+    rank, ranks, _ = launched()
+    own = [number for number in numbers if number // shards % ranks == rank]
+    return own + sorted(set(numbers) - set(own), reverse=True)
 
 
-def _adopt(root: Path, plan: Plan) -> Manifest:
-    """Go on with the cache that is there, and by its division into parts, if it has the same inputs."""
-    manifest = read_manifest(Folder(root), MANIFEST, Manifest)
-    if changes := plan.differences_from(manifest):
-        raise TeacherCacheError(
-            f"{root} was built from other inputs: {'; '.join(changes)}. "
-            "Restore them to resume, or choose another --out."
-        )
-    plan.manifest = manifest
-    return manifest
-
-
-def _claim(root: Path, plan: Plan) -> None:
-    """Write all that lies outside the parts, the manifest last. Of several shards, the first to come does it."""
-    (root / LOCKS).mkdir(parents=True, exist_ok=True)
-    with FileLock(root / LOCKS / "manifest"):
-        if (root / MANIFEST).exists():
-            _adopt(root, plan)
-            return
-        for name in ("zarr.json", "parts/zarr.json", TEACHER_FOLDER):  # left by a build that was killed here
-            remove(root / name)
-        files = {"zarr.json": write_group(root), "parts/zarr.json": write_group(root / "parts")}
-        with staged(root / TEACHER_FOLDER) as folder:
-            plan.teacher_config.save_pretrained(folder)
-            plan.tokenizer.save_pretrained(folder)
-        written = sorted(path for path in (root / TEACHER_FOLDER).rglob("*") if path.is_file())
-        if "hidden" in plan.manifest.arrays:
-            head = plan.teacher.model.head
-            tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
-            with staged(root / HEAD_FILE) as file:
-                file.write_bytes(safetensors.torch.save({name: x.cpu().contiguous() for name, x in tensors.items()}))
-            written.append(root / HEAD_FILE)
-        plan.manifest.files = files | {path.relative_to(root).as_posix(): digest(path.read_bytes()) for path in written}
-        with staged(root / MANIFEST) as file:
-            write_manifest(file, plan.manifest)
-
-
-def _write_parts(root: Path, plan: Plan, numbers: list[int]) -> None:
-    manifest, teacher = plan.manifest, plan.teacher
-    tokens = {number: int(plan.corpus.lengths[manifest.records_of(number)].sum()) for number in numbers}
-    say(f"Writing {len(numbers)} of {count(manifest.parts, 'part')} on {teacher.device} in {teacher.precision}.")
-    started, total = time.monotonic(), sum(tokens.values())
-    with progress("Caching", total, "tokens") as advance:
-        for number in numbers:
-            with FileLock(root / LOCKS / str(number)):
-                if (root / part_name(number)).exists():  # another process got there first
-                    advance(tokens[number])
-                    continue
-                with staged(root / part_name(number)) as draft:
-                    plan.write_part(draft, number, manifest.records_of(number), advance)
-    seconds = time.monotonic() - started
-    say(f"Cached {count(total, 'token')} in {duration(seconds)}, {total / seconds:,.0f} a second.")
-
-
-def _check_room(root: Path, plan: Plan, numbers: Sequence[int], extra: int) -> None:
-    free = free_bytes(root)
-    if not numbers or _bytes(plan, numbers, {}) + extra < free:  # it fits even uncompressed
+def _check_room(destination: Destination, plan: Plan, numbers: Sequence[int], extra: int) -> None:
+    free = destination.free_bytes()
+    if free is None or not numbers or _bytes(plan, numbers, {}) + extra < free:  # it fits even uncompressed
         return
     if (needed := _bytes(plan, numbers, _trial(plan)[0]) + extra) > free:
         raise TeacherCacheError(
-            f"The build needs about {decimal(needed)}, but the disk of {root} has {decimal(free)} free. "
-            "Make room, or store less with --no-attention, --layers, --max-length or --limit."
+            f"The build needs about {decimal(needed)}, but the disk of {destination.folder.location} has "
+            f"{decimal(free)} free. Make room, or store less with --no-attention, --layers, --max-length or --limit."
         )
 
 

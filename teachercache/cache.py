@@ -1,31 +1,32 @@
 """A built cache, for reading. It needs neither the teacher nor a network."""
 
 import operator
-import tempfile
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
 import torch
+from safetensors import SafetensorError
 
 from teachercache.batch import Sentence, TeacherShape, collate
+from teachercache.config import LOCAL_COPY_GB
 from teachercache.errors import TeacherCacheError
 from teachercache.head import Head
 from teachercache.loader import Loader
 from teachercache.record import Record
+from teachercache.store.destination import missing_shards
 from teachercache.store.folder import DamagedError, Folder
+from teachercache.store.local_copy import LocalCopy
 from teachercache.store.manifest import MANIFEST, Manifest, read_manifest
-from teachercache.store.parts import Part, missing_parts, part_name
+from teachercache.store.parts import Part, missing_parts, part_faults, part_name
+from teachercache.store.teacher_files import HEAD_FILE, teacher_files
 from teachercache.terminal import progress
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-HEAD_FILE = "head.safetensors"
-TEACHER_FOLDER = "teacher"
 SLOT_ARRAYS = ("slot_ids", "slot_logprobs", "tail")
 
 
@@ -47,13 +48,25 @@ class TeacherCache:
         self._parts: dict[int, Part] = {}
 
     @classmethod
-    def open(cls, location: str | Path, *, allow_incomplete: bool = False) -> "TeacherCache":
-        """`location` is a folder or an fsspec URL. An incomplete cache is good for `info` and `verify`."""
-        cache = cls(Folder(location))
+    def open(
+        cls,
+        location: str | Path,
+        *,
+        allow_incomplete: bool = False,
+        local_copy: str | Path | None = None,
+        local_copy_gb: float = LOCAL_COPY_GB,
+    ) -> "TeacherCache":
+        """`location` is a folder or an fsspec URL. An incomplete cache is good for `info` and `verify`.
+
+        The first `local_copy_gb` that are read are also kept under the folder `local_copy`, and read from there again.
+        """
+        cache = cls(Folder(location, None if local_copy is None else LocalCopy(local_copy, int(local_copy_gb * 1e9))))
         if not allow_incomplete and (missing := missing_parts(cache._folder, cache.manifest)):
+            shards = missing_shards(cache._folder, missing)
             raise TeacherCacheError(
                 f"{location} is incomplete: it lacks {len(missing)} of {cache.manifest.parts} parts, starting with "
-                f"{part_name(missing[0])}. Run the same `tc cache build` again, or its other shards, to finish it."
+                f"{part_name(missing[0])}. Run the same `tc cache build` again"
+                + (f" with each of --shard {', '.join(shards)}." if shards else " to finish it.")
             )
         return cache
 
@@ -106,26 +119,34 @@ class TeacherCache:
     def tokenizer(self) -> "PreTrainedTokenizerBase":
         from teachercache.models import load_tokenizer  # transformers takes seconds to import
 
-        with self._teacher_files() as folder:
+        with teacher_files(self._folder, self.manifest) as folder:
             return load_tokenizer(folder)
 
     def teacher_config(self) -> "PreTrainedConfig":
         """A new copy on each call, to change as you like."""
         from teachercache.models import load_config
 
-        with self._teacher_files() as folder:
+        with teacher_files(self._folder, self.manifest) as folder:
             config = load_config(folder)
         config.name_or_path = ""
         return config
 
     @cached_property
     def head(self) -> Head | None:
-        if HEAD_FILE not in self.manifest.files:
+        manifest, teacher = self.manifest, self.manifest.teacher
+        if "hidden" not in manifest.arrays:
             return None
-        tensors = safetensors.torch.load(self._folder.checked(HEAD_FILE, self.manifest.files[HEAD_FILE]))
-        teacher = self.manifest.teacher
-        head = Head(tensors["weight"], tensors.get("bias"), teacher.logit_scale, teacher.logit_softcap)
-        return head.to(torch.float32)
+        data = self._folder.checked(HEAD_FILE, manifest.files.get(HEAD_FILE, ""))
+        expected = {"weight": (teacher.vocab_size, *manifest.arrays["hidden"].row_shape), "bias": (teacher.vocab_size,)}
+        try:
+            tensors = safetensors.torch.load(data)
+        except SafetensorError:
+            tensors = {}
+        if "weight" not in tensors or any(tensor.shape != expected.get(name) for name, tensor in tensors.items()):
+            raise DamagedError(self._folder.name(HEAD_FILE), "does not hold what its manifest says")
+        return Head(tensors["weight"], tensors.get("bias"), teacher.logit_scale, teacher.logit_softcap).to(
+            torch.float32
+        )
 
     def info(self) -> dict[str, Any]:
         """What `tc cache info --json` prints. Sizes and mass are of the parts that are there."""
@@ -140,6 +161,7 @@ class TeacherCache:
             "complete": not missing,
             "parts": manifest.parts,
             "missing_parts": missing,
+            "missing_shards": missing_shards(self._folder, missing),
             "sentences": manifest.sentences,
             "tokens": manifest.tokens,
             "bytes": sum(sizes.values()) + fixed,
@@ -171,17 +193,15 @@ class TeacherCache:
     def verify(self) -> dict[str, str]:
         """Read every byte. Maps each missing or damaged file to its fault, so a sound cache gives {}."""
         faults: list[DamagedError] = []
+        folder = Folder(self._folder.location) if self._folder.copy else self._folder  # the original is in question
         for file, expected in self.manifest.files.items():
             try:
-                self._folder.checked(file, expected)
+                folder.checked(file, expected)
             except DamagedError as error:
                 faults.append(error)
         with progress("Verifying", self.manifest.parts, "parts") as advance:
             for number in range(self.manifest.parts):
-                try:
-                    faults += Part(self._folder, self.manifest, number).faults()
-                except DamagedError as error:
-                    faults.append(error)
+                faults += part_faults(folder, self.manifest, number)
                 advance(1)
         return {error.file: error.fault for error in faults}
 
@@ -189,14 +209,3 @@ class TeacherCache:
         if number not in self._parts:
             self._parts[number] = Part(self._folder, self.manifest, number)
         return self._parts[number]
-
-    @contextmanager
-    def _teacher_files(self) -> Iterator[str]:
-        """A checked local copy, since transformers reads neither bytes nor URLs."""
-        with tempfile.TemporaryDirectory() as scratch:
-            for file, expected in self.manifest.files.items():
-                if file.startswith(f"{TEACHER_FOLDER}/"):
-                    path = Path(scratch, file)
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.write_bytes(self._folder.checked(file, expected))
-            yield str(Path(scratch, TEACHER_FOLDER))

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
-from teachercache.config import CacheConfig
+from teachercache.config import CacheConfig, RepairConfig
+from teachercache.environment import launched
 from teachercache.errors import TeacherCacheError
 from teachercache.flags import Json, flags_from
 from teachercache.terminal import count, duration, print_json, print_table, say
@@ -22,7 +23,7 @@ Cache = Annotated[str, typer.Argument(metavar="CACHE", help="A cache's folder or
 @flags_from(CacheConfig)
 def build(
     corpus: Annotated[list[str], typer.Argument(help="Files, folders, or Hub data sets as OWNER/NAME:SPLIT.")],
-    out: Annotated[str, typer.Option(metavar="CACHE", help="The folder to build in.")],
+    out: Annotated[str, typer.Option(metavar="CACHE", help="The folder or URL to build in.")],
     config: CacheConfig,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Build only this share of the parts, from 0.")] = "0/1",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Estimate size and time, and write nothing.")] = False,
@@ -32,18 +33,22 @@ def build(
 
     Example: tc cache build corpus.txt --out cache --limit 5000
     """
-    from teachercache.build import build_cache, estimate_cache, free_bytes
+    from teachercache.build import build_cache, estimate_cache
+    from teachercache.store.destination import Destination
 
     if not dry_run:
-        _print_info(build_cache(corpus, out, config, shard), json)
+        cache = build_cache(corpus, out, config, shard)
+        if launched().rank == 0:
+            _print_info(cache, json)
         return
-    estimate, free = estimate_cache(corpus, config), free_bytes(out)
+    estimate, free = estimate_cache(corpus, config), Destination(out).free_bytes()
     if json:
         print_json(asdict(estimate) | {"free_bytes": free})
         return
+    room = "" if free is None else f"; {'only ' * (estimate.bytes > free)}{decimal(free)} free"
     rows = [
         ("sentences", f"{estimate.sentences:,} with {count(estimate.tokens, 'token')}"),
-        ("size", f"about {decimal(estimate.bytes)}; {'only ' * (estimate.bytes > free)}{decimal(free)} free"),
+        ("size", f"about {decimal(estimate.bytes)}{room}"),
         ("time", f"about {duration(estimate.seconds)}, in {count(estimate.parts, 'part')}"),
     ]
     print_table(["", ""], rows)
@@ -61,22 +66,35 @@ def info(cache: Cache, json: Json = False) -> None:
 
 
 @app.command()
-def verify(cache: Cache, json: Json = False) -> None:
+@flags_from(RepairConfig)
+def verify(
+    cache: Cache,
+    config: RepairConfig,
+    repair: Annotated[bool, typer.Option("--repair", help="Run the teacher again for each damaged part.")] = False,
+    json: Json = False,
+) -> None:
     """Check every byte of a cache against its hashes, and name each file that fails.
 
-    Example: tc cache verify cache
+    Example: tc cache verify cache --repair
     """
     from teachercache.cache import TeacherCache
 
-    faults = TeacherCache.open(cache, allow_incomplete=True).verify()
-    if json:
-        print_json({"cache": cache, "ok": not faults, "faults": faults})
+    faults: dict[str, str] = {}
+    repaired: dict[str, str] = {}
+    if repair:
+        from teachercache.repair import repair_cache
+
+        repaired = repair_cache(cache, config)
     else:
-        print_table(["", ""], faults.items() or [(cache, "is whole")])
+        faults = TeacherCache.open(cache, allow_incomplete=True).verify()
+    if json:
+        print_json({"cache": cache, "ok": not faults, "faults": faults, "repaired": repaired})
+    else:
+        print_table(["", ""], faults.items() or [*((file, "was rebuilt") for file in repaired), (cache, "is whole")])
     if faults:
         raise TeacherCacheError(
             f"{cache} has {count(len(faults), 'faulty file')}, starting with {next(iter(faults))}. "
-            "Delete the folder of each damaged part and run the same `tc cache build` again, or restore a copy."
+            "Run this again with --repair to rebuild only what is damaged, or restore a copy."
         )
 
 
@@ -126,6 +144,8 @@ def _print_info(cache: "TeacherCache", json: bool) -> None:
         ("targets", f"the top {options['top_k']} and {tail}" + "; also exact" * options["exact"]),
         ("attention", f"layers {options['layers']}" if options["layers"] else "none"),
     ]
+    if info["missing_shards"]:
+        summary.append(("missing shards", ", ".join(info["missing_shards"])))
     if missing < info["parts"]:
         summary.append(("top-k mass", f"{info['top_k_mass']:.1%}"))
         summary.append(("size", f"{decimal(info['bytes'])}, {info['bytes_per_token']:,.0f} bytes a token"))

@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from teachercache.options import Location, Options
+from teachercache.options import Location, Locations, Options
 
 DEFAULT_TEACHER = "openai-community/gpt2"
+LOCAL_COPY_GB = 50.0
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -55,3 +56,13 @@ class _Targets(Options):
 
 class CacheConfig(ModelOptions, TextOptions, _Targets):
     """Everything that `tc cache build` takes but the corpus, the destination and the shard."""
+
+
+class RepairConfig(DeviceOptions):
+    """With --repair"""
+
+    corpus: Locations | None = Field(
+        None, description="Where the corpus is now. Default: where it was. May be repeated."
+    )
+    teacher: Location | None = Field(None, description="Where the teacher is now. Default: where it was.")
+    encoding: str = Field("utf-8", description="The encoding of text files.")

@@ -1,6 +1,9 @@
-"""Settings that torch reads once from the environment. `tc` makes them; a library should not, in another's process."""
+"""Settings for the whole process. `tc` makes them; a library should not, in another's process."""
 
+import ctypes
 import os
+import platform
+from typing import NamedTuple
 
 SETTINGS = {
     # Huge pages. Without them a third of a step on a CPU goes to page faults in freshly allocated tensors.
@@ -9,9 +12,27 @@ SETTINGS = {
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
     "LRU_CACHE_CAPACITY": "64",
 }
+# glibc hands freed activations back to the kernel, and each step faults them in again. These keep blocks under 32 MB.
+# It has read its variables by now, so each comes with its number for `mallopt`.
+MALLOC = {"MALLOC_TRIM_THRESHOLD_": (-1, 2**31 - 1), "MALLOC_MMAP_THRESHOLD_": (-3, 2**25)}
 
 
 def tune_torch() -> None:
     """Call it before torch is imported. What the user has set stays."""
     for name, value in SETTINGS.items():
         os.environ.setdefault(name, value)
+    if platform.libc_ver()[0] == "glibc" and not any(name in os.environ for name in MALLOC):
+        for parameter, amount in MALLOC.values():
+            ctypes.CDLL(None).mallopt(parameter, amount)
+
+
+class Launch(NamedTuple):
+    rank: int
+    ranks: int
+    local_rank: int
+
+
+def launched() -> Launch:
+    """This process's place among those that torchrun or accelerate started."""
+    rank, ranks, local_rank = (int(os.environ.get(name) or 0) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+    return Launch(rank, ranks, local_rank) if ranks > 1 else Launch(0, 1, 0)

@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,26 +23,46 @@ def fingerprint(value: Any) -> str:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Yields a hidden name for a new file or folder, which takes its real name only once it is whole and on disk.
+    """Yields a hidden name for a new file or folder, which replaces `path` only once it is whole and on disk.
 
-    The caller holds the lock on `path`, so whatever bears the hidden name was left by a crash.
+    The caller holds the lock on `path`, so whatever bears a hidden name was left by a crash.
     """
-    draft = path.with_name(f".{path.name}.partial")
+    draft, old = (path.with_name(f".{path.name}.{state}") for state in ("partial", "old"))
     path.parent.mkdir(parents=True, exist_ok=True)
     remove(draft)
+    remove(old)
     try:
         yield draft
-        for file in [draft, *draft.rglob("*")]:
-            if file.is_file():
-                with file.open("rb+") as handle:
-                    os.fsync(handle.fileno())
+        for entry in [*draft.rglob("*"), draft]:
+            _sync(entry)
+        if os.path.lexists(path) and (draft.is_dir() or path.is_dir()):  # a rename replaces only a file by a file
+            path.replace(old)
         draft.replace(path)
+        _sync(path.parent)
+    except Exception as error:
+        # safetensors and tokenizers report a full disk as an exception of their own, and a failed write names no file.
+        if code := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from None
+        if isinstance(error, OSError) and error.errno and not error.filename:
+            raise OSError(error.errno, os.strerror(error.errno), str(path)) from None
+        raise
     finally:
         remove(draft)
+        remove(old)
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    """A rename is safe from a power cut only once its folder is on disk too. Not every system can sync a folder."""
+    with suppress(OSError) if path.is_dir() else nullcontext():
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

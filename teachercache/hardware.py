@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from teachercache.environment import launched
 from teachercache.errors import TeacherCacheError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -17,7 +18,10 @@ def choose_device(name: str) -> torch.device:
     present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
     if name != "auto" and name not in present:
         raise TeacherCacheError(f"--device {name} is not present. Choose from: auto, {', '.join(present)}.")
-    return torch.device(present[0] if name == "auto" else name)
+    device = torch.device(present[0] if name == "auto" else name)
+    if device == torch.device("cuda"):  # under a launcher, each process of a machine takes its own
+        return torch.device("cuda", launched().local_rank % torch.cuda.device_count())
+    return device
 
 
 def has_fast_bf16(device: torch.device) -> bool:

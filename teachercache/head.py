@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from teachercache.products import linear
+from teachercache.products import aligned_linear, linear
 
 CHUNK_LOGITS = 2**25  # 128 MB in fp32: 667 tokens of GPT-2. Smaller chunks read the head's weights more often.
 
@@ -25,6 +25,19 @@ class Head:
         with torch.autocast(hidden.device.type, enabled=False):
             logits = linear(hidden.to(self.weight.dtype), self.weight, self.bias)
         return self.finish(logits.float())
+
+    def aligned_logits(self, hidden: Tensor, matrix: Tensor | None = None) -> Tensor:
+        """As `logits` but faster, without gradient, and with spare columns of minus infinity, which no softmax sees.
+
+        `matrix` stands in for the weight. It may have another precision, and spare rows.
+        """
+        matrix, size = self.weight if matrix is None else matrix, len(self.weight)
+        logits = aligned_linear(hidden.to(matrix.dtype), matrix).float()
+        if self.bias is not None:
+            logits[:, :size] += self.bias
+        logits = self.finish(logits)
+        logits[:, size:].fill_(-torch.inf)
+        return logits
 
     def finish(self, logits: Tensor) -> Tensor:
         """Scale and cap the linear layer's output, which is overwritten."""

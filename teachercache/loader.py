@@ -1,10 +1,9 @@
 """One shuffled epoch of packed batches, read a block at a time and ahead of need."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import islice
 from typing import Protocol
 
@@ -15,7 +14,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.head import Head
 from teachercache.order import STREAMS, epoch_order
 
-PREFETCH = 4  # batches
+READERS = 4  # threads, so that requests to a store overlap
 
 
 class Sentences(Protocol):
@@ -55,31 +54,43 @@ class Loader(IterableDataset[Batch]):
         return max(-(-self.size // self.batch_size) - self.start, 0)
 
     def __iter__(self) -> Iterator[Batch]:
-        block_size = self.source.block_size
-
-        # The streams take turns, so the block used least recently is the one that its stream has just left.
-        @lru_cache(STREAMS)
-        def block(number: int) -> list[Sentence]:
-            return self.source.read(number * block_size, min((number + 1) * block_size, self.size), self.arrays)
-
-        def load(indices: list[int]) -> Batch:
-            return collate([block(i // block_size)[i % block_size] for i in indices], self.source.teacher, self.head)
-
         order = epoch_order(
-            self.size, block_size, self.batch_size, self.seed, self.epoch, self.start, self.rank, self.ranks
+            self.size, self.source.block_size, self.batch_size, self.seed, self.epoch, self.start, self.rank, self.ranks
         )
         if worker := get_worker_info():
             order = islice(order, worker.id, None, worker.num_workers)
-        reader = ThreadPoolExecutor(1, thread_name_prefix="teachercache-loader")
-        pending: deque[Future[Batch]] = deque()
+        return (collate(sentences, self.source.teacher, self.head) for sentences in self._read(order))
+
+    def _read(self, order: Iterator[list[int]]) -> Iterator[list[Sentence]]:
+        """Asks for a block when its stream is halfway through the one before, and drops it after its last use."""
+        size = self.source.block_size
+        ahead = -(-STREAMS * size // (2 * self.batch_size))  # batches
+        readers = ThreadPoolExecutor(READERS, thread_name_prefix="teachercache-loader")
+        blocks: dict[int, Future[list[Sentence]]] = {}
+        uses: Counter[int] = Counter()  # by the batches that wait
+        waiting: deque[tuple[list[int], set[int]]] = deque()
+
+        def take() -> list[Sentence]:
+            indices, numbers = waiting.popleft()
+            ready = {number: blocks[number].result() for number in numbers}
+            for number in numbers:
+                uses[number] -= 1
+                if not uses[number]:
+                    del blocks[number], uses[number]
+            return [ready[i // size][i % size] for i in indices]
+
         try:
             for indices in order:
-                pending.append(reader.submit(load, indices))
-                if len(pending) > PREFETCH:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+                waiting.append((indices, numbers := {i // size for i in indices}))
+                uses.update(numbers)
+                for number in numbers - blocks.keys():
+                    stop = min((number + 1) * size, self.size)
+                    blocks[number] = readers.submit(self.source.read, number * size, stop, self.arrays)
+                if len(waiting) > ahead:
+                    yield take()
+            while waiting:
+                yield take()
         finally:
-            for future in pending:  # shutdown's own cancel_futures fails while the interpreter exits
+            for future in blocks.values():  # shutdown's own cancel_futures fails while the interpreter exits
                 future.cancel()
-            reader.shutdown(wait=False)
+            readers.shutdown(wait=False)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from teachercache.attention import Layout, Pass, packed_attention
+from teachercache.attention import Pass, packed_attention
 from teachercache.batch import Batch, counting
 from teachercache.errors import TeacherCacheError
 from teachercache.head import Head
-from teachercache.products import fast_products
+from teachercache.kernels import fast_kernels
+from teachercache.layouts import Layout, MaskedRow
 
 IMPLEMENTATION = "teachercache_packed"
 AttentionInterface.register(IMPLEMENTATION, packed_attention)
@@ -63,14 +64,18 @@ class PackedModel(nn.Module):
     def forward(self, batch: Batch, attention: bool | Collection[int] = False) -> Output:
         """`attention` asks for the maps of all layers, or of those that it lists."""
         keep = range(self.layers if attention else 0) if isinstance(attention, bool) else attention
-        layout = Layout(batch.lengths.numpy(), batch.input_ids.device)
+        layout: Layout | MaskedRow
+        if batch.padded_cells is not None and self.packs:
+            layout = MaskedRow(batch.position_ids[0], batch.padded_cells)
+        else:
+            layout = Layout(batch.lengths.numpy(), batch.input_ids.device)
         hidden, maps = self.run(batch.input_ids[0], batch.position_ids[0], layout, keep)
         head, kind = self.head, hidden.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
         return Output(hidden[None], head, maps, self.layers, dtype)
 
     def run(
-        self, input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Collection[int] = ()
+        self, input_ids: Tensor, position_ids: Tensor, layout: Layout | MaskedRow, keep: Collection[int] = ()
     ) -> tuple[Tensor, dict[int, Tensor]]:
         """A row of T tokens to its (T, d) hidden states and the maps of the layers in `keep`."""
         state = Pass(layout, keep)
@@ -83,7 +88,8 @@ class PackedModel(nn.Module):
         return self.packs or _has_maps(self._body("eager", ids, output_attentions=True)[1], self.layers)
 
     def _packed(self, input_ids: Tensor, position_ids: Tensor, state: Pass) -> Tensor:
-        return self._body(IMPLEMENTATION, input_ids[None], position_ids=position_ids[None], packed=state)[0][0]
+        hidden, _ = self._body(IMPLEMENTATION, input_ids[None], position_ids=position_ids[None], packed=state)
+        return hidden.squeeze(0)
 
     def _padded(self, input_ids: Tensor, state: Pass) -> Tensor:
         layout, options = state.layout, {"output_attentions": True} if state.keep else {}
@@ -106,7 +112,7 @@ class PackedModel(nn.Module):
             return arguments[0][:, :0]
 
         head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(intercept), self._using(implementation), fast_products(input_ids.device):
+        with head.register_forward_pre_hook(intercept), self._using(implementation), fast_kernels(input_ids.device):
             output = self.model(input_ids=input_ids, use_cache=False, **inputs)
         return hidden[0], output
 

@@ -1,11 +1,13 @@
 """What a build will store, worked out before any of it is, and the teacher pass that makes one part of it."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from teachercache import __version__
 from teachercache.batch import Sentence, collate, runs_within
@@ -25,15 +27,23 @@ from teachercache.models import (
 from teachercache.options import differences
 from teachercache.sampling import Sampler
 from teachercache.store.arrays import Encoding
-from teachercache.store.manifest import ArrayName, Fingerprints, Manifest, PartManifest, TeacherSummary
-from teachercache.store.parts import RECORD_COLUMNS, PartWriter
+from teachercache.store.manifest import (
+    NOT_STORED,
+    ArrayName,
+    Fingerprints,
+    Manifest,
+    PartManifest,
+    TeacherSummary,
+    array_encodings,
+)
+from teachercache.store.parts import PartWriter
 from teachercache.teacher import Teacher
 from teachercache.terminal import say
+from teachercache.transfers import fetch
 
 MIN_PART_BLOCKS = 8
 MAX_PARTS = 256  # of at most 16 files each
-# These options say where the inputs are and how to read them. The fingerprints stand in for them.
-_NOT_STORED = {"teacher", "revision", "allow_pickle", "device", "encoding"}
+COMPRESSORS = min(os.cpu_count() or 1, 8)  # threads; a GPU makes attention maps faster than one core compresses them
 
 
 class Plan:
@@ -42,6 +52,7 @@ class Plan:
         self.teacher_config = load_config(config.teacher, config.revision)
         self.tokenizer = load_tokenizer(config.teacher, config.revision)
         layers = _attention_layers(config, self.teacher_config.get_text_config().num_hidden_layers)
+        _check_top_k(config.top_k, self.teacher_config.get_text_config().vocab_size)  # before the slow work
         self.corpus = Corpus(corpus, self.tokenizer, config, config.limit, config.seed)
         say(self.corpus.describe())
         check_fit(self.teacher_config, "teacher", self.corpus.longest, self.corpus.largest_id)
@@ -55,17 +66,13 @@ class Plan:
         )
         self.teacher = Teacher(model, device, config.precision, layers)
         vocab_size = self.teacher.shape.vocab_size
-        if config.top_k > vocab_size:
-            raise TeacherCacheError(
-                f"--top-k {config.top_k} is more than the teacher's {vocab_size:,} tokens. Lower it."
-            )
+        _check_top_k(config.top_k, vocab_size)
         samples = min(config.samples, vocab_size - config.top_k)
         self._sampler = Sampler(self.teacher.head, config.top_k, samples, config.seed)
         resolved = {"samples": samples, "precision": self.teacher.precision, "layers": ",".join(map(str, layers))}
-        blocks = -(-len(self.corpus) // self.corpus.block_size)
         self.manifest = Manifest(
             written_by=f"teachercache {__version__}",
-            options=config.model_dump(exclude=_NOT_STORED) | resolved,
+            options=config.model_dump(exclude=NOT_STORED) | resolved,
             teacher=TeacherSummary(
                 name=config.teacher,
                 revision=getattr(self.teacher_config, "_commit_hash", None) or config.revision,
@@ -82,7 +89,7 @@ class Plan:
             tokens=int(self.corpus.lengths.sum()),
             longest=self.corpus.longest,
             block_size=self.corpus.block_size,
-            part_size=self.corpus.block_size * max(MIN_PART_BLOCKS, -(-blocks // MAX_PARTS)),
+            part_size=part_size(len(self.corpus), self.corpus.block_size),
             arrays=self._encodings(config.top_k + samples, config.exact),
         )
 
@@ -109,49 +116,61 @@ class Plan:
     ) -> PartManifest:
         """One batch is compressed and written while the teacher works on the next."""
         lengths = self.corpus.lengths[records.start : records.stop]
-        part = PartWriter(path, self.manifest, number, lengths)
-        with ThreadPoolExecutor(1) as writer:
-            writing: Future[None] = writer.submit(lambda: None)
+        with ThreadPoolExecutor(COMPRESSORS) as compressors, ThreadPoolExecutor(1) as writer:
+            part = writer.submit(PartWriter, path, self.manifest, number, lengths, compressors.map)
+            writing: Future[Any] = part
             for run in runs_within(lengths, token_budget(self.teacher.device)):
                 sentences = self.corpus.read(records.start + run.start, records.start + run.stop)
-                targets = self._targets(sentences)
+                targets = fetch(self._targets(sentences))
                 writing.result()
-                writing = writer.submit(part.append, sentences, targets)
+                writing = writer.submit(_append, part.result(), sentences, targets)
                 advance(int(lengths[run].sum()))
             writing.result()
-        return part.finish()
+            return part.result().finish()
 
-    def _targets(self, sentences: list[Sentence]) -> dict[str, np.ndarray]:
+    def _targets(self, sentences: list[Sentence]) -> dict[str, Tensor]:
+        """Cut to what is stored while they are still on the device."""
         batch = self.teacher.annotate(collate(sentences))
         assert batch.hidden is not None
         slots = self._sampler(batch.hidden[0], batch)
         targets = {"slot_ids": slots.ids.int(), "slot_logprobs": slots.logprobs.half(), "tail": slots.tail}
+        sound = ~slots.logprobs.isnan().any()
         if "hidden" in self.manifest.arrays:
             targets["hidden"] = batch.hidden[0].half()
+            sound &= targets["hidden"].isfinite().all()
         if batch.attention is not None:
             targets["attention"] = batch.attention.half()
-        if slots.logprobs.isnan().any() or not targets.get("hidden", torch.zeros(1)).isfinite().all():
-            raise TeacherCacheError(
-                f"The teacher's output is NaN or overflows near row {sentences[0].source_row} of the corpus. "
-                "Check its weights, or build into a new folder with --precision fp32 and without --exact."
-            )
-        return {name: tensor.cpu().numpy() for name, tensor in targets.items()}
+        return targets | {"sound": sound}
 
     def _encodings(self, slots: int, exact: bool) -> dict[ArrayName, Encoding]:
-        probe = self.teacher.annotate(collate([Sentence(0, 0, 0, {"input_ids": np.arange(3)})]))
-        ids = Encoding(dtype="uint16" if self.teacher.shape.vocab_size <= 2**16 else "uint32")
-        arrays: dict[ArrayName, Encoding] = {
-            "records": Encoding(dtype="int64", row_shape=(len(RECORD_COLUMNS),)),
-            "input_ids": ids,
-            "slot_ids": Encoding(dtype=ids.dtype, row_shape=(slots,)),
-            "slot_logprobs": Encoding(dtype="float16", row_shape=(slots,)),
-            "tail": Encoding(dtype="float32", row_shape=(2,)),
-        }
-        if exact:
-            arrays["hidden"] = Encoding(dtype="float16", row_shape=self.teacher.head.weight.shape[1:])
-        if probe.attention is not None:
-            arrays["attention"] = Encoding(dtype="float16", row_shape=probe.attention.shape[1:])
-        return arrays
+        shape = self.teacher.shape
+        maps = self.teacher.annotate(collate([Sentence(0, 0, 0, {"input_ids": np.arange(3)})])).attention
+        return array_encodings(
+            "uint16" if shape.vocab_size <= 2**16 else "uint32",
+            slots,
+            self.teacher.head.weight.shape[1] if exact else None,
+            shape.attention_layers,
+            None if maps is None else maps.shape[2],
+        )
+
+
+def part_size(sentences: int, block_size: int) -> int:
+    return block_size * max(MIN_PART_BLOCKS, -(-sentences // (block_size * MAX_PARTS)))
+
+
+def _append(part: PartWriter, sentences: list[Sentence], fetched: Callable[[], dict[str, Tensor]]) -> None:
+    targets = fetched()
+    if not targets.pop("sound"):
+        raise TeacherCacheError(
+            f"The teacher's output is NaN or overflows near row {sentences[0].source_row} of the corpus. "
+            "Check its weights, or build into a new folder with --precision fp32 and without --exact."
+        )
+    part.append(sentences, {name: tensor.numpy() for name, tensor in targets.items()})
+
+
+def _check_top_k(top_k: int, vocab_size: int) -> None:
+    if top_k > vocab_size:
+        raise TeacherCacheError(f"--top-k {top_k} is more than the teacher's {vocab_size:,} tokens. Lower it.")
 
 
 def _attention_layers(config: CacheConfig, depth: int) -> tuple[int, ...]:

@@ -6,18 +6,16 @@ too. On AMD's without AVX-512, oneDNN wins only at a product as wide as a vocabu
 """
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 MIN_WEIGHTS = 2**16  # oneDNN compiles a kernel for each new shape, which a smaller product does not repay
 WIDE = 2**14  # outputs
+ALIGNMENT = 64  # elements
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -26,9 +24,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _Linear.apply(x, weight, bias) if suits and _pays(len(weight)) else F.linear(x, weight, bias)
 
 
-def fast_products(device: torch.device) -> AbstractContextManager[Any]:
-    """Within it, a model's linear layers use `linear`."""
-    return _Redirect() if device.type == "cpu" and _pays(WIDE) else nullcontext()
+def aligned_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """(T, d) by (V, d) to (T, V or a little more), without gradient. The caller fills the columns past V.
+
+    A vocabulary's size is often odd, so that no row of logits after the first starts on a cache line.
+    """
+    if len(weight) % ALIGNMENT == 0 or (x.is_cpu and _pays(0)):
+        return linear(x, weight)
+    output = x.new_empty(len(x), aligned(len(weight)))
+    torch.mm(x, weight.T, out=output[:, : len(weight)])
+    return output
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def _pays(outputs: int) -> bool:
@@ -61,12 +70,3 @@ class _Linear(torch.autograd.Function):
         if wants_weight:  # laid out like the weight, or autograd would copy it
             d_weight = linear(d_rows.T, inputs.T) if weight.is_contiguous() else linear(inputs.T, d_rows.T).T
         return linear(d_output, weight.T) if wants_x else None, d_weight, d_rows.sum(0) if wants_bias else None
-
-
-class _Redirect(TorchFunctionMode):
-    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.linear and not kwargs and args[1].ndim == 2:
-            return linear(*args)
-        if function is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]:  # GPT-2's Conv1D
-            return linear(args[1], args[2].T, args[0])
-        return function(*args, **kwargs or {})

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from teachercache.attention import square_maps
 from teachercache.batch import Batch, Sentence
+from teachercache.layouts import square_maps
 from teachercache.targets import Bucket, Dense, teacher_target
 
 

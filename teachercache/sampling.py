@@ -13,8 +13,11 @@ from torch import Tensor
 from teachercache.batch import Batch, counting
 from teachercache.draws import Use, draw
 from teachercache.head import Head
+from teachercache.products import aligned
+from teachercache.transfers import send
 
 WINDOWS = 2**22
+GROUP = 32  # columns that `largest` rules out together
 
 
 class Slots(NamedTuple):
@@ -32,26 +35,46 @@ class Sampler:
 
     def __init__(self, head: Head, top_k: int, samples: int, seed: int) -> None:
         self._head, self._top_k, self._samples, self._seed = head, top_k, samples, seed
-        vocab_size = len(head.weight)
-        uniform = ((draw(Use.TAIL_NOISE, seed, np.arange(WINDOWS + vocab_size)) >> 12) + 0.5) / 2**52
-        self._noise = torch.from_numpy(-np.log(uniform)).float().to(head.weight.device).unfold(0, vocab_size, 1)
+        width = aligned(len(head.weight))
+        uniform = ((draw(Use.TAIL_NOISE, seed, np.arange(WINDOWS + width)) >> 12) + 0.5) / 2**52
+        self._noise = torch.from_numpy(-np.log(uniform)).float().to(head.weight.device).unfold(0, width, 1)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Slots:
-        lengths = batch.lengths.numpy()
-        keys = draw(Use.TAIL_OFFSET, self._seed, np.repeat(batch.indices.numpy(), lengths), counting(lengths))
-        windows = torch.from_numpy((keys % WINDOWS).astype(np.int64)).to(hidden.device)
-        chunks = [self._choose(self._head.logits(hidden[run]), windows[run]) for run in self._head.chunks(len(hidden))]
+        head, windows = self._head, self.windows(batch)
+        chunks = [self.choose(head.aligned_logits(hidden[run]), windows[run]) for run in head.chunks(len(hidden))]
         return Slots(*map(torch.cat, zip(*chunks, strict=True)))
 
-    def _choose(self, logits: Tensor, windows: Tensor) -> Slots:
+    def windows(self, batch: Batch) -> Tensor:
+        """(T,) where each position's draws start."""
+        lengths = batch.lengths.numpy()
+        keys = draw(Use.TAIL_OFFSET, self._seed, np.repeat(batch.indices.numpy(), lengths), counting(lengths))
+        return send(torch.from_numpy((keys % WINDOWS).astype(np.int64)), self._noise.device)
+
+    def choose(self, logits: Tensor, windows: Tensor) -> Slots:
+        """Overwrites the logits."""
         logprobs = torch.log_softmax(logits, -1, out=logits)
-        top, top_ids = logprobs.topk(self._top_k)
+        top, top_ids = largest(logprobs, self._top_k)
         tail = logprobs.scatter_(1, top_ids, -torch.inf)
         tail_ids, threshold = top_ids[:, :0], torch.full_like(top[:, 0], -torch.inf)
         if self._samples:
-            priorities, ids = self._noise.index_select(0, windows).add_(tail).topk(self._samples + 1)
+            noise = self._noise[:, : tail.shape[1]].index_select(0, windows)
+            priorities, ids = largest(noise.add_(tail), self._samples + 1)
             tail_ids, threshold = ids[:, :-1], priorities[:, -1]
         kept = torch.cat([top, tail.gather(1, tail_ids)], 1)
         # Summed, because 1 minus the top's mass has no digits left where the teacher is sure.
         logmass = tail.exp_().sum(-1).log()
-        return Slots(torch.cat([top_ids, tail_ids], 1), kept, torch.stack([logmass, threshold], 1))
+        ids = torch.cat([top_ids, tail_ids], 1).clamp_max_(len(self._head.weight) - 1)  # a spare column has p = 0
+        return Slots(ids, kept, torch.stack([logmass, threshold], 1))
+
+
+def largest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`values.topk(k)` for wide rows. The k largest lie in the k groups of columns with the largest maxima."""
+    rows, groups = len(values), values.shape[1] // GROUP
+    if groups < 4 * k:
+        return values.topk(k)
+    best = values[:, : GROUP * groups].unflatten(1, (GROUP, groups)).amax(1).topk(k, sorted=False).indices
+    columns = torch.arange(values.shape[1], device=values.device)
+    members = (best[:, None] + columns[: GROUP * groups : groups, None]).flatten(1)
+    candidates = torch.cat([members, columns[GROUP * groups :].expand(rows, -1)], 1)
+    top, places = values.gather(1, candidates).topk(k)
+    return top, candidates.gather(1, places)

@@ -6,6 +6,7 @@ Each form has two methods, over a student's (T, V) distribution q:
   gradient of `kl` by the student's logits, which is how the fused loss does without autograd.
 """
 
+import math
 from typing import Literal, NamedTuple
 
 import torch
@@ -34,7 +35,10 @@ class Sparse(NamedTuple):
     logprobs: Tensor  # (T, slots) the teacher's own, so that the KL of its copy is 0 whatever the weights
 
     def kl(self, log_q: Tensor) -> Tensor:
-        return (self.weights * (self.logprobs - log_q.gather(1, self.ids))).sum(-1)
+        return self.kl_of_slots(log_q.gather(1, self.ids))
+
+    def kl_of_slots(self, log_q: Tensor) -> Tensor:
+        return (self.weights * (self.logprobs - log_q)).sum(-1)
 
     def subtract_(self, q: Tensor, share: Tensor) -> None:
         q.scatter_add_(1, self.ids, -share * self.weights)
@@ -100,7 +104,7 @@ def teacher_target(
     total = logweights.logsumexp(-1, keepdim=True)
     if tail == "bucket":
         assert batch.teacher is not None
-        others = torch.tensor(max(batch.teacher.vocab_size - ids.shape[1], 1)).log()
+        others = math.log(max(batch.teacher.vocab_size - ids.shape[1], 1))
         logmass = others + (logmass - others) / temperature  # as if spread evenly
         total = torch.logaddexp(total, logmass)
     slots = Sparse(ids.clamp_max(vocab_size - 1), (logweights - total).exp(), logprobs / temperature - total)

@@ -36,7 +36,7 @@ class Teacher:
     @torch.no_grad()
     def annotate(self, batch: Batch) -> Batch:
         """The batch, on the teacher's device, with exact targets and the maps of the chosen layers."""
-        batch = batch.to(self.device)
+        batch = batch.to(self.device, non_blocking=True)
         with autocast(self.device, self.autocast):
             output = self.model(batch, self.shape.attention_layers)
         maps: list[Tensor] = [output.maps[layer] for layer in self.shape.attention_layers]

@@ -145,7 +145,7 @@ def test_the_estimate_is_near_the_built_size(teacher):
 
 
 def test_a_build_that_will_not_fit_writes_nothing(corpus, teacher, monkeypatch):
-    monkeypatch.setattr("teachercache.build.free_bytes", lambda _: 50_000)
+    monkeypatch.setattr("teachercache.store.destination.Destination.free_bytes", lambda _: 50_000)
     with pytest.raises(TeacherCacheError, match=r"needs about .* has 50.0 kB free"):
         build_cache(corpus, "cache", CacheConfig(teacher=teacher))
     assert not Path("cache").exists()

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 import tiny
 from teachercache import CacheConfig, TeacherCache, build_cache
-from teachercache.attention import square_maps
+from teachercache.layouts import square_maps
 from teachercache.store.folder import Folder
 
 

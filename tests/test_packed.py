@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 import tiny
 from teachercache import PackedModel, TeacherCacheError
-from teachercache.attention import square_maps
 from teachercache.batch import triangle
+from teachercache.layouts import square_maps
 
 LENGTHS = [1, 9, 40, 5, 1, 17]
 

@@ -94,7 +94,6 @@ class Checkpoints:
         if state.best_step is None:
             self._save_model(self._result, state)
         else:
-            remove(self._result)
             with staged(self._result) as draft:  # a copy: until the run is marked finished, a resume needs the original
                 shutil.copytree(self._folder("best", state.best_step), draft)
 
@@ -103,7 +102,6 @@ class Checkpoints:
 
     def _save_model(self, folder: Path, state: State) -> None:
         self._check_finite(state)
-        remove(folder)  # from a run that got this far and was killed; this one has come to the same weights
         with staged(folder) as draft:
             save_model(self._model, self._tokenizer, draft)
 

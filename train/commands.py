@@ -1,11 +1,11 @@
 """`tc train` and `tc demo`."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 
 import typer
 
+from teachercache.environment import launched
 from teachercache.flags import Json, Results, flags_from
 from teachercache.result_commands import print_query
 from teachercache.terminal import print_json, print_table, say
@@ -39,7 +39,7 @@ def train(config: TrainConfig, results: Results = Path("results"), json: Json = 
     from teachercache.train import loop
 
     result = loop.train(config, results)
-    if os.environ.get("RANK", "0") != "0":
+    if launched().rank != 0:
         return
     if json:
         print_json(asdict(result))

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from teachercache.config import DEFAULT_TEACHER, ModelOptions, Seed, TextOptions
+from teachercache.config import DEFAULT_TEACHER, LOCAL_COPY_GB, ModelOptions, Seed, TextOptions
 from teachercache.evaluate.config import BenchmarkOptions
 from teachercache.options import Location, Locations, Options
 
@@ -48,6 +48,8 @@ class _Inputs(Options):
         None, description="tiny, a Hub id, a folder or a config's JSON file. Default: the teacher's architecture."
     )
     pretrained: bool = Field(False, description="Start from the student's weights instead of fresh ones.")
+    local_copy: Location | None = Field(None, description="Keep what is read of a remote cache in this folder.")
+    local_copy_gb: float = Field(LOCAL_COPY_GB, gt=0, description="The most that the local copy may take.")
     name: str | None = Field(None, description="The run's name. Default: made from its options and inputs.")
 
 
@@ -67,6 +69,7 @@ class _Schedule(Options):
     micro_batch_tokens: int | None = Field(
         None, ge=1, description="Tokens in a forward pass. Lower it to save memory. Default: 1024; 8192 on CUDA."
     )
+    graphs: bool = Field(True, description="On CUDA, replay each small pass as a graph.")
 
 
 class _Progress(Options):

@@ -1,6 +1,8 @@
 """Where a run's batches come from: a cache, or text with or without a live teacher."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -12,6 +14,7 @@ from teachercache.cache import TeacherCache
 from teachercache.config import DEFAULT_TEACHER
 from teachercache.corpus import Corpus
 from teachercache.errors import TeacherCacheError
+from teachercache.head import Head
 from teachercache.loader import Loader
 from teachercache.models import (
     check_fit,
@@ -50,9 +53,10 @@ class Feed:
         """Reads only the targets that are asked for. `place` is the loader's `epoch` and `start`."""
         place |= {"rank": self._ranks.index, "ranks": self._ranks.count}
         if isinstance(self.source, TeacherCache):
-            return iter(
-                self.source.loader(batch_size, seed, sentences=self.size, logits=logits, attention=attention, **place)
+            loader = self.source.loader(
+                batch_size, seed, sentences=self.size, logits=logits, attention=attention, **place
             )
+            return iter(replace(loader, head=self._head if logits else None))
         return iter(Loader(self.source, self.size, batch_size, seed, **place))
 
     def from_step(self, done: int, config: TrainConfig) -> Iterator[Batch]:
@@ -71,7 +75,19 @@ class Feed:
 
     def complete(self, micro_batch: Batch) -> Batch:
         """On the device, and with a live teacher's targets."""
-        return self._teacher.annotate(micro_batch) if self._teacher else micro_batch.to(self._ranks.device)
+        if self._teacher:
+            return self._teacher.annotate(micro_batch)
+        return micro_batch.to(self._ranks.device, non_blocking=True)
+
+    @property
+    def packs(self) -> bool:
+        return self._teacher is None or self._teacher.model.packs
+
+    @cached_property
+    def _head(self) -> Head | None:
+        """Moved to the device once, and not with each batch."""
+        head = self.source.head if isinstance(self.source, TeacherCache) else None
+        return head and head.to(self._ranks.device)
 
 
 class Data:
@@ -104,7 +120,7 @@ class Data:
         return load_config(self.config.teacher, self.config.revision)
 
     def _open_cache(self, location: str) -> None:
-        config, cache = self.config, TeacherCache.open(location)
+        config, cache = self.config, self._open(location)
         built, teacher = cache.manifest.options, cache.manifest.teacher
         fixed = {name: built[name] for name in _FIXED_AT_BUILD} | {
             "teacher": teacher.name,
@@ -159,13 +175,16 @@ class Data:
             if self._teacher:
                 check_fit(self._teacher.model.model.config, "teacher", corpus.longest, corpus.largest_id)
             return Feed(corpus, len(corpus), self._teacher, self._ranks)
-        cache = TeacherCache.open(location)
+        cache = self._open(location)
         if cache.manifest.fingerprints.tokenizer != tokenizer_fingerprint(self.tokenizer):
             raise TeacherCacheError(
                 f"The validation cache {location} has another tokenizer than the training data. "
                 "Build it with the same teacher."
             )
         return Feed(cache, min(len(cache), limit), None, self._ranks)
+
+    def _open(self, location: str) -> TeacherCache:
+        return TeacherCache.open(location, local_copy=self.config.local_copy, local_copy_gb=self.config.local_copy_gb)
 
     def _corpus(self, locations: list[str], limit: int | None) -> Corpus:
         corpus = Corpus(locations, self.tokenizer, self.config, limit)

@@ -20,8 +20,9 @@ from teachercache.train.step import Learner
 
 # A run may go on under other values of these. The fingerprints stand in for the locations among them.
 _FREE = {
-    *("name", "device", "checkpoint_every", "micro_batch_tokens", "allow_pickle", "encoding", "epochs"),
+    *("name", "device", "checkpoint_every", "micro_batch_tokens", "allow_pickle", "encoding", "epochs", "graphs"),
     *("from_cache", "corpus", "teacher", "revision", "student", "validation", "blimp", "zorro", "linzen", "pairs"),
+    *("local_copy", "local_copy_gb"),
 }
 Fingerprints = Mapping[str, str | None]
 
@@ -64,8 +65,8 @@ class Journal:
         }
         self.flush()
 
-    def add(self, figures: Mapping[str, float]) -> None:
-        self._metrics.add(self._state.step, figures)
+    def add(self, step: int, figures: Mapping[str, float]) -> None:
+        self._metrics.add(step, figures)
         if self._metrics.due:
             self.flush()
 

@@ -4,9 +4,10 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from teachercache.errors import TeacherCacheError
@@ -24,6 +25,7 @@ from teachercache.train.step import DivergedError, Learner
 from teachercache.train.student import make_student
 
 CHECKPOINT_SECONDS = 600
+LAG = {"cuda": 1}  # steps that a device may be behind the host, so that it never idles while figures are written
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
     fingerprints = data.fingerprints | {"student": made_from, "set of minimal pairs": curves.fingerprint}
     folder = RunFolder(results, default_name(resolved, fingerprints) if config.name is None else config.name)
     resolved = resolved.model_copy(update={"name": folder.name})
-    learner = Learner(student, resolved, ranks)
+    learner = Learner(student, resolved, data.train, ranks)
     learner.rehearse(data.train, data.validation)
     checkpoints = Checkpoints(folder.path, learner, data.tokenizer)
     with folder.locked() if ranks.is_main else nullcontext():
@@ -101,6 +103,8 @@ class _Loop:
     checkpoints: Checkpoints
     journal: Journal | None  # None on the ranks that write nothing
     state: State
+    _unread: deque[tuple[int, Callable[[], dict[str, float]]]] = field(default_factory=deque)  # steps and their figures
+    _loss: float = math.nan
 
     def run(self) -> None:
         config, state = self.config, self.state
@@ -131,13 +135,10 @@ class _Loop:
         with shown as advance, _deferred_signals() as interrupted:
             while not self._ended(steps):
                 started = time.monotonic()
-                figures = self.learner.step(state.step + 1, next(batches), feed)
+                self._unread.append((state.step + 1, self.learner.step(state.step + 1, next(batches))))
                 state.step += 1
-                state.tokens += int(figures["tokens"])
-                state.seconds += time.monotonic() - started
-                if self.journal:
-                    self.journal.add(figures)
-                advance(1, f"loss {figures['loss']:.3f}")
+                self._read_figures(LAG.get(self.learner.ranks.device.type, 0), started)
+                advance(1, f"loss {self._loss:.3f}")
                 if config.validate_every and (state.step % config.validate_every == 0 or state.step == steps):
                     self._validate()
                 if config.eval_every and (state.step % config.eval_every == 0 or self._ended(steps)):
@@ -148,8 +149,22 @@ class _Loop:
                 if (save or stop) and not self._ended(steps):
                     self._checkpoint(stop=bool(stop))
                     saved = time.monotonic()
+        self._read_figures()
         if state.step < steps:
             self._say(f"Stopped early at step {state.step}: the validation loss was best at step {state.best_step}.")
+
+    def _read_figures(self, leave: int = 0, started: float | None = None) -> None:
+        """Wait for all steps but the last `leave`, and record them."""
+        started, read = started or time.monotonic(), []
+        while len(self._unread) > leave:
+            step, figures = self._unread.popleft()
+            read.append((step, figures()))
+        self.state.seconds += time.monotonic() - started
+        for step, values in read:
+            self.state.tokens += int(values["tokens"])
+            self._loss = values["loss"]
+            if self.journal:
+                self.journal.add(step, values)
 
     def _ended(self, steps: int) -> bool:
         return self.state.step >= steps or self.state.stale >= (self.config.patience or math.inf)
@@ -157,8 +172,7 @@ class _Loop:
     def _validate(self) -> None:
         state = self.state
         assert self.data.validation is not None
-        if self.journal:
-            self.journal.flush()
+        self._flush()
         figures = self.learner.validate(self.data.validation)
         if not math.isfinite(figures["val_loss"]):
             raise DivergedError("The validation loss", state.step)
@@ -166,23 +180,29 @@ class _Loop:
         if state.best_loss is None or figures["val_loss"] < state.best_loss:
             state.best_step, state.best_loss, state.stale = state.step, figures["val_loss"], 0
         if self.journal:
-            self.journal.add(figures)
+            self.journal.add(state.step, figures)
             if state.best_step == state.step:
                 self.checkpoints.save_best(state)
         self._report(figures)
 
     def _score(self) -> None:
+        self._flush()
+        if self.journal:
+            figures = self.curves.score(self.journal.folder, self.state.step)
+            self.journal.add(self.state.step, figures)
+            self._report(figures)
+
+    def _flush(self) -> None:
+        self._read_figures()
         if self.journal:
             self.journal.flush()
-            self.journal.add(figures := self.curves.score(self.journal.folder, self.state.step))
-            self._report(figures)
 
     def _report(self, figures: dict[str, float]) -> None:
         self._say(f"Step {self.state.step}: " + ", ".join(f"{name} {value:.4g}" for name, value in figures.items()))
 
     def _checkpoint(self, stop: bool) -> None:
+        self._flush()  # first, so that the metrics always reach the checkpoint
         if self.journal:
-            self.journal.flush()  # first, so that the metrics always reach the checkpoint
             self.checkpoints.save(self.state)
         if stop:
             self._say(f"Saved a checkpoint at step {self.state.step}. Run the same command again to go on.")

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from teachercache.attention import cell_positions
 from teachercache.batch import NO_TARGET, Batch
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.matching import squared_error
+from teachercache.layouts import cell_positions
 from teachercache.packed import Output
 from teachercache.targets import Target, teacher_target
 from teachercache.train.config import LossConfig
@@ -16,11 +16,14 @@ from teachercache.train.fused import TokenLoss
 
 
 class Counts(NamedTuple):
-    """What the losses are averaged over. Those of a whole step make the losses of its micro-batches add up."""
+    """What the losses are averaged over. Those of a whole step make the losses of its micro-batches add up.
 
-    tokens: int
-    sentences: int
-    cells: int
+    Each is a number, or in a CUDA graph a scalar tensor.
+    """
+
+    tokens: Any
+    sentences: Any
+    cells: Any
 
     @classmethod
     def of(cls, batch: Batch) -> "Counts":
@@ -47,6 +50,7 @@ def distillation_loss(
     """
     config = config or LossConfig()
     counts = whole if isinstance(whole, Counts) else Counts.of(whole or batch)
+    counts = Counts(*(n.clamp_min(1) if isinstance(n, Tensor) else max(n, 1) for n in counts))
     loss, ce, kl = _token_losses(output, batch, config, counts)
     if not config.uses_attention:
         return Losses(loss, ce, kl, None)
@@ -57,12 +61,16 @@ def distillation_loss(
 def _token_losses(
     output: Any, batch: Batch, config: LossConfig, counts: Counts
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    positions = (batch.labels[0] != NO_TARGET).nonzero()[:, 0]
-    per_token = 1 / max(counts.tokens, 1)
-    kl_shares = torch.full(positions.shape, per_token, device=positions.device)
+    counted = batch.labels[0] != NO_TARGET
+    ce_shares = kl_shares = counted / counts.tokens
     if config.kl_average == "sentences":
-        sentence = (batch.position_ids[0] == 0).cumsum(0)[positions]
-        kl_shares = 1 / (sentence.bincount()[sentence] * counts.sentences)
+        sentence = (batch.position_ids[0] == 0).cumsum(0) - 1
+        sizes = torch.zeros_like(sentence).scatter_add_(0, sentence, counted.long())[sentence]
+        kl_shares = counted / (sizes.clamp_min(1) * counts.sentences)
+    # Leaving out the positions without a target saves their logits, but a GPU would have to stop and count them.
+    skips = counted.is_cpu and batch.padded_cells is None
+    positions = counted.nonzero()[:, 0] if skips else torch.arange(len(counted), device=counted.device)
+    ce_shares, kl_shares = ce_shares[positions], kl_shares[positions]
     fused = isinstance(output, Output)
     vocab_size = len(output.head.weight) if fused else output.logits.shape[-1]
 
@@ -70,18 +78,18 @@ def _token_losses(
         return teacher_target(batch, positions[run], vocab_size, config.temperature, config.tail)
 
     loss = TokenLoss(
-        labels=batch.labels[0, positions],
-        ce_weight=per_token,
+        labels=batch.labels[0, positions].clamp_min(0),
+        ce_weights=ce_shares,
         # The factor T² keeps the KL's gradient about as large at any temperature (Hinton et al., 2015).
         kl_weights=kl_shares * (config.alpha_logits * config.temperature**2 * config.uses_logits),
         target=target if config.uses_logits else None,
         temperature=config.temperature,
     )
     if fused:
-        total, ce, kl = loss.fused(output.hidden[0].index_select(0, positions), output.head, output.dtype)
+        total, ce, kl = loss.fused(output.hidden.squeeze(0).index_select(0, positions), output.head, output.dtype)
     else:
         total, ce, kl = loss.dense(output.logits[0, positions].float())
-    return total, ce.detach().sum() * per_token, (kl.detach() * kl_shares).sum() if config.uses_logits else None
+    return total, (ce.detach() * ce_shares).sum(), (kl.detach() * kl_shares).sum() if config.uses_logits else None
 
 
 def _attention_loss(output: Any, batch: Batch, config: LossConfig, counts: Counts) -> Tensor:
@@ -92,7 +100,7 @@ def _attention_loss(output: Any, batch: Batch, config: LossConfig, counts: Count
     if isinstance(output, Output):
         maps, layers = output.maps, output.layers
     else:
-        query, key = cell_positions(batch.position_ids)
+        query, key = cell_positions(batch.position_ids, len(batch.attention))
         maps = {layer: square[0, :, query, key].T.float() for layer, square in enumerate(output.attentions or ())}
         layers = len(maps)
     if not maps:
@@ -101,4 +109,4 @@ def _attention_loss(output: Any, batch: Batch, config: LossConfig, counts: Count
             "or a model with eager attention with output_attentions=True."
         )
     error, heads = squared_error(maps, layers, batch, config.layer_map, config.head_map)
-    return error / max(counts.sentences if config.attention_scale == "sum" else counts.cells * heads, 1)
+    return error / (counts.sentences if config.attention_scale == "sum" else counts.cells * heads)

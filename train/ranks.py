@@ -1,23 +1,25 @@
 """The processes of a run. Without a launcher there is one, and each of these methods does nothing."""
 
-import os
 from collections.abc import Iterable, Sequence
 
 import torch
 from accelerate import PartialState
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 
+from teachercache.environment import launched
 from teachercache.hardware import choose_device
 
 
 class Ranks:
     def __init__(self, device: str) -> None:
         self.device, self.index, self.count = choose_device(device), 0, 1
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if launched().ranks > 1:
             state = PartialState(cpu=self.device.type == "cpu")
             self.device, self.index, self.count = state.device, state.process_index, state.num_processes
             if self.device.type == "cpu":
                 self.device = torch.device("cpu")  # accelerate gives it an index, which tensors do not keep
+            # Numbers that the host needs go between the hosts, so that none of them waits for its GPU.
+            self._hosts = None if self.device.type == "cpu" else distributed.new_group(backend="gloo")
 
     @property
     def is_main(self) -> bool:
@@ -30,9 +32,14 @@ class Ranks:
     def sum(self, values: Sequence[float]) -> list[float]:
         if self.count == 1:
             return list(values)
-        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
-        distributed.all_reduce(totals)
+        totals = torch.tensor(values, dtype=torch.float64)
+        distributed.all_reduce(totals, group=self._hosts)
         return totals.tolist()
+
+    def sum_on_device(self, tensor: Tensor) -> Tensor:
+        if self.count > 1:
+            distributed.all_reduce(tensor)
+        return tensor
 
     def sum_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
         """Once a step, instead of DistributedDataParallel, which needs every rank to have a share of every step."""

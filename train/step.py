@@ -1,10 +1,12 @@
 """One step of the optimiser, and the same losses on held-out data."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from teachercache.batch import Batch
 from teachercache.draws import Use, draw
@@ -14,8 +16,11 @@ from teachercache.hardware import autocast
 from teachercache.packed import PackedModel
 from teachercache.train.config import TrainConfig
 from teachercache.train.data import Feed
+from teachercache.train.graphs import Graphs, Recorder, cuda_recorder
 from teachercache.train.losses import Counts, Losses, distillation_loss
 from teachercache.train.ranks import Ranks
+from teachercache.train.tied import add_tied_rows_in_place
+from teachercache.transfers import fetch
 
 VALIDATION_BATCH = 256  # sentences; split by the token budget like any other
 
@@ -29,42 +34,57 @@ class DivergedError(TeacherCacheError):
 
 
 class Learner:
-    """A student and its optimiser. `config` is resolved."""
+    """A student, its optimiser, and the feed that it learns from. `config` is resolved."""
 
-    def __init__(self, student: PackedModel, config: TrainConfig, ranks: Ranks) -> None:
-        self.student, self._config, self.ranks = student.to(ranks.device), config, ranks
-        self.optimizer = torch.optim.AdamW(
-            student.parameters(), config.lr, weight_decay=config.weight_decay, fused=True
-        )
+    def __init__(self, student: PackedModel, config: TrainConfig, feed: Feed, ranks: Ranks) -> None:
+        self.student, self._config, self._feed, self.ranks = student.to(ranks.device).train(), config, feed, ranks
+        self._parameters = list(student.parameters())
+        self.optimizer = torch.optim.AdamW(self._parameters, config.lr, weight_decay=config.weight_decay, fused=True)
+        if ranks.device.type == "cpu":
+            add_tied_rows_in_place(student)
+        self.graphs: Graphs | None = None
+        if ranks.device.type == "cuda" and config.graphs and student.packs and feed.packs:
+            self.use_graphs(cuda_recorder(ranks.device))
 
-    def step(self, number: int, batch: Batch, feed: Feed) -> dict[str, float]:
-        """Step `number`, counted from 1, on this rank's share of a batch. Gives the figures of the whole batch."""
+    def use_graphs(self, record: Recorder) -> None:
+        run = partial(self._pass, feed=self._feed, config=self._config)
+        self.graphs = Graphs(run, self.ranks.device, record, self._config.uses_attention)
+
+    def step(self, number: int, batch: Batch) -> Callable[[], dict[str, float]]:
+        """Start step `number`, counted from 1, on this rank's share of a batch.
+
+        Nothing here waits for a GPU. Calling the result does, and gives the figures of the whole batch.
+        """
         config, ranks = self._config, self.ranks
         assert config.steps is not None
         # Dropout is keyed on the step, so a checkpoint needs no generator state.
-        torch.manual_seed(int(draw(Use.DROPOUT, config.seed, number, ranks.index)[0]))
-        self.student.train()
+        _seed(ranks.device, int(draw(Use.DROPOUT, config.seed, number, ranks.index)[0]))
+        if not self.student.model.training:  # validation and scoring switch dropout off
+            self.student.train()
         counts = self._count([batch])
-        figures = self._losses([batch], feed, config, counts)
-        if not math.isfinite(figures["loss"]):
-            raise DivergedError("The loss", number)
-        ranks.sum_gradients(self.student.parameters())
+        losses = self._losses([batch], self._feed, config, counts, self.graphs)
+        ranks.sum_gradients(self._parameters)
         if config.max_grad_norm is not None:
-            torch.nn.utils.clip_grad_norm_(self.student.parameters(), config.max_grad_norm)
+            torch.nn.utils.clip_grad_norm_(self._parameters, config.max_grad_norm)
         rate = config.lr * min(1, number / max(config.warmup * config.steps, 1))
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
-        self.optimizer.zero_grad()
-        return figures | {"lr": rate, "tokens": counts.tokens}
+        self.optimizer.zero_grad(set_to_none=self.graphs is None)
+
+        def figures() -> dict[str, float]:
+            if not math.isfinite((values := losses())["loss"]):
+                raise DivergedError("The loss", number)
+            return values | {"lr": rate, "tokens": counts.tokens}
+
+        return figures
 
     @torch.no_grad()
     def rehearse(self, *feeds: Feed | None) -> None:
         """Try the maps of one sentence, so that a wrong --layer-map or --head-map fails before the run has a name."""
-        self.student.eval()
         for feed in feeds:
             if feed and feed.shape and feed.shape.attention_layers and self._config.uses_attention:
                 config = self._config.model_copy(update={"kd": "attention"})
-                self._losses([next(feed.epoch(1, 0, logits=False, attention=True))], feed, config, Counts(1, 1, 1))
+                self._losses([next(feed.epoch(1, 0, logits=False, attention=True))], feed, config, Counts(1, 1, 1))()
 
     @torch.no_grad()
     def validate(self, feed: Feed) -> dict[str, float]:
@@ -82,27 +102,46 @@ class Learner:
         self.student.eval()
         counts = self._count(feed.epoch(VALIDATION_BATCH, 0, logits=False, attention=False))
         figures = self._losses(feed.epoch(VALIDATION_BATCH, 0, logits=True, attention=maps), feed, measured, counts)
-        return {f"val_{name}": value for name, value in figures.items()}
+        return {f"val_{name}": value for name, value in figures().items()}
 
     def _count(self, batches: Iterable[Batch]) -> Counts:
         own = np.sum([Counts.of(batch) for batch in batches], axis=0).tolist()
         return Counts(*map(int, self.ranks.sum(own)))
 
-    def _losses(self, batches: Iterable[Batch], feed: Feed, config: TrainConfig, counts: Counts) -> dict[str, float]:
+    def _losses(
+        self, batches: Iterable[Batch], feed: Feed, config: TrainConfig, counts: Counts, graphs: Graphs | None = None
+    ) -> Callable[[], dict[str, float]]:
         """Summed over micro-batches and ranks. Where gradients are on, this rank's are left in the student."""
         assert config.micro_batch_tokens is not None
         used = (True, True, config.uses_logits, config.uses_attention)
         names = [name for name, present in zip(Losses._fields, used, strict=True) if present]
+        totals = torch.zeros(len(names), device=self.ranks.device)
+        for piece in (piece for batch in batches for piece in batch.split(config.micro_batch_tokens)):
+            totals += (
+                graphs(piece, counts) if graphs and graphs.takes(piece) else self._pass(piece, counts, feed, config)
+            )
+        fetched = fetch({"totals": self.ranks.sum_on_device(totals)})
+        return lambda: dict(zip(names, fetched()["totals"].tolist(), strict=True))
+
+    def _pass(self, micro_batch: Batch, counts: Counts, feed: Feed, config: TrainConfig) -> Tensor:
+        """Forward and backward. Gives the terms of the loss that are in use."""
         layers: Collection[int] = ()
         if config.uses_attention and feed.shape:
             layers = {ours for ours, _ in match_layers(self.student.layers, feed.shape, config.layer_map)}
-        totals = torch.zeros(len(names), device=self.ranks.device)
-        for micro_batch in (piece for batch in batches for piece in batch.split(config.micro_batch_tokens)):
-            micro_batch = feed.complete(micro_batch)
-            with autocast(self.ranks.device, config.precision):
-                output = self.student(micro_batch, attention=layers)
-            losses = distillation_loss(output, micro_batch, config, whole=counts)
-            if torch.is_grad_enabled():
-                losses.loss.backward()
-            totals += torch.stack([getattr(losses, name).detach() for name in names])
-        return dict(zip(names, self.ranks.sum(totals.tolist()), strict=True))
+        micro_batch = feed.complete(micro_batch)
+        with autocast(self.ranks.device, config.precision):
+            output = self.student(micro_batch, attention=layers)
+        losses = distillation_loss(output, micro_batch, config, whole=counts)
+        if torch.is_grad_enabled():
+            losses.loss.backward()
+        return torch.stack([term.detach() for term in losses if term is not None])
+
+
+def _seed(device: torch.device, seed: int) -> None:
+    """`torch.manual_seed` also queues a call, with a stack trace, for each kind of device that has not started."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)

@@ -7,12 +7,9 @@ import numpy as np
 
 from teachercache.batch import Sentence, offsets, triangle
 from teachercache.files import digest
-from teachercache.store.arrays import ArrayReader, ArrayWriter, Encoding, StoredArray
-from teachercache.store.folder import DamagedError, Folder
+from teachercache.store.arrays import ArrayReader, ArrayWriter, Encoding, Map, StoredArray
+from teachercache.store.folder import DamagedError, Disk, Folder
 from teachercache.store.manifest import MANIFEST, Manifest, PartManifest, read_manifest, write_manifest
-
-# The columns of the `records` array.
-RECORD_COLUMNS = ("start", "length", "cell_start", "target_start", "source_row")
 
 
 def part_name(number: int) -> str:
@@ -20,8 +17,25 @@ def part_name(number: int) -> str:
 
 
 def missing_parts(folder: Folder, manifest: Manifest) -> list[int]:
-    present = {f"parts/{name}" for name in folder.list("parts")}
+    if isinstance(folder.store, Disk):
+        names = folder.store.list("parts")
+    else:
+        names = [file.removesuffix(f"/{MANIFEST}") for file in folder.store.walk("parts")]
+    present = {f"parts/{name}" for name in names}
     return [number for number in range(manifest.parts) if part_name(number) not in present]
+
+
+def has_part(folder: Folder, number: int) -> bool:
+    """On a disk a part is renamed into place. In an object store its manifest is written last."""
+    return folder.exists(part_name(number) + ("" if isinstance(folder.store, Disk) else f"/{MANIFEST}"))
+
+
+def part_faults(folder: Folder, manifest: Manifest, number: int) -> list[DamagedError]:
+    """Reads every byte."""
+    try:
+        return list(Part(folder, manifest, number).faults())
+    except DamagedError as error:
+        return [error]
 
 
 def rows_of(array: str, lengths: np.ndarray) -> np.ndarray:
@@ -42,13 +56,14 @@ def write_group(path: Path) -> str:
 class PartWriter:
     """Takes the records in order, a batch at a time."""
 
-    def __init__(self, path: Path, manifest: Manifest, number: int, lengths: np.ndarray) -> None:
+    def __init__(self, path: Path, manifest: Manifest, number: int, lengths: np.ndarray, each: Map = map) -> None:
         self._path, self._manifest, self._number = path, manifest, number
         self._group_hash = write_group(path)
         self._arrays = {}
         for name, encoding in manifest.arrays.items():
             rows = rows_of(name, lengths)
-            self._arrays[name] = ArrayWriter(path / name, encoding, int(rows.sum()), rows.mean() * manifest.block_size)
+            per_read = rows.mean() * manifest.block_size
+            self._arrays[name] = ArrayWriter(path / name, encoding, int(rows.sum()), per_read, each)
         self._tokens = self._cells = 0
         self._top_mass = 0.0
 
@@ -86,12 +101,21 @@ class Part:
         if (self.manifest.cache, self.manifest.part) != (manifest.identity, number):
             raise DamagedError(folder.name(f"{self._name}/{MANIFEST}"), "belongs to another part or cache")
         self._stored: dict[str, StoredArray] = dict(self.manifest.arrays.items())
+        if (
+            set(self._stored) != set(self._encodings)
+            or not all(self._stored[name].fits(encoding) for name, encoding in self._encodings.items())
+            or self._stored["records"].rows != len(manifest.records_of(number))
+        ):
+            raise DamagedError(folder.name(f"{self._name}/{MANIFEST}"), "does not agree with the cache's manifest")
+        self._longest, self._vocab_size = manifest.longest, manifest.teacher.vocab_size
         self._readers: dict[str, ArrayReader] = {}
 
     def read(self, start: int, stop: int, arrays: Collection[str]) -> list[Sentence]:
         """Records `start` to `stop` of the cache, with their input ids and the named arrays."""
         first, last = start - self._first, stop - self._first
         starts, lengths, cell_starts, target_starts, source_rows = self._array("records").read(first, last).T
+        if lengths.min() < 1 or lengths.max() > self._longest:
+            raise self._array("records").misshapen()
         sentences = [
             Sentence(record, source_row, target_start, {})
             for record, source_row, target_start in zip(
@@ -102,12 +126,13 @@ class Part:
             base = int({"input_ids": starts[0] + first, "attention": cell_starts[0]}.get(name, starts[0]))
             bounds = offsets(rows_of(name, lengths)).tolist()
             rows = self._array(name).read(base, base + bounds[-1])
-            for i, sentence in enumerate(sentences):
-                sentence.arrays[name] = rows[bounds[i] : bounds[i + 1]]
+            if name == "input_ids" and rows.max() >= self._vocab_size:
+                raise self._array(name).misshapen()
+            for sentence, low, high in zip(sentences, bounds, bounds[1:], strict=False):
+                sentence.arrays[name] = rows[low:high]
         return sentences
 
     def faults(self) -> Iterator[DamagedError]:
-        """Reads every byte."""
         try:
             self._folder.checked(f"{self._name}/zarr.json", self.manifest.group_hash)
         except DamagedError as error:

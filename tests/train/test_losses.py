@@ -131,7 +131,7 @@ def test_the_order_of_packing_and_the_padding_change_nothing(teacher, monkeypatc
     student, sentences = tiny.model(seed=1), tiny.sentences([1, 30, 7, 12, 3])
     expected = loss_and_gradient(student, live(teacher, collate(sentences)), BOTH)
     assert_same(loss_and_gradient(student, live(teacher, collate(sentences[::-1])), BOTH), expected)
-    monkeypatch.setattr("teachercache.attention.MIN_WIDTH", 64)  # pads all to the longest
+    monkeypatch.setattr("teachercache.layouts.MIN_WIDTH", 64)  # pads all to the longest
     assert_same(loss_and_gradient(student, live(teacher, collate(sentences)), BOTH), expected)
 
 

@@ -1,0 +1,38 @@
+"""Swaps faster CPU kernels into a model's forward pass, without changing the model."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from teachercache.products import linear
+
+
+def fast_kernels(device: torch.device) -> AbstractContextManager[Any]:
+    """Within it, linear layers and dropout on a CPU use the functions of the same name here."""
+    return _Redirect() if device.type == "cpu" else nullcontext()
+
+
+def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """torch spends 64 random bits on each element, on one thread. This spends 16, and so rounds p to 1/65,536."""
+    dropped = round(p * 2**16)
+    if inplace or not training or not 0 < dropped < 2**16:
+        return F.dropout(x, p, training, inplace)
+    bits = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    kept = bits.view(torch.int16)[: x.numel()].view(x.shape) >= dropped - 2**15
+    return x * kept.to(x.dtype).mul_(2**16 / (2**16 - dropped))
+
+
+class _Redirect(TorchFunctionMode):
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.dropout:
+            return dropout(*args, **kwargs or {})
+        if function is F.linear and not kwargs and args[1].ndim == 2:
+            return linear(*args)
+        if function is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]:  # GPT-2's Conv1D
+            return linear(args[1], args[2].T, args[0])
+        return function(*args, **kwargs or {})

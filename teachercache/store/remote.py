@@ -1,0 +1,112 @@
+"""A folder in an object store, through fsspec. A request that fails is made again."""
+
+import errno
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fsspec import AbstractFileSystem
+from fsspec.core import url_to_fs
+from tenacity import Retrying, retry_if_not_exception_type, stop_after_attempt, stop_after_delay, wait_exponential
+
+from teachercache.errors import TeacherCacheError, gist
+
+T = TypeVar("T")
+# On top of the store's own client, which gives up within seconds and leaves some broken replies to its caller.
+ATTEMPTS, SECONDS, FIRST_WAIT = 6, 120, 0.5
+_ANSWERS = (FileNotFoundError, FileExistsError)
+
+
+class _Refused(Exception):
+    """Asking again would not help."""
+
+
+class Remote:
+    def __init__(self, url: str) -> None:
+        self._url = url
+
+    def exists(self, file: str) -> bool:
+        """Not fsspec's `exists`, which on many stores says no when the request fails."""
+        try:
+            self._ask(file, lambda fs, path: fs.info(path))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def list(self, folder: str) -> list[str]:
+        try:
+            entries = self._ask(folder, lambda fs, path: fs.ls(path, detail=False))
+        except FileNotFoundError:
+            return []
+        return [entry.rstrip("/").rpartition("/")[2] for entry in entries]
+
+    def walk(self, folder: str) -> set[str]:
+        """Every file below a folder, named from there. S3 gives a thousand in each reply."""
+        try:
+            return self._ask(folder, lambda fs, path: {name[len(path) + 1 :] for name in fs.find(path)})
+        except FileNotFoundError:
+            return set()
+
+    def size(self, file: str) -> int:
+        return self._ask(file, lambda fs, path: fs.size(path))
+
+    def read(self, file: str, start: int, stop: int | None) -> bytes:
+        def get(fs: AbstractFileSystem, path: str) -> bytes:
+            try:  # by keyword, because the second argument of s3fs's is a version
+                return fs.cat_file(path, start=start or None, end=stop)
+            except OSError as error:
+                if error.errno == errno.EINVAL and fs.size(path) <= start:
+                    return b""  # where a disk gives nothing past the end of a file, S3 refuses the range
+                raise
+
+        return self._ask(file, get)
+
+    def write(self, file: str, data: bytes, mode: str = "overwrite") -> None:
+        """The mode `create` raises FileExistsError where another writer came first."""
+        self._ask(file, lambda fs, path: fs.pipe_file(path, data, mode=mode), writes=True)
+
+    def upload(self, source: Path, file: str) -> None:
+        self._ask(file, lambda fs, path: fs.put_file(str(source), path), writes=True)
+
+    def delete(self, file: str) -> None:
+        try:
+            self._ask(file, lambda fs, path: fs.rm_file(path))
+        except FileNotFoundError:
+            return
+
+    def _ask(self, file: str, request: Callable[[AbstractFileSystem, str], T], writes: bool = False) -> T:
+        try:  # each time, because fsspec then gives a forked process a connection of its own
+            filesystem, root = url_to_fs(self._url, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise TeacherCacheError(f"Cannot open {self._url}: {gist(error)}.") from None
+
+        def attempt() -> Any:
+            try:
+                return request(filesystem, f"{root}/{file}".rstrip("/"))
+            except Exception as error:
+                lasting = (
+                    isinstance(error, PermissionError | NotImplementedError) or "Credential" in type(error).__name__
+                )
+                if lasting or (writes and isinstance(error, FileNotFoundError)):
+                    raise _Refused(gist(error)) from None
+                raise
+
+        retrying = Retrying(
+            retry=retry_if_not_exception_type((*_ANSWERS, _Refused, KeyboardInterrupt, SystemExit)),
+            stop=stop_after_attempt(ATTEMPTS) | stop_after_delay(SECONDS),
+            wait=wait_exponential(FIRST_WAIT),
+            reraise=True,
+        )
+        try:
+            return retrying(attempt)
+        except _ANSWERS:
+            raise
+        except _Refused as error:
+            raise TeacherCacheError(
+                f"{self._url}/{file} was refused: {error}. Check the bucket's name and your credentials."
+            ) from None
+        except Exception as error:  # each store's client has exceptions of its own
+            raise TeacherCacheError(
+                f"{self._url}/{file} keeps failing: {gist(error)}. Check the endpoint and the network, then run the "
+                "same command again; finished work is kept."
+            ) from None
