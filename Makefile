@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install tagger demo test lint bench bench-targets bench-scoring bench-attribution
+.PHONY: install tagger minio demo test stress lint bench bench-targets bench-scoring bench-attribution
 
 install: .venv/installed
 
@@ -14,7 +14,10 @@ demo: install
 	$(BIN)/tc demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+stress: install
+	$(BIN)/pytest tests/faults --kills 50 --capture no --verbose
 
 # mypy cannot follow the package-dir mapping of pyproject.toml, so it checks an installed copy.
 lint: install
@@ -45,3 +48,8 @@ tagger: install
 	  micromamba create --yes --quiet --no-deps --prefix "$(CURDIR)/.venv/tagger" -c conda-forge spacy-model-en_core_web_sm && \
 	  cp -r .venv/tagger/en_core_web_sm* .venv/lib/python*/site-packages; \
 	else $(BIN)/python -m spacy download en_core_web_sm; fi
+
+# The S3 server of the tests. One that is on the PATH serves as well.
+minio: install
+	command -v minio >/dev/null || test -x .venv/minio/bin/minio || \
+	  micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/minio" -c conda-forge minio-server

@@ -1,4 +1,4 @@
-"""A training step of GPT-2 small at batch 32: beside the peers, beside the hardware's peak, and in each of its modes."""
+"""A training step of GPT-2 small at batch 32: beside the peers and the hardware's peak, and in each of its modes."""
 
 import time
 from functools import partial

@@ -14,7 +14,8 @@ import xxhash
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.config import BenchmarkOptions
 from teachercache.evaluate.published import PUBLISHED
-from teachercache.tables import Row, Source, find_sources, is_lines, read_lines, read_rows
+from teachercache.tables import Row, Source, find_sources, is_lines, read_rows
+from teachercache.text.lines import read_lines
 
 _SENTENCES = ("sentence_good", "sentence_bad")
 _COLUMN_FIX = "Pairs need the columns sentence_good and sentence_bad, with no title above the header."

@@ -1,5 +1,7 @@
 """The `tc` command, joined from the commands of each part."""
 
+import errno
+import os
 import sys
 from typing import Annotated
 
@@ -10,6 +12,7 @@ from teachercache.attribution import commands as attribution_commands
 from teachercache.environment import tune_torch
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate import commands as evaluate_commands
+from teachercache.signals import stop_politely
 from teachercache.terminal import say
 from teachercache.train import commands as train_commands
 
@@ -38,12 +41,18 @@ def _root(
 def main() -> None:
     tune_torch()
     try:
-        app()
+        with stop_politely():
+            app()
     except TeacherCacheError as error:
         say(f"Error: {error}")
         sys.exit(1)
-    except OSError as error:  # a full disk, a missing permission
-        say(f"Error: {error}. Mend that and run the same command again; finished work is kept.")
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            place = error.filename or "the output or the temporary folder"
+            fault = f"the disk is full ({os.strerror(error.errno)}) at {place}. Free some space"
+        else:
+            fault = f"{error}. Mend that"
+        say(f"Error: {fault} and run the same command again; finished work is kept.")
         sys.exit(1)
 
 

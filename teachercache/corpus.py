@@ -149,7 +149,7 @@ class Corpus:
 
         lines = chosen()
         with progress("Tokenising", len(order), "rows") as advance:
-            while group := list(islice(lines, 512)):
+            while group := _take(lines):
                 encoded = tokenize(tokenizer, [line.text for line in group], self._options)
                 for line, tokens in zip(group, encoded, strict=True):
                     index.extend((self._file.tell(), len(tokens.ids) - 1, tokens.target_start, line.source_row))
@@ -166,6 +166,16 @@ class Corpus:
         self._index = self._index[self._index[:, 2] < self.lengths]
         self.counts.cut, self.counts.no_target = cut, len(order) - len(self)
         self.fingerprint = content.hexdigest()
+
+
+def _take(lines: Iterator[_Line]) -> list[_Line]:
+    """Enough rows to keep the tokenizer's threads busy, and fewer where they are long."""
+    group, size = [], 0
+    for line in islice(lines, 512):
+        group.append(line)
+        if (size := size + len(line.text.body) + len(line.text.prompt or "")) > 2**20:
+            break
+    return group
 
 
 def _texts(source: Source, options: TextOptions) -> Iterator[Text]:

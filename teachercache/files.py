@@ -27,7 +27,7 @@ def staged(path: Path) -> Iterator[Path]:
 
     The caller holds the lock on `path`, so whatever bears a hidden name was left by a crash.
     """
-    draft, old = (path.with_name(f".{path.name}.{state}") for state in ("partial", "old"))
+    draft, old = (path.with_name(f".{path.name}.{state}") for state in ("partial", "old.partial"))
     path.parent.mkdir(parents=True, exist_ok=True)
     remove(draft)
     remove(old)
@@ -35,7 +35,7 @@ def staged(path: Path) -> Iterator[Path]:
         yield draft
         for entry in [*draft.rglob("*"), draft]:
             _sync(entry)
-        if os.path.lexists(path) and (draft.is_dir() or path.is_dir()):  # a rename replaces only a file by a file
+        if draft.is_dir() and os.path.lexists(path):  # a rename does not replace a folder
             path.replace(old)
         draft.replace(path)
         _sync(path.parent)

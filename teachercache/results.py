@@ -3,6 +3,7 @@
 A DuckDB file that is open for writing locks out every reader, so there is none. `views` lays views over these files.
 """
 
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -34,7 +35,7 @@ def check_version(results: Path) -> None:
 
 
 def fits_as_name(name: str) -> bool:
-    return 0 < len(_path_step(name)) <= 200
+    return not re.search("[\ud800-\udfff]", name) and 0 < len(_path_step(name)) <= 200
 
 
 def _path_step(name: str) -> str:
@@ -48,7 +49,9 @@ class RunFolder:
     def __init__(self, results: str | Path, name: str) -> None:
         self.name, self._results = name, Path(results).expanduser()
         if not fits_as_name(name):
-            raise TeacherCacheError(f"--name {name[:40]!r} is empty or too long. Keep it within 200 plain characters.")
+            raise TeacherCacheError(
+                f"--name {name[:40]!r} is empty, too long or not text. Keep it within 200 plain characters."
+            )
         check_version(self._results)
         self.path = self._results / "runs" / _path_step(name)
 

@@ -1,6 +1,7 @@
 """What reaches the terminal: status and progress on stderr, results on stdout. Users' text is never markup."""
 
 import csv
+import io
 import json
 import math
 import re
@@ -19,12 +20,12 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
 LOG_SECONDS = 15  # between progress lines where stderr is a file
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
+    """Spell out control characters, which a terminal would obey, and those that reorder a line."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
@@ -77,7 +78,11 @@ def _cell(value: Any) -> str:
 
 
 def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    csv.writer(file, lineterminator="\n").writerows(map(_inert, row) for row in chain([header], rows))
+    for row in chain([header], rows):
+        line = io.StringIO()
+        csv.writer(line).writerow(map(_inert, row))  # told to end lines with LF, it leaves a cell's CR unquoted
+        text = line.getvalue().removesuffix("\r\n")
+        print(printable(text) if file.isatty() else text, file=file)
 
 
 def _inert(value: Any) -> Any:

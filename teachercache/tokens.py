@@ -11,6 +11,8 @@ from teachercache.errors import TeacherCacheError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+CUT_MARGIN = 256  # tokens before a cut in the text that it might change
+
 
 class Text(NamedTuple):
     prompt: str | None  # None for a plain row
@@ -41,7 +43,7 @@ def token_ids(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[
 def tokenize(tokenizer: PreTrainedTokenizerBase, texts: Sequence[Text], options: TextOptions) -> list[Tokens]:
     start = [start_token(tokenizer)] if options.bos else []
     rendered = [_render(tokenizer, text, options.separator) for text in texts]
-    wholes = token_ids(tokenizer, [whole for _, whole in rendered])
+    wholes = _leading_ids(tokenizer, rendered, options.max_length)
     prompts = iter(token_ids(tokenizer, [prompt for prompt, _ in rendered if prompt is not None]))
     result = []
     for text, ids in zip(texts, wholes, strict=True):
@@ -63,6 +65,19 @@ def prompt_ids(tokenizer: PreTrainedTokenizerBase, prompts: Sequence[str], optio
     start = [start_token(tokenizer)] if options.bos else []
     rendered = [_opening(tokenizer, prompt, options.separator) for prompt in prompts]
     return [ids if ids[:1] == start else start + ids for ids in token_ids(tokenizer, rendered)]
+
+
+def _leading_ids(
+    tokenizer: PreTrainedTokenizerBase, rendered: Sequence[tuple[str | None, str]], tokens: int
+) -> list[list[int]]:
+    """The ids of each whole text, or of enough of it. A book on one line would cost gigabytes for ids that are cut."""
+    enough = tokens + CUT_MARGIN
+    sizes = [len(prompt or "") + 16 * enough for prompt, _ in rendered]
+    result = token_ids(tokenizer, [whole[:size] for (_, whole), size in zip(rendered, sizes, strict=True)])
+    for i, ((_, whole), size) in enumerate(zip(rendered, sizes, strict=True)):
+        while size < len(whole) and len(result[i]) < enough:
+            [result[i]] = token_ids(tokenizer, [whole[: (size := 4 * size)]])
+    return result
 
 
 def _opening(tokenizer: PreTrainedTokenizerBase, prompt: str, separator: str) -> str:

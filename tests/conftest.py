@@ -16,6 +16,10 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # the tensors are too small to share
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=4, help="how many commands to kill at a random moment")
+
+
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

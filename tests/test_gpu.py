@@ -3,8 +3,10 @@
 import pytest
 import torch
 
-from teachercache import CacheConfig, TeacherCache, build_cache, sql
+import tiny
+from teachercache import CacheConfig, PackedModel, TeacherCache, attention, build_cache, sql
 from teachercache.train import TrainConfig, train
+from teachercache.train.step import Learner
 
 pytestmark = pytest.mark.parametrize(
     "device",
@@ -31,3 +33,39 @@ def test_training_gives_the_same_losses(device, caches, form, precision, toleran
     train(TrainConfig(name="b", device=device, precision=precision, **options))
     losses = sql("SELECT value FROM metrics WHERE name = 'loss' ORDER BY run, step")["value"].to_pylist()
     assert losses[6:] == pytest.approx(losses[:6], rel=tolerance)
+
+
+@pytest.mark.parametrize("kd", ["logits", "both"])
+def test_graphs_give_the_same_losses_and_no_step_waits(device, caches, kd, monkeypatch, capsys):
+    if device != "cuda":
+        pytest.skip("only CUDA has graphs")
+    options = {"from_cache": caches["exact"], "kd": kd, "steps": 16, "batch_size": 8, "dropout": 0, "seed": 1}
+    step = Learner.step
+
+    def watched(learner, number, batch):
+        torch.cuda.set_sync_debug_mode("error" if learner.graphs is None and number > 1 else "default")
+        try:
+            return step(learner, number, batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Learner, "step", watched)
+    for name, graphs in [("a", False), ("b", True)]:
+        train(TrainConfig(name=name, device=device, precision="fp32", graphs=graphs, **options))
+    losses = sql("SELECT value FROM metrics WHERE name = 'loss' ORDER BY run, step")["value"].to_pylist()
+    assert losses[16:] == pytest.approx(losses[:16], rel=1e-3)
+    assert "without CUDA graphs" not in capsys.readouterr().err
+
+
+def test_variable_length_attention_equals_rectangles(device, monkeypatch):
+    if not attention._has_varlen(torch.device(device), torch.bfloat16, 8, 8):
+        pytest.skip("this device has no variable-length kernel")
+    model, batch = PackedModel(tiny.model("llama").to(device)), tiny.batch([3, 70, 1]).to(device)
+
+    def gradient():
+        with torch.autocast(device, torch.bfloat16):
+            return tiny.gradient(model, model(batch).hidden[..., 0].sum())
+
+    ours = gradient()
+    monkeypatch.setattr(attention, "_has_varlen", lambda *_: False)
+    assert tiny.distance(ours, gradient()) < 0.1

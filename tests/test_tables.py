@@ -37,6 +37,8 @@ FILES = {
     "strings.json": json.dumps(TEXTS),
     "a.csv": delimited(TEXTS),
     "semicolons.CSV": delimited(TEXTS, ";", " Text "),
+    "spaced.csv": "id, text\n" + "".join('1, "{}"\n'.format(text.replace('"', '""')) for text in TEXTS),
+    "padded.csv": ";;\n\n" + delimited(TEXTS, ";", "TEXT"),
     "a.tsv": delimited(TEXTS, "\t"),
     "unquoted.tsv": "id\ttext\n" + "".join(f'"x\t{text}\n' for text in TEXTS),
 }
@@ -103,6 +105,11 @@ def test_a_hub_data_set(monkeypatch):
         ("a.csv", b'text\n"open\nmore\n', r"Put the cell in quotes"),
         ("a.csv", b"text\rOne\rTwo\r", r"a carriage return stands alone"),
         ("a.csv", b"text,text\na,b\n", r"two columns are named 'text'"),
+        ("a.csv", b"My corpus\n\nid;Text\n1;a\n", r"line 1: 'My corpus' looks like a title above the header on line 3"),
+        ("a.tsv", b"Made on\tMonday\ntext\tid\na\t1\n", r"looks like a title above the header on line 2"),
+        ("a.jsonl", b'{"text": "a", "b": ' + b"[" * 300 + b"]" * 300 + b"}", r"line 1: nested over 256 deep"),
+        ("a.json", b"[\n" + b"[" * 10**6, r"line 2: nested over 256 deep"),
+        ("a.json", b'[{"text": "a", "n": ' + b"9" * 10**4 + b"}]", r"line 1: not JSON"),
         ("a.parquet", b"PAR1", r"cannot be read as Parquet"),
         ("a.xlsx", b"PK", r"unknown kind of file"),
     ],
@@ -115,7 +122,14 @@ def test_a_bad_file_is_named_with_its_fault(name, content, message):
 
 
 def test_an_endless_line_is_refused(monkeypatch):
-    monkeypatch.setattr(tables, "MAX_LINE", 10)
+    monkeypatch.setattr("teachercache.text.lines.MAX_LINE", 10)
     Path("a.txt").write_text("short\n" + "x" * 11)
     with pytest.raises(TeacherCacheError, match="line 2: over 10 characters"):
         read("a.txt")
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_brackets_in_text_and_side_by_side_are_not_nesting(name):
+    row = {"text": '\\"[{' * 300, "others": [[1, {"a": None}]] * 300}
+    Path(name).write_text(json.dumps([row] if name == "a.json" else row))
+    assert read(name) == [row["text"]]

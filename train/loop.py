@@ -1,12 +1,10 @@
 """A run from start to end: set up, resume if it has begun, train, and publish the model."""
 
 import math
-import signal
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.overlap import record_sentences
 from teachercache.hardware import has_fast_bf16, token_budget
 from teachercache.results import RunFolder
+from teachercache.signals import deferred_signals
 from teachercache.terminal import count, progress, say
 from teachercache.train.checkpoints import Checkpoints, State
 from teachercache.train.config import TrainConfig
@@ -62,6 +61,7 @@ def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
             journal = Journal(folder, resolved, fingerprints, learner, state) if ranks.is_main else None
             _Loop(resolved, data, learner, curves, checkpoints, journal, state).run()
         elif ranks.is_main:
+            checkpoints.clear()  # of a run that was killed just as it finished
             say(f"Nothing to do: the run {folder.name!r} has finished.")
         ranks.wait()
     record = folder.record()
@@ -132,7 +132,7 @@ class _Loop:
         config, state, feed = self.config, self.state, self.data.train
         batches, saved = feed.from_step(state.step, config), time.monotonic()
         shown = progress("Training", steps, "steps", state.step, show=self.journal is not None)
-        with shown as advance, _deferred_signals() as interrupted:
+        with shown as advance, deferred_signals() as interrupted:
             while not self._ended(steps):
                 started = time.monotonic()
                 self._unread.append((state.step + 1, self.learner.step(state.step + 1, next(batches))))
@@ -212,22 +212,3 @@ class _Loop:
     def _say(self, message: str) -> None:
         if self.journal:
             say(message)
-
-
-@contextmanager
-def _deferred_signals() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM sets the event, so that the step can end and be saved. A second Ctrl-C interrupts."""
-    received = threading.Event()
-
-    def handle(number: int, _: object) -> None:
-        if received.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        received.set()
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -40,47 +40,59 @@ def lease(store: Remote, name: str) -> Iterator["Lease"]:
 
 
 class Lease:
+    """Its object holds 16 bytes that name the holder, and 16 that change with each beat."""
+
     def __init__(self, store: Remote, name: str) -> None:
-        self._store, self._name, self._number = store, name, 0
+        self._store, self._name, self._holder, self._number = store, name, uuid4().bytes, 0
         while not self._try():
-            self._number = self._number + 1 if self._is_dead() else 0
+            self._number = self._wait()
 
     def renew(self) -> None:
-        if self._store.exists(self._file(self._number + 1)) or not self._store.exists(self._file(self._number)):
+        if not self._holds():
             raise TeacherCacheError(
                 "Another build took over a part while this one was out of reach. Run the same command again."
             )
-        self._store.write(self._file(self._number), uuid4().bytes)
+        self._write("overwrite")
 
     def release(self) -> None:
-        if not self._store.exists(self._file(self._number + 1)):
+        if self._holds():
             for number in range(self._number + 1):
                 self._store.delete(self._file(number))
 
     def _try(self) -> bool:
         try:
-            self._store.write(self._file(self._number), uuid4().bytes, "create")
+            self._write("create")
         except FileExistsError:
-            return False
+            return self._holds()  # it may be our own, from a request whose reply was lost
         return True
 
-    def _is_dead(self) -> bool:
-        """Watch the holder until it lets go or stops beating."""
-        seen, since, told = None, time.monotonic(), False
-        while not self._store.exists(self._file(self._number + 1)):
-            try:
-                beat = self._store.read(self._file(self._number), 0, 16)
-            except FileNotFoundError:
-                return False
-            if beat != seen:
+    def _holds(self) -> bool:
+        return self._read(self._number)[:16] == self._holder and not self._read(self._number + 1)
+
+    def _wait(self) -> int:
+        """Watch the holder until it lets go or stops beating. Gives the number to try next."""
+        number, seen, since, told = self._number, b"", time.monotonic(), False
+        while beat := self._read(number):
+            if self._read(number + 1):
+                number += 1
+            elif beat != seen:
                 seen, since = beat, time.monotonic()
             elif time.monotonic() - since > DEAD_BEATS * BEAT_SECONDS:
-                break
+                return number + 1
             elif not told and time.monotonic() - since > 2 * BEAT_SECONDS:
-                say(f"Waiting up to {DEAD_BEATS * BEAT_SECONDS:.0f} s to take over {self._name} from a silent build.")
+                say(f"Waiting up to {DEAD_BEATS * BEAT_SECONDS:.0f} s to take over from a build that has gone silent.")
                 told = True
             time.sleep(BEAT_SECONDS / 6)
-        return True
+        return 0
+
+    def _read(self, number: int) -> bytes:
+        try:
+            return self._store.read(self._file(number), 0, 32) or b"empty"
+        except FileNotFoundError:
+            return b""
+
+    def _write(self, mode: str) -> None:
+        self._store.write(self._file(self._number), self._holder + uuid4().bytes, mode)
 
     def _file(self, number: int) -> str:
         return f"{self._name}.{number}"

@@ -66,9 +66,9 @@ class Manifest(BaseModel):
     def _check_claims(self) -> Self:
         if self.parts > MAX_PARTS or self.sentences > MAX_BLOCKS * self.block_size or self.part_size % self.block_size:
             raise ValueError(f"it may have {MAX_PARTS:,} parts of whole blocks, and {MAX_BLOCKS:,} blocks in all")
-        if set(self.options) != set(CacheConfig.model_fields) - NOT_STORED:
+        options, teacher = CacheConfig(**self.options), self.teacher
+        if fingerprint(options.model_dump(exclude=NOT_STORED)) != fingerprint(self.options):
             raise ValueError("its options are not those of a build")
-        options, teacher = CacheConfig.model_validate(self.options, strict=True), self.teacher
         slots, layers = options.top_k + options.samples, teacher.attention_layers
         widths = {name: array.row_shape[-1] for name, array in self.arrays.items() if array.row_shape}
         ids = "uint16" if teacher.vocab_size <= 2**16 else "uint32"

@@ -63,7 +63,16 @@ class Remote:
 
     def write(self, file: str, data: bytes, mode: str = "overwrite") -> None:
         """The mode `create` raises FileExistsError where another writer came first."""
-        self._ask(file, lambda fs, path: fs.pipe_file(path, data, mode=mode), writes=True)
+
+        def put(fs: AbstractFileSystem, path: str) -> None:
+            try:
+                fs.pipe_file(path, data, mode=mode)
+            except OSError:
+                if mode == "create" and fs.exists(path):  # s3fs knows only AWS's way to say so
+                    raise FileExistsError(path) from None
+                raise
+
+        self._ask(file, put, writes=True)
 
     def upload(self, source: Path, file: str) -> None:
         self._ask(file, lambda fs, path: fs.put_file(str(source), path), writes=True)

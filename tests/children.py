@@ -1,0 +1,62 @@
+"""Runs `tc` in real processes that a test can kill or starve. They fork from one that has done the slow imports."""
+
+import multiprocessing
+import os
+import resource
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+_SERVER = multiprocessing.get_context("forkserver")
+_SERVER.set_forkserver_preload(
+    [
+        *(f"teachercache.{name}" for name in ("__main__", "repair", "train.loop", "attribution.local")),
+        *("teachercache.evaluate.evaluation", "teachercache.attribution.generation", "zarr"),
+        "transformers.models.gpt2.modeling_gpt2",
+    ]
+)
+
+
+@contextmanager
+def running(*arguments, cwd=".", log="log", env=None, limits=None, prepare=None):
+    """Yields the process, and waits for it. `limits` are for `setrlimit`, and `prepare` runs in it before `tc`."""
+    settings = Path(cwd).absolute(), Path(log).absolute(), dict(os.environ) | (env or {}), limits or {}, prepare
+    process = _SERVER.Process(target=_tc, args=([*map(str, arguments)], *settings))
+    process.start()
+    try:
+        yield process
+        process.join(120)
+    finally:
+        process.kill()
+        process.join()
+
+
+def run(*arguments, **options):
+    """The exit status, and all that it printed."""
+    with running(*arguments, **options) as process:
+        pass
+    return process.exitcode, Path(options.get("log", "log")).read_text()
+
+
+def _tc(arguments, cwd, log, env, limits, prepare):
+    import torch
+
+    from teachercache import order, results
+    from teachercache.__main__ import main
+    from teachercache.attribution import generation
+    from teachercache.evaluate import pairs
+
+    os.chdir(cwd)
+    os.environ.update(env)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND), stream)
+    torch.set_num_threads(1)
+    # Small pieces, so that a small job passes many of the moments at which a large one writes.
+    order.MAX_BLOCK, pairs.BLOCK, generation.SEGMENT, results.SEGMENT_STEPS = 2, 10, 8, 8
+    results.FLUSH_SECONDS = generation.FLUSH_SECONDS = 0
+    if prepare:
+        prepare()
+    for kind, most in limits.items():
+        resource.setrlimit(kind, (most, most))
+    sys.argv = ["tc", *arguments]
+    main()

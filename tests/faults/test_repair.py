@@ -1,0 +1,62 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+import tiny
+from teachercache import CacheConfig, build_cache, sql
+
+SHARD = "cache/parts/{:05d}/slot_logprobs/c/0/0"
+
+
+@pytest.fixture
+def sound(corpus, teacher, small_parts):
+    shutil.copy(corpus, "corpus.txt")
+    build_cache("corpus.txt", "cache", CacheConfig(teacher=teacher, exact=True))
+    return tiny.contents(Path("cache"))
+
+
+def swap(a, b):
+    first, second = a.read_bytes(), b.read_bytes()
+    a.write_bytes(second), b.write_bytes(first)
+
+
+HARMS = {
+    "missing": lambda a, _: a.unlink(),
+    "cut": lambda a, _: a.write_bytes(a.read_bytes()[:100]),
+    "longer": lambda a, _: a.write_bytes(a.read_bytes() + b"\0"),
+    "changed": lambda a, _: a.write_bytes(bytes(40) + a.read_bytes()[40:]),
+    "swapped": swap,
+}
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_damage_is_named_stops_training_and_is_rebuilt_alone(tc, sound, harm):
+    HARMS[harm](Path(SHARD.format(1)), Path(SHARD.format(2)))
+    damaged = [SHARD.format(number) for number in (1, 2)[: 1 + (harm == "swapped")]]
+    code, out, err = tc("cache", "verify", "cache")
+    assert code == 1 and [line.split()[0] for line in out.splitlines()] == damaged and "--repair" in err
+    code, _, err = tc("train", "--from-cache", "cache", "--batch-size", 60)
+    assert code == 1 and any(name in err for name in damaged) and not sql("FROM metrics").num_rows
+
+    untouched = Path(SHARD.format(0)).stat()
+    assert list(tc("cache", "verify", "cache", "--repair", "--json").json["repaired"]) == damaged
+    assert tiny.contents(Path("cache")) == sound
+    assert Path(SHARD.format(0)).stat().st_mtime_ns == untouched.st_mtime_ns
+
+
+def test_a_lost_part_and_the_teachers_files_are_rebuilt(tc, sound):
+    shutil.rmtree("cache/parts/00003"), shutil.rmtree("cache/teacher")
+    Path("cache/head.safetensors").write_bytes(b"")
+    assert tc("cache", "verify", "cache", "--repair").code == 0
+    assert tiny.contents(Path("cache")) == sound
+
+
+def test_a_repair_needs_the_original_inputs(tc, sound):
+    Path(SHARD.format(1)).unlink()
+    Path("corpus.txt").rename("moved.txt")
+    repair = ["cache", "verify", "cache", "--repair"]
+    assert "name them with --corpus" in tc(*repair).err
+    assert "differs in its weights" in tc(*repair, "--corpus", "moved.txt", "--teacher", tiny.save("other", seed=1)).err
+    assert "the corpus has changed" in tc(*repair, "--corpus", tiny.write_lines(Path("a.txt"), ["The cat"])).err
+    assert tc(*repair, "--corpus", "moved.txt").code == 0 and tiny.contents(Path("cache")) == sound

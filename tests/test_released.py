@@ -1,0 +1,80 @@
+"""What each release stored must open, whole, in this one. `fixtures/make.py` wrote the archives."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiny
+from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, repair_cache, results, sql
+from teachercache.evaluate import EvalConfig, evaluate
+from teachercache.store import manifest
+from teachercache.train import TrainConfig, checkpoints, train
+
+ARCHIVES = sorted((Path(__file__).parent / "fixtures").glob("*.zip"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.stem)
+def expected(request):
+    shutil.unpack_archive(request.param)
+    return json.loads(Path("expected.json").read_bytes())
+
+
+def assert_same_records(expected, tolerance):
+    cache = TeacherCache.open("cache")
+    assert cache.verify() == {}
+    assert [batch.indices.tolist() for batch in cache.loader(5, seed=2, epoch=1)] == expected["order"]
+    for record, then in zip(cache, expected["records"], strict=True):
+        assert (record.input_ids.tolist(), record.top_ids.tolist()) == (then["input_ids"], then["top_ids"])
+        now = {"top_logprobs": record.top_logprobs, "probs": record.probs()[-1, :20]}
+        for name, tensor in (now | {"attention": record.attention[..., -1, :].float()}).items():
+            torch.testing.assert_close(tensor, torch.tensor(then[name]), atol=tolerance, rtol=0)
+
+
+def test_the_current_versions_have_a_fixture():
+    name = f"cache-{manifest.FORMAT_VERSION}-checkpoint-{checkpoints.FORMAT_VERSION}-results-{results.FORMAT_VERSION}"
+    assert name in [path.stem for path in ARCHIVES]
+
+
+def test_a_cache_reads_the_same_and_counts_as_built(expected):
+    before = tiny.contents(Path("cache"))
+    build_cache("corpus.txt", "cache", CacheConfig(**expected["build"]))
+    assert tiny.contents(Path("cache")) == before
+    assert_same_records(expected, 1e-6)
+
+
+def test_a_repair_draws_the_same_tail(expected):
+    then = next(iter(TeacherCache.open("cache").loader())).tail_ids
+    shutil.rmtree("cache/parts/00000/tail")
+    repair_cache("cache")
+    assert torch.equal(next(iter(TeacherCache.open("cache").loader())).tail_ids, then)
+    assert_same_records(expected, 1e-2)
+
+
+def test_every_view_has_its_rows(expected):
+    for view, columns in expected["views"].items():
+        names = ", ".join(f'"{name}"' for name in columns)
+        assert (
+            json.loads(json.dumps(sql(f"SELECT {names} FROM {view} ORDER BY ALL").to_pydict(), default=str)) == columns
+        )
+
+
+def test_a_checkpoint_resumes_to_the_same_losses_and_a_model_scores_the_same(expected, capsys):
+    resumed = train(TrainConfig(**expected["train"]))
+    assert "after step 3" in capsys.readouterr().err
+    query = "SELECT value FROM metrics WHERE run = ? ORDER BY step, name"
+    ours, theirs = (sql(query, parameters=[run])["value"].to_pylist() for run in (resumed.run, "finished"))
+    assert ours == pytest.approx(theirs, rel=1e-3)
+    evaluate(resumed.run, EvalConfig(pairs="pairs.tsv"))
+    ours, theirs = sql("SELECT good_logprob FROM pair_scores WHERE run != 'teacher'")["good_logprob"].to_pylist()
+    assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+def test_a_newer_checkpoint_is_refused_and_kept(expected):
+    [state] = Path("results").rglob("state.json")
+    state.write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(TeacherCacheError, match=r"format version 99\. Upgrade"):
+        train(TrainConfig(**expected["train"]))
+    assert state.exists()
