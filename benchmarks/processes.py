@@ -17,11 +17,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from teachercache.environment import tune_torch
 from teachercache.terminal import progress
 
-_SPAWN = multiprocessing.get_context("spawn")
+_SPAWN = multiprocessing.get_context("forkserver")  # so that the slow imports are made once
+_SPAWN.set_forkserver_preload(
+    ["teachercache.build", "teachercache.train.loop", "transformers.models.gpt2.modeling_gpt2"]
+)
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -46,8 +50,6 @@ class Clock:
 
     def tick(self, work: float, waited: float = 0.0) -> None:
         """`work` is in tokens or the like, and `waited` is how much of the time went to waiting for data."""
-        import torch
-
         self._done += [(work, waited)]
         if len(self._done) == self._ticks:
             on_gpu = torch.cuda.is_initialized()
@@ -59,7 +61,10 @@ class Clock:
             self._start()
 
     def _start(self) -> None:
-        self._driver.recv()
+        try:
+            self._driver.recv()
+        except EOFError:
+            sys.exit()
         self._done: list[tuple[float, float]] = []
         self._started = time.perf_counter()
 
@@ -116,9 +121,10 @@ def take_turns(
                         timings[name].turns.append(tuple(figures))
                 advance(1)
     finally:
-        for process in processes:
+        for pipe, process in zip(pipes.values(), processes, strict=False):
+            pipe.close()
+            process.join(10)
             process.kill()
-            process.join()
     return timings
 
 

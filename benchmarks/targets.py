@@ -23,7 +23,7 @@ from teachercache.terminal import print_table, progress
 from teachercache.train import LossConfig, distillation_loss
 
 Setting = tuple[int, int] | None  # the top k and the samples, or None for the exact target
-SETTINGS: list[Setting] = [None, (32, 32), (8, 56), (16, 16), (8, 8), (32, 0)]
+SETTINGS: list[Setting] = [None, (32, 32), (8, 56), (8, 26), (8, 8), (32, 0)]
 TRAIN, HELD_OUT, ANGLE_SENTENCES = 6000, 600, 368
 
 

@@ -130,32 +130,38 @@ def runs_within(lengths: np.ndarray, budget: int) -> Iterator[slice]:
 
 
 def collate(sentences: Sequence[Sentence], teacher: TeacherShape | None = None, head: Head | None = None) -> Batch:
-    """Works in NumPy, because a torch operation would start a second pool of threads beside the training step."""
     tokens = [sentence.arrays["input_ids"] for sentence in sentences] or [np.zeros(1, np.int64)]
-    lengths = np.array([sentence.length for sentence in sentences], np.int64)
+    lengths = np.array([len(ids) - 1 for ids in tokens[: len(sentences)]], np.int64)
     positions = counting(lengths)
-    labels = np.concatenate([ids[1:] for ids in tokens], dtype=np.int64)
+    ids, places = np.concatenate(tokens, dtype=np.int64), np.arange(len(positions))
+    places += np.repeat(np.arange(len(lengths)), lengths)  # each sentence has one token more than positions
+    labels = ids[places + 1]
     labels[positions < np.repeat([sentence.target_start for sentence in sentences], lengths)] = NO_TARGET
-    rows = {"input_ids": np.concatenate([ids[:-1] for ids in tokens], dtype=np.int64)}
-    rows |= {"position_ids": positions, "labels": labels}
+    rows = {"input_ids": ids[places], "position_ids": positions, "labels": labels}
+    tensors: dict[str, Any] = {name: torch.from_numpy(row[None]) for name, row in rows.items()}
 
-    def joined(name: str, dtype: type | None = None) -> np.ndarray:
-        return np.concatenate([sentence.arrays[name] for sentence in sentences], dtype=dtype)
+    def joined(name: str) -> Tensor:
+        return torch.from_numpy(_join([sentence.arrays[name] for sentence in sentences])[None])
 
     present = sentences[0].arrays if sentences else {}
     if "slot_ids" in present:
         assert teacher is not None
-        rows["top_ids"], rows["tail_ids"] = np.hsplit(joined("slot_ids", np.int64), [teacher.top_k])
-        rows["top_logprobs"], rows["tail_logprobs"] = np.hsplit(joined("slot_logprobs", np.float32), [teacher.top_k])
-        rows["tail_logmass"], rows["tail_threshold"] = joined("tail").T
+        for name, dtype in [("ids", torch.int64), ("logprobs", torch.float32)]:
+            top, tail = joined(f"slot_{name}").tensor_split([teacher.top_k], -1)
+            tensors[f"top_{name}"], tensors[f"tail_{name}"] = top.to(dtype), tail.to(dtype)
+        tensors["tail_logmass"], tensors["tail_threshold"] = (x.contiguous() for x in joined("tail").unbind(-1))
     if "hidden" in present:
-        rows["hidden"] = joined("hidden")
-    tensors: dict[str, Any] = {name: torch.from_numpy(np.ascontiguousarray(row)[None]) for name, row in rows.items()}
+        tensors["hidden"] = joined("hidden")
     return Batch(
-        indices=torch.tensor([sentence.record for sentence in sentences], dtype=torch.int64),
+        indices=torch.from_numpy(np.array([sentence.record for sentence in sentences], np.int64)),
         lengths=torch.from_numpy(lengths),
-        attention=torch.from_numpy(joined("attention")) if "attention" in present else None,
+        attention=joined("attention")[0] if "attention" in present else None,
         teacher=teacher,
         head=head,
         **tensors,
     )
+
+
+def _join(pieces: list[Any]) -> np.ndarray:
+    """`np.concatenate` lets go of the GIL for each piece, and then has to win it back from the loader's threads."""
+    return np.frombuffer(bytearray().join(pieces), pieces[0].dtype).reshape(-1, *pieces[0].shape[1:])

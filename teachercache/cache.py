@@ -1,7 +1,7 @@
 """A built cache, for reading. It needs neither the teacher nor a network."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -111,7 +111,7 @@ class TeacherCache:
         head = self.head if logits else None
         return Loader(self, sentences or len(self), batch_size, seed, epoch, start, rank, ranks, arrays, head)
 
-    def read(self, start: int, stop: int, arrays: Collection[str]) -> list[Sentence]:
+    def read(self, start: int, stop: int, arrays: Collection[str]) -> Sequence[Sentence]:
         """Consecutive records of one part."""
         return self._part(start // self.manifest.part_size).read(start, stop, arrays)
 

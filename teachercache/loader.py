@@ -1,10 +1,10 @@
 """One shuffled epoch of packed batches, read a block at a time and ahead of need."""
 
 from collections import Counter, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, count, islice
 from typing import Protocol
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -26,7 +26,7 @@ class Sentences(Protocol):
     @property
     def teacher(self) -> TeacherShape | None: ...
 
-    def read(self, start: int, stop: int, arrays: Collection[str]) -> list[Sentence]: ...
+    def read(self, start: int, stop: int, arrays: Collection[str]) -> Sequence[Sentence]: ...
 
 
 @dataclass(eq=False)
@@ -43,6 +43,7 @@ class Loader(IterableDataset[Batch]):
     ranks: int = 1
     arrays: Collection[str] = ()
     head: Head | None = None
+    endless: bool = False  # go on into the later epochs, reading ahead across their ends
 
     def __post_init__(self) -> None:
         if self.batch_size < 1 or not 0 <= self.rank < self.ranks or min(self.start, self.seed, self.epoch) < 0:
@@ -54,19 +55,25 @@ class Loader(IterableDataset[Batch]):
         return max(-(-self.size // self.batch_size) - self.start, 0)
 
     def __iter__(self) -> Iterator[Batch]:
-        order = epoch_order(
-            self.size, self.source.block_size, self.batch_size, self.seed, self.epoch, self.start, self.rank, self.ranks
+        order: Iterator[list[int]] = chain.from_iterable(
+            map(self._order, count(self.epoch) if self.endless else [self.epoch])
         )
         if worker := get_worker_info():
             order = islice(order, worker.id, None, worker.num_workers)
         return (collate(sentences, self.source.teacher, self.head) for sentences in self._read(order))
+
+    def _order(self, epoch: int) -> Iterator[list[int]]:
+        start = self.start if epoch == self.epoch else 0
+        return epoch_order(
+            self.size, self.source.block_size, self.batch_size, self.seed, epoch, start, self.rank, self.ranks
+        )
 
     def _read(self, order: Iterator[list[int]]) -> Iterator[list[Sentence]]:
         """Asks for a block when its stream is halfway through the one before, and drops it after its last use."""
         size = self.source.block_size
         ahead = -(-STREAMS * size // (2 * self.batch_size))  # batches
         readers = ThreadPoolExecutor(READERS, thread_name_prefix="teachercache-loader")
-        blocks: dict[int, Future[list[Sentence]]] = {}
+        blocks: dict[int, Future[Sequence[Sentence]]] = {}
         uses: Counter[int] = Counter()  # by the batches that wait
         waiting: deque[tuple[list[int], set[int]]] = deque()
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import count
-from typing import Any
 
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -49,24 +47,20 @@ class Feed:
         else:
             self.fingerprint, self.longest = source.fingerprint, source.longest
 
-    def epoch(self, batch_size: int, seed: int, logits: bool, attention: bool, **place: Any) -> Iterator[Batch]:
-        """Reads only the targets that are asked for. `place` is the loader's `epoch` and `start`."""
-        place |= {"rank": self._ranks.index, "ranks": self._ranks.count}
+    def loader(self, batch_size: int, seed: int, logits: bool, attention: bool) -> Loader:
+        """Reads only the targets that are asked for."""
         if isinstance(self.source, TeacherCache):
-            loader = self.source.loader(
-                batch_size, seed, sentences=self.size, logits=logits, attention=attention, **place
-            )
-            return iter(replace(loader, head=self._head if logits else None))
-        return iter(Loader(self.source, self.size, batch_size, seed, **place))
+            loader = self.source.loader(batch_size, seed, sentences=self.size, logits=logits, attention=attention)
+            loader.head = self._head if logits else None
+        else:
+            loader = Loader(self.source, self.size, batch_size, seed)
+        return replace(loader, rank=self._ranks.index, ranks=self._ranks.count)
 
     def from_step(self, done: int, config: TrainConfig) -> Iterator[Batch]:
         """Epoch after epoch without end, leaving out the first `done` batches."""
-        first, start = divmod(done, -(-self.size // config.batch_size))
-        for epoch in count(first):
-            yield from self.epoch(
-                config.batch_size, config.seed, config.uses_logits, config.uses_attention, epoch=epoch, start=start
-            )
-            start = 0
+        loader = self.loader(config.batch_size, config.seed, config.uses_logits, config.uses_attention)
+        epoch, start = divmod(done, len(loader))
+        return iter(replace(loader, epoch=epoch, start=start, endless=True))
 
     def token_ids(self) -> Iterator[np.ndarray]:
         for start in range(0, self.size, self.source.block_size):

@@ -84,7 +84,9 @@ class Learner:
         for feed in feeds:
             if feed and feed.shape and feed.shape.attention_layers and self._config.uses_attention:
                 config = self._config.model_copy(update={"kd": "attention"})
-                self._losses([next(feed.epoch(1, 0, logits=False, attention=True))], feed, config, Counts(1, 1, 1))()
+                self._losses(
+                    [next(iter(feed.loader(1, 0, logits=False, attention=True)))], feed, config, Counts(1, 1, 1)
+                )()
 
     @torch.no_grad()
     def validate(self, feed: Feed) -> dict[str, float]:
@@ -100,8 +102,8 @@ class Learner:
             }
         )
         self.student.eval()
-        counts = self._count(feed.epoch(VALIDATION_BATCH, 0, logits=False, attention=False))
-        figures = self._losses(feed.epoch(VALIDATION_BATCH, 0, logits=True, attention=maps), feed, measured, counts)
+        counts = self._count(feed.loader(VALIDATION_BATCH, 0, logits=False, attention=False))
+        figures = self._losses(feed.loader(VALIDATION_BATCH, 0, logits=True, attention=maps), feed, measured, counts)
         return {f"val_{name}": value for name, value in figures().items()}
 
     def _count(self, batches: Iterable[Batch]) -> Counts:

@@ -1,7 +1,9 @@
 """A part: consecutive records as an immutable Zarr group of flat arrays, with a table of their offsets."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -93,6 +95,24 @@ class PartWriter:
         return part
 
 
+@dataclass(frozen=True)
+class _Block(Sequence[Sentence]):
+    """Makes each sentence when it is asked for. Thousands that wait in memory would keep the garbage collector busy."""
+
+    records: range
+    source_rows: list[int]
+    target_starts: list[int]
+    pieces: dict[str, tuple[np.ndarray, list[int]]]  # each array's rows, and where each record's start
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: Any) -> Any:
+        i = (record := self.records[index]) - self.records.start
+        arrays = {name: rows[bounds[i] : bounds[i + 1]] for name, (rows, bounds) in self.pieces.items()}
+        return Sentence(record, self.source_rows[i], self.target_starts[i], arrays)
+
+
 class Part:
     def __init__(self, folder: Folder, manifest: Manifest, number: int) -> None:
         self._folder, self._name, self._first = folder, part_name(number), manifest.records_of(number).start
@@ -110,27 +130,20 @@ class Part:
         self._longest, self._vocab_size = manifest.longest, manifest.teacher.vocab_size
         self._readers: dict[str, ArrayReader] = {}
 
-    def read(self, start: int, stop: int, arrays: Collection[str]) -> list[Sentence]:
+    def read(self, start: int, stop: int, arrays: Collection[str]) -> Sequence[Sentence]:
         """Records `start` to `stop` of the cache, with their input ids and the named arrays."""
         first, last = start - self._first, stop - self._first
         starts, lengths, cell_starts, target_starts, source_rows = self._array("records").read(first, last).T
         if lengths.min() < 1 or lengths.max() > self._longest:
             raise self._array("records").misshapen()
-        sentences = [
-            Sentence(record, source_row, target_start, {})
-            for record, source_row, target_start in zip(
-                range(start, stop), source_rows.tolist(), target_starts.tolist(), strict=True
-            )
-        ]
+        pieces = {}
         for name in ("input_ids", *arrays):
             base = int({"input_ids": starts[0] + first, "attention": cell_starts[0]}.get(name, starts[0]))
             bounds = offsets(rows_of(name, lengths)).tolist()
-            rows = self._array(name).read(base, base + bounds[-1])
-            if name == "input_ids" and rows.max() >= self._vocab_size:
-                raise self._array(name).misshapen()
-            for sentence, low, high in zip(sentences, bounds, bounds[1:], strict=False):
-                sentence.arrays[name] = rows[low:high]
-        return sentences
+            pieces[name] = self._array(name).read(base, base + bounds[-1]), bounds
+        if pieces["input_ids"][0].max() >= self._vocab_size:
+            raise self._array("input_ids").misshapen()
+        return _Block(range(start, stop), source_rows.tolist(), target_starts.tolist(), pieces)
 
     def faults(self) -> Iterator[DamagedError]:
         try:
