@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install tagger minio demo test stress lint bench bench-targets bench-scoring bench-attribution
+.PHONY: install tagger minio demo test stress lint reference bench bench-targets bench-scoring bench-attribution
 
 install: .venv/installed
 
@@ -26,6 +26,9 @@ lint: install
 	rm -rf build
 	$(BIN)/pip install --quiet --no-deps --no-compile --target build/installed .
 	cd build/installed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p teachercache
+
+reference: install
+	$(BIN)/python -X utf8 docs/reference.py > docs/reference.md
 
 # Without a network TRL cannot be installed, and the benchmark goes on without it.
 bench: install

@@ -1,40 +1,26 @@
 """The figures of reports and studies."""
 
-import io
 import textwrap
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import ParamSpec
 
-import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
 from teachercache.attribution.verdict import Evidence
+from teachercache.pages import BLUE, GREY, ORANGE, plot_style, render
 
-BLUE, GREY, ORANGE = "#1f5fa8", "#8a919a", "#c8581b"
-_STYLE = {
-    "text.parse_math": False,  # names are text
-    "svg.fonttype": "none",  # the viewer has fonts for every script
-    "svg.hashsalt": "teachercache",
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "figure.constrained_layout.use": True,
-}
 _P = ParamSpec("_P")
 
 
 def _svg(draw: Callable[_P, Figure]) -> Callable[_P, bytes]:
     @wraps(draw)
-    def render(*args: _P.args, **kwargs: _P.kwargs) -> bytes:
-        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
-            warnings.filterwarnings("ignore", "Glyph .* missing")
-            draw(*args, **kwargs).savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
-        return image.getvalue()
+    def drawn(*args: _P.args, **kwargs: _P.kwargs) -> bytes:
+        with plot_style():
+            return render(draw(*args, **kwargs), "svg")
 
-    return render
+    return drawn
 
 
 @_svg

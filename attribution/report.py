@@ -1,36 +1,16 @@
-"""Self-contained HTML pages. Jinja escapes every value, figures are images, and the page's policy forbids scripts."""
+"""The page of one attribution."""
 
-import base64
 from pathlib import Path
-from typing import Any
 
-import jinja2
 import numpy as np
 
-from teachercache import __version__
 from teachercache.attribution import plots
 from teachercache.attribution.examples import shared_templates
 from teachercache.attribution.inquiry import Inquiry
-from teachercache.errors import TeacherCacheError
-from teachercache.files import staged
+from teachercache.pages import write_page
 
 MOST_EXAMPLES = 3  # candidates whose shared templates are shown
-_MARK = b'<meta name="generator" content="teachercache'
-
-
-def check_replaceable(page: Path) -> None:
-    if page.exists():
-        with page.open("rb") as file:
-            if _MARK not in file.read(1000):
-                raise TeacherCacheError(f"{page} exists, and is not a page that teachercache wrote. Choose another.")
-
-
-def write_page(page: Path, template: str, **values: Any) -> None:
-    loader = jinja2.PackageLoader("teachercache.attribution", "pages")
-    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    pages.filters["image"] = lambda svg: "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
-    with staged(page) as draft:
-        draft.write_text(pages.get_template(template).render(version=__version__, **values), "utf-8")
+PAGES = "teachercache.attribution.pages"
 
 
 def write_report(page: Path, inquiry: Inquiry, method: str) -> None:
@@ -47,6 +27,7 @@ def write_report(page: Path, inquiry: Inquiry, method: str) -> None:
         likeness = plots.grids({"": 1 - distances}, files, files, "")
     write_page(
         page,
+        PAGES,
         "report.html",
         run=inquiry.folder.name,
         method=method,

@@ -15,10 +15,11 @@ from teachercache.attribution.answers import read_lineup
 from teachercache.attribution.config import Method, StudyConfig
 from teachercache.attribution.inquiry import Inquiry, inquire
 from teachercache.attribution.methods import CLASSIFIERS, SIMILARITIES, obstacle
-from teachercache.attribution.report import check_replaceable, write_page
+from teachercache.attribution.report import PAGES
 from teachercache.attribution.resampling import folds, interval, weights
 from teachercache.draws import Use, draw
 from teachercache.errors import TeacherCacheError
+from teachercache.pages import check_replaceable, write_page
 from teachercache.terminal import say, write_csv
 
 SUPPORTS = (50, 200, 1000, 2000)
@@ -64,7 +65,7 @@ def study(
     tables = {stem: table for stem, table in outcomes.tables() if table.rows}
     figures = {stem: (title, image) for stem, title, image in outcomes.figures()}
     shown = {"tables": tables, "figures": figures, "missing": missing, "chance": 1 / len(teachers)}
-    write_page(page, "study.html", run=inquiry.folder.name, **shown)
+    write_page(page, PAGES, "study.html", run=inquiry.folder.name, **shown)
     for stem, table in tables.items():
         with page.with_name(f"{stem}.csv").open("w", encoding="utf-8", newline="") as file:
             write_csv(file, table.header, table.rows)

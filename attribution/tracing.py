@@ -7,8 +7,9 @@ from pathlib import Path
 from teachercache.attribution.answers import read_lineup
 from teachercache.attribution.config import AttributeConfig
 from teachercache.attribution.inquiry import inquire
-from teachercache.attribution.report import check_replaceable, write_report
+from teachercache.attribution.report import write_report
 from teachercache.attribution.verdict import Finding
+from teachercache.pages import check_replaceable
 from teachercache.terminal import say
 
 

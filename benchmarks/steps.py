@@ -1,6 +1,7 @@
 """A training step of GPT-2 small at batch 32: beside the peers and the hardware's peak, and in each of its modes."""
 
 import time
+import timeit
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -17,7 +18,8 @@ from torch.nn import functional as F
 
 from teachercache import TeacherCache
 from teachercache.batch import triangle
-from teachercache.hardware import DTYPES, choose_device, has_fast_bf16
+from teachercache.environment import keep_large_blocks
+from teachercache.hardware import choose_device, has_fast_bf16
 from teachercache.products import linear
 from teachercache.terminal import print_table, say
 from teachercache.train import TrainConfig
@@ -30,12 +32,14 @@ from teachercache.train.student import make_student
 
 REPEATS, TURNS = 4, BATCHES - 1
 TICKS = 2 * BATCHES if torch.cuda.is_available() else 1  # steps in a turn: a GPU must run ahead of the host
+PRODUCTS = 1 if torch.cuda.is_available() else 5
 OURS = "teachercache"
 
 
 def ours(clock: Clock, dense: bool = False, **options: Any) -> None:
     if dense:
         TokenLoss.fused = lambda loss, hidden, head, _: loss.dense(F.linear(hidden, head.weight))
+    keep_large_blocks()
     ranks = Ranks("auto")
     data = Data(TrainConfig(**{"batch_size": BATCH_SIZE, "precision": "fp32", "steps": 1000} | options), ranks)
     learner = Learner(make_student(data)[0], config := resolve(data, ranks), data.train, ranks)
@@ -50,21 +54,18 @@ def ours(clock: Clock, dense: bool = False, **options: Any) -> None:
         clock.tick(batch.labels.numel(), waited)
 
 
-def matrix_peak(precision: str) -> float:
-    """FLOPs a second: the best of large square products, by each library on hand."""
+def products(clock: Clock) -> None:
+    """Large square products in fp32, by the fastest library on hand."""
     device = choose_device("auto")
     size = 8192 if device.type == "cuda" else 2048
-    x = torch.randn(size, size, device=device, dtype=DTYPES[precision])
+    x = torch.randn(size, size, device=device)
     ways = [lambda: (x @ x)[0, 0].item(), lambda: linear(x, x)[0, 0].item()]
-    if device.type == "cpu" and precision == "fp32":
-        ways.append(lambda: x.numpy() @ x.numpy())
-    times = []
-    for way in ways:
-        for _ in range(20):
-            started = time.perf_counter()
-            way()
-            times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
+    ways += [lambda: x.numpy() @ x.numpy()] * (device.type == "cpu")
+    fastest = min(ways, key=lambda way: min(timeit.repeat(way, number=1, repeat=5)))
+    while True:
+        for _ in range(PRODUCTS):
+            fastest()
+        clock.tick(PRODUCTS * 2 * size**3)
 
 
 def flops_a_token(path: Path) -> float:
@@ -98,8 +99,6 @@ def against_peers(inputs: Inputs, plot: Path | None) -> None:
     rows = [(name, *_figures(pair[name]), ratio(pair[OURS], pair[name], REPEATS)) for name, pair in pairs.items()]
     header = ["side", "seconds a step", "tokens a second", "peak GB", "ours in fp32 is this many times as fast"]
     print_table(header, [*rows, (OURS, *_figures(own), "")])
-    useful, peak = own.rate * flops_a_token(cache), apart(matrix_peak, "fp32")
-    print(f"Useful work: {useful / 1e9:,.0f} GFLOPS, {useful / peak:.0%} of the measured peak of {peak / 1e9:,.0f}.\n")
     if plot:
         speeds = {name: pair[name].rate / pair[OURS].rate for name, pair in pairs.items()} | {OURS: 1.0}
         _draw(speeds, {name: pair[name].peak for name, pair in pairs.items()} | {OURS: own.peak}, plot)
@@ -109,12 +108,19 @@ def modes(inputs: Inputs) -> None:
     cached = partial(ours, from_cache=apart(inputs.cache, "sampled"))
     exact = apart(partial(inputs.cache, "exact", exact=True, attention=False))
     sides = {f"--kd {kd}": partial(cached, kd=kd) for kd in ("none", "logits", "attention")}
-    timed = take_turns(sides | {"--kd logits, exact": partial(ours, from_cache=exact)}, TURNS, TICKS)
+    sides |= {"--kd logits, exact": partial(ours, from_cache=exact), "products": products}
+    timed = take_turns(sides, TURNS, TICKS)
+    peak = timed.pop("products")
     rows = [
         (name, *_figures(timing), ratio(timed["--kd none"], timing, REPEATS), f"{timing.waiting:.2%}")
         for name, timing in timed.items()
     ]
     print_table(["mode", "seconds a step", "tokens a second", "peak GB", "times the time", "waits for data"], rows)
+    useful, best = timed["--kd logits"].rate * flops_a_token(inputs.cache("sampled")), peak.rates(TURNS).max()
+    print(
+        f"Useful work with logits: {useful / 1e9:,.0f} GFLOPS. Matrix products reached {peak.rate / 1e9:,.0f} in the "
+        f"same minutes, and {best / 1e9:,.0f} at best. So that is {useful / peak.rate:.0%} and {useful / best:.0%}."
+    )
 
 
 def tiny(inputs: Inputs) -> None:

@@ -42,6 +42,7 @@ class _Measures(Options):
     """Perplexity and alignment"""
 
     perplexity: Location | None = Field(None, description="Held-out text: a file, a folder or a Hub data set.")
+    perplexity_texts: int | None = Field(None, ge=1, description="Use a fixed sample of at most this many of its rows.")
     text_column: str = Field("text", description="The column of a table that holds that text.")
     window: int | None = Field(
         None, ge=2, description="Positions in the window that slides over a long text. Default: up to 1024."

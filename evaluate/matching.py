@@ -48,13 +48,30 @@ def squared_error(
     `maps` are those of a student of `layers` layers. Rows of the maps that lie in a prompt do not count.
     """
     assert batch.attention is not None and batch.teacher is not None
-    counted = batch.labels[0, cell_positions(batch.position_ids, len(batch.attention))[0]] != NO_TARGET
+    query, _ = cell_positions(batch.position_ids, len(batch.attention))
+    counted = batch.labels[0, query] != NO_TARGET
     errors = []
     for ours, theirs in match_layers(layers, batch.teacher, layer_map):
         target = batch.attention[:, batch.teacher.attention_layers.index(theirs)].float()
-        student, target = match_heads(maps[ours], target, head_map)
+        if head_map == "similar":
+            student = _nearest_heads(
+                maps[ours], target, counted, query - batch.position_ids[0, query], batch.labels.numel()
+            )
+        else:
+            student, target = match_heads(maps[ours], target, head_map)
         errors.append(((student - target).square().sum(1) * counted).sum())
     return torch.stack(errors).mean(), student.shape[1]
+
+
+def _nearest_heads(student: Tensor, teacher: Tensor, counted: Tensor, sentence: Tensor, tokens: int) -> Tensor:
+    """For each of the teacher's heads, the student's that is most like it in each sentence, as (C, teacher's heads).
+
+    `sentence` is where each cell's starts in the row. Matching by sentence keeps the loss free of the batching.
+    """
+    with torch.no_grad():
+        errors = ((head[:, None] - teacher).square() * counted[:, None] for head in student.T)
+        distances = [teacher.new_zeros(tokens, teacher.shape[1]).index_add_(0, sentence, each) for each in errors]
+    return student.gather(1, torch.stack(distances).argmin(0)[sentence])
 
 
 def _same_depth(layer: int, depth: int, other_depth: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from teachercache.draws import Use, permutation
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.config import EvalConfig
 from teachercache.evaluate.overlap import TrainingSentences
@@ -27,6 +28,10 @@ class PerplexityJob:
     def __init__(self, location: str, config: EvalConfig, subject: Subject) -> None:
         self._location, self._config, self._subject = location, config, subject
         self._sources = find_sources(location)
+        self._sample: set[int] | None = None
+        if config.perplexity_texts:
+            order = permutation(sum(1 for _ in self._read()), Use.CORPUS_ORDER, 0)
+            self._sample = set(order[: config.perplexity_texts].tolist())
         content, self._texts, self._bytes = xxhash.xxh3_64(), 0, 0
         for text in self._read():
             content.update(encoded := text.encode() + b"\0")
@@ -75,6 +80,9 @@ class PerplexityJob:
         }
 
     def _read(self) -> Iterator[str]:
+        return (text for i, text in enumerate(self._all()) if self._sample is None or i in self._sample)
+
+    def _all(self) -> Iterator[str]:
         for source in self._sources:
             column = "text" if is_lines(source) else self._config.text_column
             for row in read_rows(source, [column], self._config.encoding):

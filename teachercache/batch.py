@@ -141,7 +141,7 @@ def collate(sentences: Sequence[Sentence], teacher: TeacherShape | None = None, 
     tensors: dict[str, Any] = {name: torch.from_numpy(row[None]) for name, row in rows.items()}
 
     def joined(name: str) -> Tensor:
-        return torch.from_numpy(_join([sentence.arrays[name] for sentence in sentences])[None])
+        return torch.from_numpy(np.concatenate([sentence.arrays[name] for sentence in sentences])[None])
 
     present = sentences[0].arrays if sentences else {}
     if "slot_ids" in present:
@@ -160,8 +160,3 @@ def collate(sentences: Sequence[Sentence], teacher: TeacherShape | None = None, 
         head=head,
         **tensors,
     )
-
-
-def _join(pieces: list[Any]) -> np.ndarray:
-    """`np.concatenate` lets go of the GIL for each piece, and then has to win it back from the loader's threads."""
-    return np.frombuffer(bytearray().join(pieces), pieces[0].dtype).reshape(-1, *pieces[0].shape[1:])

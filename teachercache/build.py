@@ -43,7 +43,7 @@ def build_cache(
 
     Under torchrun the processes share the work, and each returns when all of it is done.
     """
-    index, shards = _parse_shard(shard)
+    index, shards = parse_shard(shard)
     destination = Destination(out)
     folder = destination.folder
     destination.check_ours()
@@ -133,7 +133,7 @@ def _listed(corpus: Locations) -> Sequence[str | Path]:
     return [corpus] if isinstance(corpus, str | Path) else corpus
 
 
-def _parse_shard(shard: str) -> tuple[int, int]:
+def parse_shard(shard: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard)
     if not match or not int(match[1]) < int(match[2]) <= MAX_SHARDS:
         raise TeacherCacheError(

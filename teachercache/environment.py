@@ -12,18 +12,27 @@ SETTINGS = {
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
     "LRU_CACHE_CAPACITY": "64",
 }
-# glibc hands freed activations back to the kernel, and each step faults them in again. These keep blocks under 32 MB.
-# It has read its variables by now, so each comes with its number for `mallopt`.
-MALLOC = {"MALLOC_TRIM_THRESHOLD_": (-1, 2**31 - 1), "MALLOC_MMAP_THRESHOLD_": (-3, 2**25)}
+# glibc hands freed activations back to the kernel, and each step faults them in again. It has read its variables by
+# now, so these are their numbers for `mallopt`.
+_MALLOC = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3, "MALLOC_MMAP_MAX_": -4}
 
 
 def tune_torch() -> None:
     """Call it before torch is imported. What the user has set stays."""
     for name, value in SETTINGS.items():
         os.environ.setdefault(name, value)
-    if platform.libc_ver()[0] == "glibc" and not any(name in os.environ for name in MALLOC):
-        for parameter, amount in MALLOC.values():
-            ctypes.CDLL(None).mallopt(parameter, amount)
+    _set_malloc(MALLOC_TRIM_THRESHOLD_=2**31 - 1, MALLOC_MMAP_THRESHOLD_=2**25)  # keeps blocks under 32 MB
+
+
+def keep_large_blocks() -> None:
+    """For training, where each step asks again for the logits and the head's gradient that the last one freed."""
+    _set_malloc(MALLOC_MMAP_MAX_=0)
+
+
+def _set_malloc(**settings: int) -> None:
+    if platform.libc_ver()[0] == "glibc" and not any(name in os.environ for name in _MALLOC):
+        for name, value in settings.items():
+            ctypes.CDLL(None).mallopt(_MALLOC[name], value)
 
 
 class Launch(NamedTuple):

@@ -3,6 +3,7 @@
 Text is never retyped: `007`, `NA` and `null` in a text or CSV file are those strings.
 """
 
+import glob
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -80,7 +81,7 @@ def is_lines(source: Source) -> bool:
 
 
 def find_sources(location: str | Path) -> list[Source]:
-    """A file, the data files below a folder in the order of their names, or a Hub data set."""
+    """A file, the data files below a folder or those that match `*` and `?`, by name, or a Hub set."""
     path = Path(location).expanduser()
     if path.is_dir():
         visible = (file for file in path.rglob("*") if not any(p[0] == "." for p in file.relative_to(path).parts))
@@ -95,6 +96,10 @@ def find_sources(location: str | Path) -> list[Source]:
         return [path]
     if path.exists():
         raise TeacherCacheError(f"{path} is not a regular file, and input is read twice. Save it to a file first.")
+    if re.search(r"[*?]", str(path)):
+        pattern = re.sub(r"\[", "[[]", str(path))  # a bracket is part of a name
+        if matches := sorted(glob.glob(pattern)):  # noqa: PTH207 (Path.glob takes no absolute pattern)
+            return [source for match in matches for source in find_sources(match)]
     hub = _HUB_ID.fullmatch(str(location))
     if hub and format_of(path) not in FORMATS and not Path(path.parts[0]).exists():
         return [HubSet(hub["repo"], hub["config"], hub["split"] or "train")]

@@ -84,3 +84,9 @@ def test_help_imports_nothing_slow():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported and not imported & {"torch", "transformers", "duckdb", "pyarrow", "zarr"}
+
+
+def test_the_reference_is_current():
+    docs = Path(__file__).parents[1] / "docs"
+    printed = subprocess.check_output([sys.executable, "-X", "utf8", docs / "reference.py"])
+    assert printed == (docs / "reference.md").read_bytes(), "Run `make reference`."

@@ -35,6 +35,16 @@ def test_a_packed_model_drops_where_the_plain_one_does(monkeypatch):
     assert rates == [0.3, *[0.2, 0.4, 0.4] * 2]
 
 
+def test_gelu_has_torchs_values_and_slopes():
+    x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e6, 1e6])]).requires_grad_()
+    with kernels.fast_kernels(x.device):
+        ours = F.gelu(x, approximate="tanh")
+    expected = F.gelu(x, approximate="tanh")
+    assert type(ours.grad_fn) is not type(expected.grad_fn)
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (ours, expected)))
+
+
 @given(st.integers(1, 20), st.integers(20, 9000), st.integers(0, 99))
 def test_largest_is_topk(k, width, seed):
     values = torch.randn(3, width, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))

@@ -133,3 +133,10 @@ def test_brackets_in_text_and_side_by_side_are_not_nesting(name):
     row = {"text": '\\"[{' * 300, "others": [[1, {"a": None}]] * 300}
     Path(name).write_text(json.dumps([row] if name == "a.json" else row))
     assert read(name) == [row["text"]]
+
+
+def test_a_pattern_is_the_files_that_match():
+    Path("my [data]").mkdir()
+    for name in ("b.dev", "a.dev", "a.train"):
+        Path("my [data]", name).write_text(name)
+    assert read("my [data]/*.dev") == ["a.dev", "b.dev"]

@@ -9,7 +9,18 @@ if TYPE_CHECKING:
     from teachercache.train.config import TrainConfig as TrainConfig
     from teachercache.train.loop import train as train
     from teachercache.train.losses import distillation_loss as distillation_loss
+    from teachercache.train.reports.page import report as report
+    from teachercache.train.sweeps.running import estimate_sweep as estimate_sweep
+    from teachercache.train.sweeps.running import sweep as sweep
 
-_HOMES = {"LossConfig": "config", "TrainConfig": "config", "distillation_loss": "losses", "train": "loop"}
+_HOMES = {
+    "LossConfig": "config",
+    "TrainConfig": "config",
+    "distillation_loss": "losses",
+    "train": "loop",
+    "estimate_sweep": "sweeps.running",
+    "report": "reports.page",
+    "sweep": "sweeps.running",
+}
 __all__ = list(_HOMES)
 __getattr__ = exporter(__name__, _HOMES)

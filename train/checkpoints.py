@@ -42,6 +42,7 @@ class Checkpoints:
     def __init__(self, run_folder: Path, learner: Learner, tokenizer: PreTrainedTokenizerBase) -> None:
         self._root, self._result = run_folder / "checkpoints", run_folder / "model"
         self._model, self._optimizer, self._tokenizer = learner.student.model, learner.optimizer, tokenizer
+        self._parameters = learner.parameters
         self._saved = State()  # of the newest checkpoint
 
     def restore(self) -> State:
@@ -61,7 +62,7 @@ class Checkpoints:
             ) from None
         for name, tensor in self._tensors().items():
             tensor.copy_(weights[name])
-        index = {name: i for i, (name, _) in enumerate(self._model.named_parameters())}
+        index = {name: i for i, name in enumerate(self._parameters)}
         state: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
         for key, tensor in moments.items():
             name, _, moment = key.rpartition("/")
@@ -74,7 +75,7 @@ class Checkpoints:
         self._check_finite(state)
         moments = {
             f"{name}/{moment}": tensor
-            for name, parameter in self._model.named_parameters()
+            for name, parameter in self._parameters.items()
             for moment, tensor in self._optimizer.state.get(parameter, {}).items()
         }
         with staged(self._folder("step", state.step)) as draft:
@@ -113,8 +114,9 @@ class Checkpoints:
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         """Tied weights once, under their first name."""
-        distinct = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
-        return {name: tensor for name, tensor in self._model.state_dict().items() if name in distinct}
+        names = dict(self._model.named_buffers())
+        buffers = {name: tensor for name, tensor in self._model.state_dict().items() if name in names}
+        return buffers | {name: parameter.detach() for name, parameter in self._parameters.items()}
 
     def _check_finite(self, state: State) -> None:
         if not all(parameter.isfinite().all() for parameter in self._model.parameters()):

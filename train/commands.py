@@ -1,14 +1,18 @@
-"""`tc train` and `tc demo`."""
+"""`tc demo`, `tc train`, `tc sweep` and `tc report`."""
 
+import re
 from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 
-from teachercache.environment import launched
+from teachercache.environment import keep_large_blocks, launched
+from teachercache.errors import TeacherCacheError
 from teachercache.flags import Json, Results, flags_from
 from teachercache.result_commands import print_query
-from teachercache.terminal import print_json, print_table, say
+from teachercache.terminal import count, duration, print_json, print_table, printable, say
 from teachercache.train.config import TrainConfig
 
 app = typer.Typer()
@@ -38,6 +42,7 @@ def train(config: TrainConfig, results: Results = Path("results"), json: Json = 
     """
     from teachercache.train import loop
 
+    keep_large_blocks()
     result = loop.train(config, results)
     if launched().rank != 0:
         return
@@ -46,3 +51,74 @@ def train(config: TrainConfig, results: Results = Path("results"), json: Json = 
     else:
         rows = asdict(result) | {"tokens_per_second": f"{result.tokens_per_second:,.0f}"}
         print_table(["", ""], [(name.replace("_", " "), value) for name, value in rows.items() if value is not None])
+
+
+@app.command()
+def sweep(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A TOML file: a corpus, a teacher and a grid.")],
+    results: Results = Path("results"),
+    shard: Annotated[str, typer.Option(metavar="I/N", help="Run only every Nth cell, from cell I.")] = "0/1",
+    devices: Annotated[str, typer.Option(metavar="LIST", help="Run a process on each, as in cuda:0,cuda:1.")] = "",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells with their time and disk.")] = False,
+    json: Json = False,
+) -> None:
+    """Build a cache, train and score a grid of students, and score the teacher. A second call does what is missing.
+
+    Example: tc sweep examples/smoke.toml
+    """
+    from teachercache.train.sweeps import running
+
+    if dry_run:
+        costs = running.estimate_sweep(file, results, shard)
+        if json:
+            print_json([asdict(cost) for cost in costs])
+            return
+        rows = [(x.name, *((duration(x.seconds), decimal(x.bytes)) if x.seconds else ("done", ""))) for x in costs]
+        total = ("in all", duration(sum(x.seconds for x in costs)), decimal(sum(x.bytes for x in costs)))
+        print_table(["cache or cell", "about how long", "about how large"], [*rows, total])
+        return
+    keep_large_blocks()
+    outcomes = running.sweep(file, results, shard, devices.replace(",", " ").split())
+    if json:
+        print_json([asdict(outcome) for outcome in outcomes])
+    else:
+        print_table(["", ""], [(outcome.name, outcome.error or "done") for outcome in outcomes])
+    if failed := [outcome for outcome in outcomes if outcome.error]:
+        raise TeacherCacheError(f"{count(len(failed), 'cell')} failed. Mend that, and run the same command again.")
+    if not json:
+        say(f"Next: tc report --out report{'' if results == Path('results') else f' --results {results}'}")
+
+
+@app.command()
+def report(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the page, its images and their tables.")],
+    results: Results = Path("results"),
+    runs: Annotated[
+        str, typer.Option(metavar="PATTERN", help="Use only the runs of these names, as in 'smoke,*'.")
+    ] = "*",
+    target: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=SCORE", help="Find the sentences needed for this, as in blimp=0.6. Repeatable."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Draw the figures of Yamakoshi et al. from the results, and say how many sentences each method needs.
+
+    Example: tc report --out report --target blimp=0.6
+    """
+    from teachercache.train.reports import page
+
+    made = page.report(out, results, runs, dict(map(_target, target or [])))
+    for title, needs in made.missing.items():
+        say(f"Not drawn: {title}. {needs}")
+    if json:
+        print_json(asdict(made))
+        return
+    print(printable(str(made.page)))
+
+
+def _target(text: str) -> tuple[str, float]:
+    name, _, score = text.rpartition("=")
+    if not name or not re.fullmatch(r"\d*\.?\d+", score) or (float(score) > 1 and name != "perplexity"):
+        raise TeacherCacheError(f"--target {text}: give an accuracy from 0 to 1, as in blimp=0.6, or perplexity=200.")
+    return name, float(score)

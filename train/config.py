@@ -26,7 +26,7 @@ class LossConfig(Options):
         "sum", description="Sum over heads and cells as the paper's code does, or average as its text says."
     )
     layer_map: str = Field("spread", description="spread, or STUDENT:TEACHER pairs of layers, as in 0:5,1:11.")
-    head_map: str = Field("pool", description="pool, mean, or STUDENT:TEACHER pairs of heads, as in 0:3,1:7.")
+    head_map: str = Field("pool", description="pool, mean, similar, or STUDENT:TEACHER pairs, as in 0:3,1:7.")
 
     @property
     def uses_logits(self) -> bool:
@@ -35,6 +35,14 @@ class LossConfig(Options):
     @property
     def uses_attention(self) -> bool:
         return self.kd in ("attention", "both")
+
+
+class _Hidden(Options):
+    """Hidden states"""
+
+    alpha_hidden: float = Field(
+        0.0, ge=0, description="The weight of the last hidden state's loss. Needs an exact cache."
+    )
 
 
 class _Inputs(Options):
@@ -89,5 +97,5 @@ class _Curves(BenchmarkOptions):
     eval_limit: int = Field(20, ge=1, description="Score the first N pairs of each task.")
 
 
-class TrainConfig(ModelOptions, TextOptions, _Curves, _Progress, _Schedule, LossConfig, _Inputs):
+class TrainConfig(ModelOptions, TextOptions, _Curves, _Progress, _Schedule, _Hidden, LossConfig, _Inputs):
     """Everything that `tc train` takes but the results folder."""

@@ -58,7 +58,8 @@ class Feed:
 
     def from_step(self, done: int, config: TrainConfig) -> Iterator[Batch]:
         """Epoch after epoch without end, leaving out the first `done` batches."""
-        loader = self.loader(config.batch_size, config.seed, config.uses_logits, config.uses_attention)
+        logits = config.uses_logits or config.alpha_hidden > 0  # the hidden states come with them
+        loader = self.loader(config.batch_size, config.seed, logits, config.uses_attention)
         epoch, start = divmod(done, len(loader))
         return iter(replace(loader, epoch=epoch, start=start, endless=True))
 
@@ -101,6 +102,8 @@ class Data:
             self._open_cache(config.from_cache)
         else:
             self._read_corpus()
+        if config.alpha_hidden and not (self._cache and self._cache.manifest.options["exact"]):
+            raise TeacherCacheError("--alpha-hidden needs the teacher's hidden states. Use a cache built with --exact.")
         self.validation = None if config.validation is None else self._validation(config.validation)
         self.fingerprints |= {
             "training data": self.train.fingerprint,

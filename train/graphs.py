@@ -81,8 +81,8 @@ def cuda_recorder(device: torch.device) -> Recorder:
             say("Training without CUDA graphs: this model reads values back from the GPU during its pass.")
             return result, None
         graph = torch.cuda.CUDAGraph()
-        try:
-            with torch.cuda.device(device), torch.cuda.graph(graph, pool, stream):
+        try:  # a capture that fails does not leave its stream, and NCCL's threads may call CUDA meanwhile
+            with torch.cuda.stream(stream), torch.cuda.graph(graph, pool, stream, "thread_local"):
                 output = work()
         except RuntimeError as error:
             say(f"Training without CUDA graphs: {gist(error)}. If the run fails next, pass --no-graphs.")

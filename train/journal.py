@@ -24,17 +24,19 @@ _FREE = {
     *("from_cache", "corpus", "teacher", "revision", "student", "validation", "blimp", "zorro", "linzen", "pairs"),
     *("local_copy", "local_copy_gb"),
 }
+_ADDED = {"alpha_hidden": 0.0}  # options that the first release lacks, with the values that its runs had in effect
 Fingerprints = Mapping[str, str | None]
 
 
 def default_name(config: TrainConfig, fingerprints: Fingerprints) -> str:
     """The same command gives the same name, and so resumes."""
-    return f"{config.kd}-{fingerprint([config.model_dump(exclude=_FREE | {'precision'}), fingerprints])[:8]}"
+    unset = {name for name, value in _ADDED.items() if getattr(config, name) == value}
+    return f"{config.kd}-{fingerprint([config.model_dump(exclude=_FREE | unset | {'precision'}), fingerprints])[:8]}"
 
 
 def check_same_run(record: Mapping[str, Any], config: TrainConfig, fingerprints: Fingerprints, auto: bool) -> None:
     """`auto` says that the precision was left to the hardware, which may be other hardware now."""
-    then, before = json.loads(record["config"]), json.loads(record["fingerprints"])
+    then, before = _ADDED | json.loads(record["config"]), json.loads(record["fingerprints"])
     changes = differences(then, config.model_dump(exclude=_FREE | ({"precision"} if auto else set())))
     changes += [f"the {what} has changed" for what, now in fingerprints.items() if before.get(what) != now]
     if changes:

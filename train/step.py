@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from teachercache.batch import Batch
+from teachercache.cache import TeacherCache
 from teachercache.draws import Use, draw
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.matching import match_layers
@@ -17,6 +18,7 @@ from teachercache.packed import PackedModel
 from teachercache.train.config import TrainConfig
 from teachercache.train.data import Feed
 from teachercache.train.graphs import Graphs, Recorder, cuda_recorder
+from teachercache.train.hidden import HiddenLoss
 from teachercache.train.losses import Counts, Losses, distillation_loss
 from teachercache.train.ranks import Ranks
 from teachercache.train.tied import add_tied_rows_in_place
@@ -38,8 +40,15 @@ class Learner:
 
     def __init__(self, student: PackedModel, config: TrainConfig, feed: Feed, ranks: Ranks) -> None:
         self.student, self._config, self._feed, self.ranks = student.to(ranks.device).train(), config, feed, ranks
-        self._parameters = list(student.parameters())
-        self.optimizer = torch.optim.AdamW(self._parameters, config.lr, weight_decay=config.weight_decay, fused=True)
+        self.parameters = dict(student.model.named_parameters())  # all that is learnt, by its name in a checkpoint
+        self._hidden: HiddenLoss | None = None
+        if config.alpha_hidden:
+            assert isinstance(feed.source, TeacherCache)
+            self._hidden = HiddenLoss(student.head.weight.shape[1], feed.source).to(ranks.device)
+            self.parameters |= dict(self._hidden.named_parameters("hidden_loss"))
+        self.optimizer = torch.optim.AdamW(
+            self.parameters.values(), config.lr, weight_decay=config.weight_decay, fused=True
+        )
         if ranks.device.type == "cpu":
             add_tied_rows_in_place(student)
         self.graphs: Graphs | None = None
@@ -63,9 +72,9 @@ class Learner:
             self.student.train()
         counts = self._count([batch])
         losses = self._losses([batch], self._feed, config, counts, self.graphs)
-        ranks.sum_gradients(self._parameters)
+        ranks.sum_gradients(self.parameters.values())
         if config.max_grad_norm is not None:
-            torch.nn.utils.clip_grad_norm_(self._parameters, config.max_grad_norm)
+            torch.nn.utils.clip_grad_norm_(self.parameters.values(), config.max_grad_norm)
         rate = config.lr * min(1, number / max(config.warmup * config.steps, 1))
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
@@ -117,6 +126,7 @@ class Learner:
         assert config.micro_batch_tokens is not None
         used = (True, True, config.uses_logits, config.uses_attention)
         names = [name for name, present in zip(Losses._fields, used, strict=True) if present]
+        names += ["hidden_loss"] * bool(self._hidden and torch.is_grad_enabled())
         totals = torch.zeros(len(names), device=self.ranks.device)
         for piece in (piece for batch in batches for piece in batch.split(config.micro_batch_tokens)):
             totals += (
@@ -134,9 +144,13 @@ class Learner:
         with autocast(self.ranks.device, config.precision):
             output = self.student(micro_batch, attention=layers)
         losses = distillation_loss(output, micro_batch, config, whole=counts)
+        terms = [term for term in losses if term is not None]
         if torch.is_grad_enabled():
-            losses.loss.backward()
-        return torch.stack([term.detach() for term in losses if term is not None])
+            if self._hidden:
+                terms.append(self._hidden(output.hidden, micro_batch) / counts.tokens)
+                terms[0] = terms[0] + config.alpha_hidden * terms[-1]
+            terms[0].backward()
+        return torch.stack([term.detach() for term in terms])
 
 
 def _seed(device: torch.device, seed: int) -> None:

@@ -1,4 +1,4 @@
-"""A cache's manifest says what it will hold, and never changes. Each part's manifest says what that part holds."""
+"""A cache's manifest says what it will hold. Each part's manifest says what that part holds."""
 
 import json
 from pathlib import Path

@@ -91,3 +91,9 @@ def test_alignment_needs_the_same_tokens(teacher):
     file.write_text(json.dumps(saved))
     with pytest.raises(TeacherCacheError, match="token by token"):
         evaluate("swapped", EvalConfig(blimp=blimp([tiny.LINES[:3]]), teacher=teacher))
+
+
+def test_a_sample_of_the_texts_is_the_same_for_every_model(teacher, held_out):
+    config = EvalConfig(perplexity=held_out, perplexity_texts=5)
+    ours, theirs = (evaluate(model, config).perplexity for model in (teacher, tiny.save("other", seed=1)))
+    assert (ours["texts"], ours["data_hash"]) == (5, theirs["data_hash"]) and ours["perplexity"] != theirs["perplexity"]

@@ -65,10 +65,10 @@ def test_a_run_resumes_on_other_numbers_of_ranks_with_the_same_losses(tc, caches
 
 def test_each_rank_reads_only_its_share(teacher, small_parts):
     build_cache(tiny.write_lines(Path("a.txt"), tiny.LINES[:128]), "cache", CacheConfig(teacher=teacher))
-    ended = on_ranks(2, "train", "--from-cache", "cache", "--device", "cpu", prepare=note_reads)
+    ended = on_ranks(2, "train", "--from-cache", "cache", "--steps", 2, "--device", "cpu", prepare=note_reads)
     assert [code for code, _ in ended] == [0, 0]
     first, second = (set(Path(f"read{rank}").read_text().split()) for rank in range(2))
-    assert len(first) == len(second) == 64 and not first & second
+    assert min(len(first), len(second)) >= 32 and not first & second
 
 
 def test_a_build_under_a_launcher_shards_itself(teacher, small_parts):

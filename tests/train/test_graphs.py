@@ -47,7 +47,7 @@ def as_on_a_gpu(monkeypatch):
 
         def record(work):
             result = work()
-            gradients = [(p.grad, p.grad.clone()) for p in learner.student.parameters()]
+            gradients = [(p.grad, p.grad.clone()) for p in learner.parameters.values()]
             with Tape() as tape:
                 output = work()
             for gradient, before in gradients:  # a real capture computes nothing
@@ -87,6 +87,7 @@ def metrics(run):
         ("bucket", "llama", {}),
         ("prompts", "phi", {"kd": "both"}),
         ("live", "gpt2", {"kd": "both"}),
+        ("exact", "gpt2", {"kd": "attention", "head_map": "similar", "alpha_hidden": 1}),
     ],
 )
 def test_replayed_steps_equal_plain_ones(caches, corpus, teacher, held_out, as_on_a_gpu, form, kind, options):

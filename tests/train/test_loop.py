@@ -217,3 +217,17 @@ def test_scoring_while_training_gives_curves_and_changes_no_loss(run, monkeypatc
     logprobs = sql("SELECT list(good_logprob ORDER BY item) AS of_run FROM pair_scores WHERE step = 7 GROUP BY run")
     ours, theirs = logprobs["of_run"].to_pylist()
     assert len(ours) == 60 and ours == pytest.approx(theirs, abs=1e-3)
+
+
+def test_hidden_states_are_learnt_and_their_map_resumes(run, caches, monkeypatch):
+    options = {"from_cache": caches["exact"], "kd": "none", "alpha_hidden": 5, "lr": 1e-2, "steps": 30, "seed": 1}
+    unbroken = run("unbroken", **options)
+    losses = metric("unbroken", "hidden_loss")
+    assert losses[-1] < 0.8 * losses[0]
+    assert metric("unbroken")[0] == pytest.approx(metric("unbroken", "ce")[0] + 5 * losses[0])
+    before_step(monkeypatch, 11, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    with pytest.raises(KeyboardInterrupt):
+        run("broken", **options)
+    assert torch.equal(weights(run("broken", **options)), weights(unbroken))
+    with pytest.raises(TeacherCacheError, match="built with --exact"):
+        run(alpha_hidden=1)

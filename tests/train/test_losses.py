@@ -223,3 +223,13 @@ def test_layers_are_spread_evenly_unless_told():
 def test_heads_are_averaged_unless_told(rule, expected):
     matched = match_heads(torch.tensor([[10.0, 20]]), torch.tensor([[1.0, 3, 5, 7]]), rule)
     assert [side[0].tolist() for side in matched] == expected
+
+
+def test_similar_heads_are_found_in_any_order_and_in_any_batching(teacher):
+    batch, config = live(teacher, tiny.batch([9, 4, 20])), LossConfig(kd="attention", head_map="similar")
+    shuffled = replace(batch, attention=batch.attention[..., [2, 0, 3, 1]])
+    assert losses_of(tiny.load(teacher), shuffled, config).attention_loss < 1e-8
+    assert losses_of(tiny.load(teacher), shuffled, LossConfig(kd="attention")).attention_loss > 1
+    other = tiny.model(seed=1, n_head=2)
+    pieces = [losses_of(other, piece, config, whole=batch).attention_loss for piece in batch.split(1)]
+    assert sum(pieces).item() == pytest.approx(losses_of(other, batch, config).attention_loss.item(), rel=1e-5)

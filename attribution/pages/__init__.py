@@ -1,0 +1,1 @@
+"""The templates of an attribution's page and a study's."""

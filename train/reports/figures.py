@@ -1,0 +1,170 @@
+"""Which numbers make up each figure, and what a figure lacks where the runs do not allow it."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import bootstrap
+
+from teachercache.errors import TeacherCacheError
+from teachercache.train.reports.study import MODES, PERPLEXITY, Study, Value
+
+SENTENCES = "sentences"
+
+
+class Point(NamedTuple):
+    panel: str
+    method: str
+    x: float | str
+    value: float  # the mean of its runs
+    low: float | None = None
+    high: float | None = None
+    runs: int = 1
+
+
+@dataclass(frozen=True)
+class Chart:
+    stem: str
+    title: str
+    x: str
+    points: list[Point]
+    needs: str  # what to run where there are no points
+    teachers: list[Value] = field(default_factory=list)
+    banded: bool = True  # or a point for each run
+
+
+class Need(NamedTuple):
+    measure: str
+    level: float
+    source: str  # of the level
+    method: str
+    sentences: int | None  # None where no size reached the level
+    at_most: bool  # the smallest size reached it already
+
+
+def charts(study: Study) -> list[Chart]:
+    def by_size(stem: str, title: str, values: Sequence[Value], needs: str) -> Chart:
+        runs = ((study.runs[each.run], each) for each in values if each.run in study.runs)
+        points = summarise(Point(each.panel, run.method, run.sentences, each.value) for run, each in runs if run.usual)
+        return Chart(stem, title, SENTENCES, points, needs, [each for each in values if each.run in study.teachers])
+
+    scores = "Score the runs with `tc eval`, or give the sweep an [eval] table"
+    return [
+        by_size("figure-2", "Figure 2. Scores by the size of the corpus", study.overall, f"{scores}."),
+        _modes(study),
+        _weights(study),
+        by_size("figure-s2", "Figure S2. Distance from the teacher", study.alignments, f"{scores}, with alignment."),
+        by_size("figure-s3", "Figure S3. BLiMP by task", study.accuracies("task", "blimp"), f"{scores}, with blimp."),
+        by_size(
+            "figure-s4",
+            "Figure S4. BLiMP by phenomenon",
+            study.accuracies("phenomenon", "blimp"),
+            f"{scores}, with blimp.",
+        ),
+        by_size("figure-s5", "Figure S5. Zorro by task", study.accuracies("task", "zorro"), f"{scores}, with zorro."),
+        _curves(study),
+    ]
+
+
+def summarise(points: Iterable[Point]) -> list[Point]:
+    """The mean of each place's runs, and from two runs on the percentile bootstrap's 95% interval of it."""
+    groups = defaultdict(list)
+    for point in points:
+        groups[point[:3]].append(point.value)
+    intervals = {}
+    for size in {len(values) for values in groups.values()} - {1}:
+        places = [place for place, values in groups.items() if len(values) == size]
+        data = np.array([groups[place] for place in places])
+        options = {"n_resamples": 2000, "batch": 100, "method": "percentile", "rng": np.random.default_rng(0)}
+        found = bootstrap([data], np.mean, axis=-1, **options).confidence_interval
+        intervals |= dict(zip(places, zip(found.low.tolist(), found.high.tolist(), strict=True), strict=True))
+    return [
+        Point(*place, float(np.mean(values)), *intervals.get(place, (None, None)), len(values))
+        for place, values in groups.items()
+    ]
+
+
+def sentences_needed(chart: Chart, targets: Mapping[str, float]) -> list[Need]:
+    """From Figure 2. A measure without a target gets two: the best mean without distillation, and the teacher's."""
+    lines: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
+    for point in sorted(chart.points, key=lambda point: point.x):
+        lines[point.panel][point.method].append(point)
+    if unknown := sorted(set(targets) - set(lines)):
+        raise TeacherCacheError(
+            f"--target {unknown[0]}: no run has that score. Choose from: {', '.join(lines) or 'none'}."
+        )
+    needs = []
+    for measure, methods in lines.items():
+        sign = -1 if measure == PERPLEXITY else 1
+        plain = [
+            sign * point.value for name, line in methods.items() if name.startswith(MODES["none"]) for point in line
+        ]
+        levels = {"the best without distillation": sign * max(plain)} if plain else {}
+        levels |= {each.run: each.value for each in chart.teachers if each.panel == measure}
+        for source, level in ({"--target": targets[measure]} if measure in targets else levels).items():
+            needs += [
+                Need(measure, level, source, name, *_crossing(line, level, sign)) for name, line in methods.items()
+            ]
+    return needs
+
+
+def _crossing(line: Sequence[Point], level: float, sign: int) -> tuple[int | None, bool]:
+    """Where the means first reach the level, on straight lines between the logarithms of the sizes."""
+    if sign * line[0].value >= sign * level:
+        return int(line[0].x), True
+    for a, b in pairwise(line):
+        if sign * b.value >= sign * level:
+            share = (level - a.value) / (b.value - a.value)
+            return round(math.exp((1 - share) * math.log(float(a.x)) + share * math.log(float(b.x)))), False
+    return None, False
+
+
+def _modes(study: Study) -> Chart:
+    scored = [(study.runs[each.run], each) for each in study.overall if each.run in study.runs]
+    sizes = Counter(run.sentences for run, _ in scored if run.usual and run.kd == "both")
+    size = max(
+        sizes, key=lambda each: (sizes[each], each == 100_000, each), default=None
+    )  # the paper's, if it is there
+    points = [
+        Point(x.panel, run.method, run.method, x.value) for run, x in scored if run.usual and run.sentences == size
+    ]
+    title = "Figure 3. Both losses together" + (f", at {size:,} sentences" if size else "")
+    teachers = [each for each in study.overall if each.run in study.teachers]
+    return Chart("figure-3", title, "mode", points, 'Train and score a run with kd = "both".', teachers, banded=False)
+
+
+def _weights(study: Study) -> Chart:
+    points, teachers, sizes = [], [], {}
+    for kd in ("logits", "attention"):
+        scored = [(run, each) for each in study.overall if (run := study.runs.get(each.run)) and run.kd == kd]
+        tried = Counter(size for size, _ in {(run.sentences, run.options[f"alpha_{kd}"]) for run, _ in scored})
+        if tried and tried[size := max(tried, key=lambda each: (tried[each], each))] > 1:
+            sizes[kd] = size
+            for run, each in (pair for pair in scored if pair[0].sentences == size):
+                points.append(Point(f"{kd}: {each.panel}", run.method, run.options[f"alpha_{kd}"], each.value))
+            teachers += [x._replace(panel=f"{kd}: {x.panel}") for x in study.overall if x.run in study.teachers]
+    title = "Figure S1. The weight α" + "".join(f", of {kd} at {size:,} sentences" for kd, size in sizes.items())
+    needs = "Train and score runs of one size with several values of alpha_logits or alpha_attention."
+    return Chart("figure-s1", title, "α", points, needs, teachers, banded=False)
+
+
+def _curves(study: Study) -> Chart:
+    names = {"ce": "training CE", "val_ce": "validation CE"}
+    rows = sorted(
+        study.curves, key=lambda row: (row["name"] not in names, row["name"], study.runs[row["run"]].sentences)
+    )
+    points = (
+        Point(
+            f"{names.get(row['name'], row['name'].removeprefix('accuracy_'))}: {run.sentences:,} sentences",
+            run.method,
+            row["step"],
+            row["value"],
+        )
+        for row in rows
+        if (run := study.runs[row["run"]]).usual
+    )
+    return Chart("learning-curves", "Learning curves", "step", summarise(points), "Train a run.")

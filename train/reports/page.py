@@ -1,0 +1,71 @@
+"""`tc report` as a function: each figure as an image and a table, and one page that holds them all."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from teachercache.files import staged
+from teachercache.pages import check_replaceable, write_page
+from teachercache.terminal import write_csv
+from teachercache.train.reports.figures import Chart, Need, Point, charts, sentences_needed
+from teachercache.train.reports.plots import draw
+from teachercache.train.reports.study import MODES, Study
+
+
+@dataclass(frozen=True)
+class Report:
+    page: Path
+    figures: list[Path]  # each has its table beside it, as .csv
+    missing: dict[str, str]  # what was not drawn, and what it needs
+    needs: list[dict[str, Any]]  # the rows of sentences-needed.csv
+
+
+def report(
+    out: str | Path, results: str | Path = "results", runs: str = "*", targets: Mapping[str, float] | None = None
+) -> Report:
+    """Of the finished runs whose names match `runs`. `targets` gives a score to reach, by benchmark or `perplexity`."""
+    out, study = Path(out).expanduser(), Study(results, runs)
+    page, every = out / "index.html", charts(study)
+    needs = sentences_needed(every[0], targets or {})
+    check_replaceable(page)
+    order = sorted(study.runs.values(), key=lambda run: (list(MODES).index(run.kd), run.method))
+    methods = list(dict.fromkeys(run.method for run in order))
+    needs.sort(key=lambda need: methods.index(need.method))
+    images = {chart.stem: draw(chart, methods) for chart in every if chart.points}
+    for chart in every:
+        if chart.points:
+            with staged(out / f"{chart.stem}.png") as draft:
+                draft.write_bytes(images[chart.stem])
+            _write_table(out / f"{chart.stem}.csv", ["panel", "method", chart.x, *Point._fields[3:]], _rows(chart))
+        elif page.exists():  # an earlier report drew it, from other runs
+            for ending in ("png", "csv"):
+                (out / f"{chart.stem}.{ending}").unlink(missing_ok=True)
+    _write_table(out / "sentences-needed.csv", Need._fields, needs)
+    levels: dict[tuple[str, float, str], dict[str, Need]] = {}
+    for need in needs:
+        levels.setdefault(need[:3], {})[need.method] = need
+    scored = {each.run for each in study.overall}
+    write_page(
+        page,
+        "teachercache.train.reports",
+        "report.html",
+        study=study,
+        methods=methods,
+        charts=every,
+        images=images,
+        levels=dict(sorted(levels.items(), key=lambda item: item[0][0])),
+        unscored=[name for name in study.runs if name not in scored],
+        seeds=min((point.runs for point in every[0].points), default=0),
+    )
+    missing = {chart.title: chart.needs for chart in every if not chart.points}
+    return Report(page, [out / f"{stem}.png" for stem in images], missing, [need._asdict() for need in needs])
+
+
+def _rows(chart: Chart) -> list[Sequence[Any]]:
+    return [*chart.points, *((x.panel, f"teacher: {x.run}", None, x.value, None, None, 1) for x in chart.teachers)]
+
+
+def _write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    with staged(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        write_csv(file, header, rows)

@@ -1,0 +1,98 @@
+"""A chart as an image: a grid of panels with one legend."""
+
+import math
+import textwrap
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullLocator
+
+from teachercache.pages import BLUE, GREY, ORANGE, plot_style, render
+from teachercache.train.reports.figures import SENTENCES, Chart, Point
+from teachercache.train.reports.study import MODES
+
+_COLOURS = dict(zip(MODES.values(), [GREY, BLUE, ORANGE, "#2a8c6a"], strict=True))
+_MARKERS, _DASHES = "osD^vPX", ["--", ":", "-."]
+_LOG_PANELS = ("attention_loss", "averaged_attention_loss")  # as in the paper
+
+
+def draw(chart: Chart, methods: Sequence[str]) -> bytes:
+    """As PNG. `methods` are all of the study's, so that each has one colour in every figure."""
+    panels: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
+    for point in chart.points:
+        panels[point.panel][point.method].append(point)
+    palette = matplotlib.colormaps["tab10" if len(methods) <= 10 else "tab20"]
+    styles = {
+        method: {"color": _COLOURS.get(method) or palette(i % palette.N), "marker": _MARKERS[i % len(_MARKERS)]}
+        for i, method in enumerate(methods)
+    }
+    shown = [method for method in methods if any(method in lines for lines in panels.values())]
+    teachers = {name: _DASHES[i % len(_DASHES)] for i, name in enumerate(dict.fromkeys(x.run for x in chart.teachers))}
+    groups = {panel.partition(": ")[0] for panel in panels}  # `kind: which` panels make a row of each kind
+    columns = min(
+        len(panels) // len(groups) if len(groups) < len(panels) else 4 if len(panels) <= 16 else 6, len(panels), 6
+    )
+    rows = math.ceil(len(panels) / columns)
+    width, height = (1.9, 1.6) if columns > 4 else (2.7, 2.3)
+    with plot_style():
+        figure = Figure((max(width * columns, 6), height * rows + 0.5))
+        for number, (panel, lines) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(rows, columns, number)
+            _panel(axes, chart, {method: lines[method] for method in shown if method in lines}, styles)
+            for teacher in (each for each in chart.teachers if each.panel == panel):
+                axes.axhline(teacher.value, color="black", linestyle=teachers[teacher.run], linewidth=0.9)
+            title = textwrap.fill(panel.replace("_", " "), int(width * 13))
+            axes.set_title(title, loc="left", fontsize=8 if columns > 4 else 9.5)
+            if number > len(panels) - columns and chart.x != "mode":
+                axes.set_xlabel(chart.x)
+            if panel in _LOG_PANELS and min(point.value for line in lines.values() for point in line) > 0:
+                axes.set_yscale("log")
+                axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}"))
+                axes.yaxis.set_minor_formatter(FuncFormatter(lambda y, _: f"{y:g}" if f"{y:e}"[0] in "25" else ""))
+        handles = [Line2D([], [], label=method, markersize=4, **styles[method]) for method in shown]
+        handles += [
+            Line2D([], [], color="black", linestyle=x, linewidth=0.9, label=name[-40:]) for name, x in teachers.items()
+        ]
+        longest = max(len(str(handle.get_label())) for handle in handles)
+        fit = max(int(figure.get_figwidth() / (0.6 + 0.065 * longest)), 1)
+        figure.legend(
+            handles=handles, loc="outside upper left", ncols=fit if longest > 24 else len(handles), frameon=False
+        )
+        return render(figure, "png")
+
+
+def _panel(axes: Axes, chart: Chart, lines: Mapping[str, list[Point]], styles: Mapping[str, dict]) -> None:
+    for method, line in lines.items():
+        line = sorted(line, key=lambda point: point.x)
+        x, y, style = [point.x for point in line], [point.value for point in line], styles[method]
+        if not chart.banded:
+            axes.plot(x, y, linestyle="", markersize=5, alpha=0.8, **style)
+            continue
+        axes.plot(x, y, linewidth=1.3, markersize=3.5 if len(line) <= 12 else 0, **style)
+        low, high = (
+            [point.value if point.runs == 1 else getattr(point, end) for point in line] for end in ("low", "high")
+        )
+        if len(line) == 1:
+            axes.vlines(x, low, high, color=style["color"], alpha=0.4, linewidth=3)
+        axes.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=0)
+    places = sorted({point.x for line in lines.values() for point in line})
+    axes.yaxis.set_major_locator(MaxNLocator(5))
+    if chart.x == "mode":
+        axes.set_xticks([])
+        axes.margins(x=0.2)
+    elif chart.x in (SENTENCES, "α"):
+        if places[0]:
+            axes.set_xscale("log")
+        else:  # an α of 0
+            axes.set_xscale("symlog", linthresh=places[1])
+        label = EngFormatter(sep="") if chart.x == SENTENCES else "{:g}".format
+        ticks = places if len(places) <= 5 else places[::2]
+        axes.set_xticks(ticks, [label(float(place)) for place in ticks])
+        axes.xaxis.set_minor_locator(NullLocator())
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -1,0 +1,185 @@
+"""From a sweep's TOML file to its cells. Every key and value is checked here, before any work."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib.resources import files
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from teachercache.config import DEFAULT_TEACHER, CacheConfig, TextOptions
+from teachercache.errors import TeacherCacheError
+from teachercache.evaluate.config import EvalConfig
+from teachercache.files import fingerprint
+from teachercache.results import fits_as_name
+from teachercache.text.lines import read_lines
+from teachercache.train.config import TrainConfig
+
+MAX_CELLS = 10_000
+_TEXT_OPTIONS = set(TextOptions.model_fields) - {"encoding"}  # the cache fixes them for its runs
+_OPTIONS = {
+    "cache": set(CacheConfig.model_fields) - {"teacher"} | {"out"},
+    "train": set(TrainConfig.model_fields) - {"from_cache", "corpus", "teacher", "revision", "name", *_TEXT_OPTIONS},
+    "eval": set(EvalConfig.model_fields) - {"name", "revision"},
+}
+_KEYS = {"corpus", "teacher", *(f"{section}.{name}" for section, names in _OPTIONS.items() for name in names)}
+_DATA = {"corpus", "validation", "perplexity", "blimp", "zorro", "linzen", "pairs", "out", "local_copy"}
+_MODELS = {"teacher", "student"}
+
+Settings = dict[str, Any]  # by the names in _KEYS
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    corpus: list[str]
+    cache: CacheConfig
+    train: TrainConfig  # its `from_cache` is where the cache is built
+    eval: EvalConfig | None
+
+
+def read_cells(file: Path, results: Path) -> list[Cell]:
+    try:
+        content = tomllib.loads("".join(read_lines(file, "utf-8")))
+        return _cells(content, file, results)
+    except FileNotFoundError:
+        raise TeacherCacheError(f"{file}: no such file. examples/smoke.toml shows what a sweep looks like.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise TeacherCacheError(f"{file} is not TOML: {error}.") from None
+    except TeacherCacheError as error:
+        raise TeacherCacheError(str(error) if str(error).startswith(str(file)) else f"{file}: {error}") from None
+
+
+def _cells(content: dict[str, Any], file: Path, results: Path) -> list[Cell]:
+    prefix, grids = (
+        content.pop("name", file.stem),
+        [_settings(grid, "train") for grid in _tables(content, "grid") or [{}]],
+    )
+    overrides = [(_settings(o.pop("when", {}), "train"), _settings(o, "train")) for o in _tables(content, "override")]
+    shared = _settings(content, None)
+    if (size := sum(prod(len(_choices(values)) for values in grid.values()) for grid in grids)) > MAX_CELLS:
+        raise TeacherCacheError(f"the grids have {size:,} cells. Keep a sweep within {MAX_CELLS:,}.")
+    cells: dict[str, Cell] = {}  # by what they do, so that a cell of two grids runs once
+    names, unused = set(), set(range(len(overrides)))
+    for point in _points(grids):
+        settings = shared | point
+        for number, (when, changes) in enumerate(overrides):
+            if all(_value(settings, key) in _choices(wanted) for key, wanted in when.items()):
+                settings, unused = settings | changes, unused - {number}
+        name = ",".join([str(prefix), *(f"{key.removeprefix('train.')}={_short(x)}" for key, x in point.items())])
+        cell = _cell(name, {key: _located(key, value, file.parent) for key, value in settings.items()}, results)
+        identity = fingerprint([cell.train.model_dump(exclude={"name"}), cell.eval and cell.eval.model_dump()])
+        if identity not in cells:
+            if name in names or not fits_as_name(name):
+                name = f"{str(prefix)[:20]},{fingerprint(settings)[:8]}"
+                cell = Cell(name, cell.corpus, cell.cache, cell.train.model_copy(update={"name": name}), cell.eval)
+            cells[identity] = cell
+            names.add(name)
+    if unused:
+        raise TeacherCacheError(f"[[override]] number {min(unused) + 1} matches no cell. Check its `when`.")
+    return list(cells.values())
+
+
+def _cell(name: str, settings: Settings, results: Path) -> Cell:
+    if "corpus" not in settings:
+        raise TeacherCacheError('it names no corpus. Add a line such as corpus = "corpus.txt" above the first table.')
+    cache, train, scoring = (
+        {key.partition(".")[2]: value for key, value in settings.items() if key.startswith(f"{section}.")}
+        for section in _OPTIONS
+    )
+    corpus, out = [str(location) for location in _choices(settings["corpus"])], cache.pop("out", None)
+    built = CacheConfig(teacher=settings.get("teacher", DEFAULT_TEACHER), **cache)
+    identity = fingerprint([corpus, built.model_dump(exclude={"device"})])[:8]
+    out = out or results / "caches" / f"{Path(built.teacher).name}-{identity}"
+    trained = TrainConfig(from_cache=out, name=name, **train)
+    if trained.uses_attention and not built.attention:
+        raise TeacherCacheError(f"the cell {name} distils attention, and its cache keeps none. Set cache.attention.")
+    if trained.alpha_hidden and not built.exact:
+        raise TeacherCacheError(f"the cell {name} distils hidden states, and its cache keeps none. Set cache.exact.")
+    return Cell(name, corpus, built, trained, EvalConfig(**scoring) if scoring else None)
+
+
+def _tables(content: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    tables = _choices(content.pop(key, []))
+    if not all(isinstance(table, dict) for table in tables):
+        raise TeacherCacheError(f"{key} must be a table. Start it with [[{key}]].")
+    return tables
+
+
+def _settings(table: Any, default_section: str | None) -> Settings:
+    """Flat, with each key spelt in full. In a grid or an override, a bare key is a training option."""
+    if not isinstance(table, dict):
+        raise TeacherCacheError(f"{table!r} is not a table. Write it as in when = {{ seed = 0 }}.")
+    settings = {}
+    for key, value in table.items():
+        for given, each in (
+            {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
+        ).items():
+            name = given.replace("-", "_")
+            if default_section and "." not in name and name not in _KEYS:
+                name = f"{default_section}.{name}"
+            if name not in _KEYS:
+                raise TeacherCacheError(f"there is no key {given!r}.{_suggestion(name)}")
+            settings[name] = each
+    return settings
+
+
+def _suggestion(name: str) -> str:
+    option = name.rpartition(".")[2]
+    known = sorted(_KEYS | {"name", "grid", "override"})
+    elsewhere = [key for key in known if key.rpartition(".")[2] == option]
+    close = (
+        elsewhere
+        or difflib.get_close_matches(name, known, 1)
+        or difflib.get_close_matches(name.partition(".")[0], known, 1)
+    )
+    return f" Did you mean {' or '.join(close)}?" if close else " The keys are the flags of the commands."
+
+
+def _points(grids: list[Settings]) -> Iterator[Settings]:
+    for grid in grids:
+        if empty := [key for key, values in grid.items() if values == []]:
+            raise TeacherCacheError(f"{empty[0]} is an empty list, so its grid has no cell. Give it a value.")
+        yield from (dict(zip(grid, values, strict=True)) for values in product(*map(_choices, grid.values())))
+
+
+def _choices(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _value(settings: Settings, key: str) -> Any:
+    section, _, name = key.partition(".")
+    configs: Mapping[str, Any] = {"cache": CacheConfig, "train": TrainConfig, "eval": EvalConfig}
+    field = configs[section].model_fields.get(name) if name else None
+    return settings.get(key, field.default if field else DEFAULT_TEACHER if key == "teacher" else None)
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, list):
+        return "+".join(map(_short, value))
+    return f"{value:g}" if isinstance(value, float) else Path(str(value)).name
+
+
+def _located(key: str, value: Any, folder: Path) -> Any:
+    """Paths count from the file's folder. They may hold $VARIABLES, or start with `package:` for the bundled data."""
+    option = key.rpartition(".")[2]
+    if isinstance(value, list):
+        return [_located(key, each, folder) for each in value]
+    if option not in _DATA | _MODELS or not isinstance(value, str):
+        return value
+    if unset := [name for name in re.findall(r"\$\{?(\w+)", value) if name not in os.environ]:
+        raise TeacherCacheError(f"{key} is {value!r}, and {unset[0]} is not set. Set it, or write the path there.")
+    if value.startswith("package:"):
+        return str(files("teachercache") / "data" / value.removeprefix("package:"))
+    expanded = os.path.expandvars(value)
+    path = (Path.cwd() if value.startswith("$") else folder) / Path(expanded).expanduser()
+    # What is not there may be a Hub id, or `tiny`.
+    named = option in ("corpus", "validation", "perplexity") and re.fullmatch(r"[\w.-]+(/[\w.-]+)+:[\w.-]+", expanded)
+    if "://" in expanded or ((option in _MODELS or named) and not path.exists()):
+        return expanded
+    return os.path.normpath(path.absolute())

@@ -1,0 +1,93 @@
+"""What a sweep will cost, scaled up from a small cache and a few steps of each kind of cell."""
+
+import math
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from teachercache.build import build_cache, estimate_cache
+from teachercache.cache import TeacherCache
+from teachercache.evaluate.benchmarks import find_benchmarks
+from teachercache.evaluate.config import EvalConfig
+from teachercache.results import RunFolder
+from teachercache.store.folder import Folder
+from teachercache.store.manifest import MANIFEST
+from teachercache.train.config import TrainConfig
+from teachercache.train.data import Data
+from teachercache.train.loop import resolve
+from teachercache.train.ranks import Ranks
+from teachercache.train.step import Learner
+from teachercache.train.student import make_student
+from teachercache.train.sweeps.cells import Cell
+
+TRIAL_SENTENCES, TRIAL_SECONDS = 128, 2.0
+FORWARD_SHARE = 1 / 3  # of a training step, for a token that is only validated or scored
+CHARACTERS = 4  # in a token, roughly
+_SPEED = {"from_cache", "student", "kd", "tail", "batch_size", "precision", "device"}  # what a step's time depends on
+
+
+@dataclass(frozen=True)
+class Cost:
+    name: str  # of a cache or a run
+    seconds: float  # still to go
+    bytes: int
+
+
+def estimate(cells: Sequence[Cell], results: Path) -> list[Cost]:
+    """The caches, then the cells. Scoring the teacher is left out."""
+    costs, sizes, speeds, pair_tokens = [], {}, {}, {}
+    for out, cell in {str(cell.train.from_cache): cell for cell in cells}.items():
+        if Folder(out).exists(MANIFEST) and (info := TeacherCache.open(out, allow_incomplete=True).info())["complete"]:
+            sizes[out] = info["sentences"], info["tokens"]
+            costs.append(Cost(out, 0, 0))
+        else:
+            whole = estimate_cache(cell.corpus, cell.cache)
+            sizes[out] = whole.sentences, whole.tokens
+            costs.append(Cost(out, whole.seconds, whole.bytes))
+    with tempfile.TemporaryDirectory() as scratch:
+        for cell in cells:
+            config, record = cell.train, RunFolder(results, cell.name).record()
+            if record and record["status"] == "finished":
+                costs.append(Cost(cell.name, 0, 0))
+                continue
+            if (kind := config.model_dump_json(include=_SPEED)) not in speeds:
+                speeds[kind] = _trial(cell, Path(scratch, str(list(sizes).index(str(config.from_cache)))))
+            if (scoring := str(cell.eval)) not in pair_tokens:
+                pair_tokens[scoring] = _pair_tokens(cell.eval) if cell.eval else 0
+            (seconds_a_token, model_bytes), (sentences, tokens) = speeds[kind], sizes[str(config.from_cache)]
+            work = (
+                _sentences(config, config.sentences or sentences, record["step"] if record else 0) * tokens / sentences
+            )
+            costs.append(Cost(cell.name, (work + FORWARD_SHARE * pair_tokens[scoring]) * seconds_a_token, model_bytes))
+    return costs
+
+
+def _sentences(config: TrainConfig, size: int, done: int) -> float:
+    """To train on, with those of validation counted at their share."""
+    steps = config.steps or (config.epochs or 1) * math.ceil(size / config.batch_size)
+    validations = (steps - done) / (config.validate_every or min(math.ceil(steps / 10), 1000)) * bool(config.validation)
+    return (steps - done) * config.batch_size + FORWARD_SHARE * validations * config.validation_sentences
+
+
+def _pair_tokens(config: EvalConfig) -> float:
+    pairs = (pair for each in find_benchmarks(config, config.encoding) for pair in each.first(config.limit))
+    return sum(len(pair.good) + len(pair.bad) for pair in pairs) / CHARACTERS
+
+
+def _trial(cell: Cell, cache: Path) -> tuple[float, int]:
+    """Seconds a token in training, and the bytes of the student."""
+    if not cache.exists():
+        build_cache(cell.corpus, cache, cell.cache.model_copy(update={"limit": TRIAL_SENTENCES}))
+    plain = dict.fromkeys(["sentences", "validation", "validate_every", "patience", "local_copy"])
+    ranks = Ranks(cell.train.device)
+    data = Data(cell.train.model_copy(update=plain | {"from_cache": str(cache)}), ranks)
+    learner = Learner(make_student(data)[0], config := resolve(data, ranks), data.train, ranks)
+    batches = data.train.from_step(0, config)
+    learner.step(1, next(batches))()
+    started, tokens = time.monotonic(), 0
+    while time.monotonic() - started < TRIAL_SECONDS or not tokens:
+        learner.step(1, batch := next(batches))()
+        tokens += batch.labels.numel()
+    return (time.monotonic() - started) / tokens, sum(parameter.nbytes for parameter in learner.student.parameters())

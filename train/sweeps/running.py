@@ -1,0 +1,137 @@
+"""Running a sweep. Each build, run and score resumes by itself, so a sweep keeps no state of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from teachercache.build import build_cache, parse_shard
+from teachercache.config import CacheConfig
+from teachercache.environment import launched
+from teachercache.errors import TeacherCacheError, gist
+from teachercache.evaluate.benchmarks import find_benchmarks
+from teachercache.evaluate.evaluation import evaluate
+from teachercache.hardware import choose_device
+from teachercache.options import Options
+from teachercache.store.folder import Folder
+from teachercache.store.manifest import MANIFEST
+from teachercache.tables import find_sources
+from teachercache.terminal import say
+from teachercache.train.loop import train
+from teachercache.train.sweeps.cells import Cell, read_cells
+from teachercache.train.sweeps.estimates import Cost, estimate
+
+Config = TypeVar("Config", bound=Options)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str  # of a run, or of a teacher
+    error: str | None
+
+
+def sweep(
+    file: str | Path, results: str | Path = "results", shard: str = "0/1", devices: Sequence[str] = ()
+) -> list[Outcome]:
+    """Do what is missing of every Nth cell. With several `devices`, each gets a process and a share of those cells."""
+    index, shards = parse_shard(shard)
+    cells = _checked(Path(file), Path(results), devices)
+    if len(devices) > 1:
+        return _on_each(devices, file, results, index, shards)
+    on = partial(_on, devices[0] if devices else None)
+    built: dict[str, str | None] = {}
+
+    def run(cell: Cell) -> None:
+        if (out := str(cell.train.from_cache)) not in built:
+            built[out] = _attempt(partial(_build, cell.corpus, out, on(cell.cache), shard))
+        if built[out]:
+            raise TeacherCacheError(f"Its cache was not built. {built[out]}")
+        train(on(cell.train), results)
+        if cell.eval:
+            evaluate(cell.name, on(cell.eval), results)
+
+    jobs: list[tuple[str, Callable[[], object]]] = [(cell.name, partial(run, cell)) for cell in cells]
+    teachers = {
+        str([cell.cache.teacher, cell.cache.revision, cell.eval]): (cell.cache, cell.eval)
+        for cell in cells
+        if cell.eval
+    }
+    for cache, scoring in teachers.values():
+        own = {"alignment": False, "teacher": None, "revision": cache.revision, "allow_pickle": cache.allow_pickle}
+        jobs.append((cache.teacher, partial(evaluate, cache.teacher, on(scoring.model_copy(update=own)), results)))
+    outcomes, mine = [], jobs[index::shards]
+    for number, (name, job) in enumerate(mine, 1):
+        say(f"\n[{number}/{len(mine)}] {name}")
+        outcomes.append(Outcome(name, _attempt(job)))
+    return outcomes
+
+
+def estimate_sweep(file: str | Path, results: str | Path = "results", shard: str = "0/1") -> list[Cost]:
+    index, shards = parse_shard(shard)
+    return estimate(_checked(Path(file), Path(results), ())[index::shards], Path(results))
+
+
+def _checked(file: Path, results: Path, devices: Sequence[str]) -> list[Cell]:
+    """The cells, once all that they read is known to be there."""
+    if launched().ranks > 1:
+        raise TeacherCacheError("A sweep starts its own processes. Run it without torchrun, with --devices.")
+    cells = read_cells(file, results)
+    for device in devices:
+        choose_device(device)
+    texts = {
+        text for cell in cells for text in (*cell.corpus, cell.train.validation, cell.eval and cell.eval.perplexity)
+    }
+    for text in filter(None, texts):
+        if not Folder(text).exists(MANIFEST):
+            find_sources(text)
+    scorings = {str([x.blimp, x.zorro, x.linzen, x.pairs]): x for cell in cells for x in (cell.train, cell.eval) if x}
+    for config in scorings.values():
+        find_benchmarks(config, config.encoding)
+    return cells
+
+
+def _build(corpus: list[str], out: str, config: CacheConfig, shard: str) -> None:
+    """This shard's parts first, then any that the other shards have not got to."""
+    if not build_cache(corpus, out, config, shard).info()["complete"]:
+        build_cache(corpus, out, config)
+
+
+def _on(device: str | None, config: Config) -> Config:
+    return config.model_copy(update={"device": device}) if device else config
+
+
+def _attempt(job: Callable[[], object]) -> str | None:
+    try:
+        job()
+    except Exception as error:  # also a GPU's memory running out, or a fault of ours: the other cells may still work
+        message = str(error) if isinstance(error, TeacherCacheError) else f"{type(error).__name__}: {gist(error)}."
+        say(f"Failed: {message}")
+        return message
+    return None
+
+
+def _on_each(devices: Sequence[str], file: str | Path, results: str | Path, index: int, shards: int) -> list[Outcome]:
+    threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(devices), 1))}
+    outcomes = []
+    with ExitStack() as stack:
+        workers = []
+        for i, device in enumerate(devices):
+            options = [f"--shard={index + i * shards}/{shards * len(devices)}", f"--devices={device}", "--json"]
+            command = [sys.executable, "-m", "teachercache", "sweep", f"--results={results}", *options, "--", str(file)]
+            worker = subprocess.Popen(command, stdout=subprocess.PIPE, env=threads | dict(os.environ))
+            workers.append(stack.enter_context(worker))
+        for worker in workers:  # on a signal, all of them save a checkpoint before any is waited for
+            stack.callback(worker.terminate)
+        for device, worker in zip(devices, workers, strict=True):
+            printed, _ = worker.communicate()
+            died = [
+                {"name": device, "error": f"Its process ended with status {worker.returncode} before its cells did."}
+            ]
+            outcomes += [Outcome(**row) for row in (json.loads(printed) if printed else died)]
+    return outcomes
