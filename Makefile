@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/tc demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 stress: install
 	$(BIN)/pytest tests/faults --kills 50 --capture no --verbose

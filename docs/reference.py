@@ -1,8 +1,9 @@
 """Prints docs/reference.md from the commands and the views themselves: `make reference`."""
 
+import inspect
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import typer
 
@@ -22,7 +23,8 @@ def commands(name: str, command: Any) -> Iterator[str]:
         names = ", ".join(f"`{x}`" for x in option.opts + option.secondary_opts) if is_flag else option.name.upper()
         unset = option.default in (None, "") or option.default is False
         default = "required" if option.required else "" if unset else f"`{repr(str(option.default))[1:-1]}`"
-        choices = ", ".join(f"`{choice}`" for choice in getattr(option.type, "choices", ()))
+        kind = get_args(inspect.signature(command.callback).parameters[option.name].annotation)[0]
+        choices = ", ".join(f"`{choice}`" for choice in get_args(kind)) if get_origin(kind) is Literal else ""
         yield f"| {names} | {default} | {option.help or ''}{f' One of {choices}.' if choices else ''} |"
     yield ""
 

@@ -22,6 +22,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.order import choose_block_size
 from teachercache.tables import Row, Source, find_sources, is_lines, read_rows
 from teachercache.terminal import count, progress, say
+from teachercache.text.lines import read_lines
 from teachercache.tokens import Text, tokenize
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ class Corpus:
         self._name = ", ".join(map(str, locations))
         self._sources = [source for location in locations for source in find_sources(location)]
         _warn_of_mixed_splits(self._sources)
+        _warn_of_carriage_returns(self._sources, options.encoding)
         usable = sum(1 for _ in self._lines())
         if not usable:
             raise TeacherCacheError(f"No row of {self._name} has {options.min_words} words. Lower --min-words.")
@@ -201,3 +203,10 @@ def _warn_of_mixed_splits(sources: Sequence[Source]) -> None:
     endings = {ending for source in sources if isinstance(source, Path) for ending in source.suffixes}
     if ".train" in endings and (held_out := sorted(endings & {".dev", ".test", ".valid"})):
         say(f"Warning: this mixes .train with {' and '.join(held_out)} files. To hold those out, pass only *.train.")
+
+
+def _warn_of_carriage_returns(sources: Sequence[Source], encoding: str) -> None:
+    for path in (source for source in sources if isinstance(source, Path) and is_lines(source)):
+        first = next(read_lines(path, encoding), "")
+        if "\r" in first and not first.endswith("\n"):
+            say(f"Warning: {path} is one line, since a carriage return alone ends none. Save it with LF or CRLF.")

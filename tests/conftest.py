@@ -1,4 +1,6 @@
+import gc
 import json
+import os
 import sys
 from typing import NamedTuple
 
@@ -13,7 +15,9 @@ from teachercache.__main__ import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
-torch.set_num_threads(1)  # the tensors are too small to share
+torch.set_num_threads(1)  # the tensors are too small to share, and the tests run two at a time
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the same for the processes that they start
+gc.freeze()  # or each full collection walks all that was imported
 
 
 def pytest_addoption(parser):

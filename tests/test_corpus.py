@@ -75,3 +75,9 @@ def test_an_empty_file_is_refused(content):
     Path("a.txt").write_text(content)
     with pytest.raises(TeacherCacheError, match=r"a\.txt is empty"):
         read("a.txt")
+
+
+def test_a_file_of_carriage_returns_is_one_line_with_a_warning(capsys):
+    Path("a.txt").write_bytes(b"The cat\rThe dog\r")
+    assert len(Corpus(["a.txt"], tiny.tokenizer(), TextOptions())) == 1
+    assert "a carriage return alone ends none" in capsys.readouterr().err

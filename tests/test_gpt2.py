@@ -15,13 +15,6 @@ from teachercache.train import LossConfig, distillation_loss
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _two_threads():
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(1)
-
-
 @pytest.fixture(scope="module")
 def gpt2():
     return tiny.load(DEFAULT_TEACHER)

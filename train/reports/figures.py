@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.stats import bootstrap
@@ -75,7 +75,7 @@ def summarise(points: Iterable[Point]) -> list[Point]:
     groups = defaultdict(list)
     for point in points:
         groups[point[:3]].append(point.value)
-    intervals = {}
+    intervals: dict[tuple[Any, ...], tuple[float | None, float | None]] = {}
     for size in {len(values) for values in groups.values()} - {1}:
         places = [place for place, values in groups.items() if len(values) == size]
         data = np.array([groups[place] for place in places])
@@ -83,8 +83,8 @@ def summarise(points: Iterable[Point]) -> list[Point]:
         found = bootstrap([data], np.mean, axis=-1, **options).confidence_interval
         intervals |= dict(zip(places, zip(found.low.tolist(), found.high.tolist(), strict=True), strict=True))
     return [
-        Point(*place, float(np.mean(values)), *intervals.get(place, (None, None)), len(values))
-        for place, values in groups.items()
+        Point(panel, method, x, float(np.mean(values)), *intervals.get((panel, method, x), (None, None)), len(values))
+        for (panel, method, x), values in groups.items()
     ]
 
 

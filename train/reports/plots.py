@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -26,12 +27,14 @@ def draw(chart: Chart, methods: Sequence[str]) -> bytes:
     for point in chart.points:
         panels[point.panel][point.method].append(point)
     palette = matplotlib.colormaps["tab10" if len(methods) <= 10 else "tab20"]
-    styles = {
+    styles: dict[str, dict[str, Any]] = {
         method: {"color": _COLOURS.get(method) or palette(i % palette.N), "marker": _MARKERS[i % len(_MARKERS)]}
         for i, method in enumerate(methods)
     }
     shown = [method for method in methods if any(method in lines for lines in panels.values())]
-    teachers = {name: _DASHES[i % len(_DASHES)] for i, name in enumerate(dict.fromkeys(x.run for x in chart.teachers))}
+    teachers: dict[str, Any] = {
+        name: _DASHES[i % len(_DASHES)] for i, name in enumerate(dict.fromkeys(x.run for x in chart.teachers))
+    }
     groups = {panel.partition(": ")[0] for panel in panels}  # `kind: which` panels make a row of each kind
     columns = min(
         len(panels) // len(groups) if len(groups) < len(panels) else 4 if len(panels) <= 16 else 6, len(panels), 6

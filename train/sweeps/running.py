@@ -84,9 +84,8 @@ def _checked(file: Path, results: Path, devices: Sequence[str]) -> list[Cell]:
     cells = read_cells(file, results)
     for device in devices:
         choose_device(device)
-    texts = {
-        text for cell in cells for text in (*cell.corpus, cell.train.validation, cell.eval and cell.eval.perplexity)
-    }
+    texts = {text for cell in cells for text in (*cell.corpus, cell.train.validation)}
+    texts |= {cell.eval.perplexity for cell in cells if cell.eval}
     for text in filter(None, texts):
         if not Folder(text).exists(MANIFEST):
             find_sources(text)
