@@ -52,7 +52,7 @@ def main() -> None:
             fault = f"the disk is full ({os.strerror(error.errno)}) at {place}. Free some space"
         else:
             fault = f"{error}. Mend that"
-        say(f"Error: {fault} and run the same command again; finished work is kept.")
+        say(f"Error: {fault} and run the same command again; it goes on from what was saved.")
         sys.exit(1)
 
 

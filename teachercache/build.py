@@ -19,7 +19,7 @@ from teachercache.files import digest
 from teachercache.hardware import token_budget
 from teachercache.plan import Plan
 from teachercache.store.destination import MAX_SHARDS, Destination
-from teachercache.store.manifest import MANIFEST, Manifest, read_manifest, write_manifest
+from teachercache.store.manifest import MANIFEST, Manifest, PartManifest, read_manifest, write_manifest
 from teachercache.store.parts import has_part, missing_parts, part_name, rows_of, write_group
 from teachercache.store.teacher_files import HEAD_FILE, TEACHER_FOLDER
 from teachercache.terminal import count, duration, progress, say
@@ -49,7 +49,7 @@ def build_cache(
     destination.check_ours()
     plan = Plan(_listed(corpus), config or CacheConfig())
     resumed = folder.exists(MANIFEST)
-    missing = missing_parts(folder, adopt(destination, plan)) if resumed else range(plan.manifest.parts)
+    missing = missing_parts(folder, adopt(destination, plan) if resumed else plan.manifest)
     mine = [number for number in missing if number % shards == index]
     _check_room(destination, plan, mine, 0 if resumed else _head_bytes(plan))
     if not resumed:
@@ -57,6 +57,7 @@ def build_cache(
             if folder.exists(MANIFEST):
                 adopt(destination, plan)
             else:
+                _check_found_parts(destination, plan, missing)
                 write_shared(destination, plan)
     if shards > 1 and missing:
         destination.note_shards(shards)
@@ -114,9 +115,12 @@ def write_parts(destination: Destination, plan: Plan, numbers: list[int], wanted
     """Each part that is still `wanted` once its lock is held: another process may have got there first."""
     manifest, teacher = plan.manifest, plan.teacher
     tokens = {number: int(plan.corpus.lengths[manifest.records_of(number)].sum()) for number in numbers}
-    say(f"Writing {len(numbers)} of {count(manifest.parts, 'part')} on {teacher.device} in {teacher.precision}.")
+    rank, ranks, _ = launched()
+    where = f"on {teacher.device}" if ranks == 1 else f"with {ranks} ranks on {teacher.device.type}"
+    if rank == 0:
+        say(f"Writing {len(numbers)} of {count(manifest.parts, 'part')} {where} in {teacher.precision}.")
     started, written = time.monotonic(), 0
-    with progress("Caching", sum(tokens.values()), "tokens", show=launched().rank == 0) as advance:
+    with progress("Caching", sum(tokens.values()), "tokens", show=rank == 0) as advance:
         for number in numbers:
             with destination.locked(str(number)):
                 if not wanted(number):
@@ -126,7 +130,8 @@ def write_parts(destination: Destination, plan: Plan, numbers: list[int], wanted
                     plan.write_part(draft, number, manifest.records_of(number), advance)
                 written += tokens[number]
     seconds = time.monotonic() - started
-    say(f"Cached {count(written, 'token')} in {duration(seconds)}, {written / seconds:,.0f} a second.")
+    who = f"Rank {rank}: " * (ranks > 1)
+    say(f"{who}Cached {count(written, 'token')} in {duration(seconds)}, {written / seconds:,.0f} a second.")
 
 
 def _listed(corpus: Locations) -> Sequence[str | Path]:
@@ -147,6 +152,17 @@ def _own_first(numbers: list[int], shards: int) -> list[int]:
     rank, ranks, _ = launched()
     own = [number for number in numbers if number // shards % ranks == rank]
     return own + sorted(set(numbers) - set(own), reverse=True)
+
+
+def _check_found_parts(destination: Destination, plan: Plan, missing: list[int]) -> None:
+    """Parts that outlived their manifest are kept, if they are this build's."""
+    for number in sorted(set(range(plan.manifest.parts)) - set(missing)):
+        file = f"{part_name(number)}/{MANIFEST}"
+        if read_manifest(destination.folder, file, PartManifest).cache != plan.manifest.identity:
+            raise TeacherCacheError(
+                f"{destination.folder.location} holds parts that were built from other inputs. "
+                "Use those inputs to restore its manifest, or choose another --out."
+            )
 
 
 def _check_room(destination: Destination, plan: Plan, numbers: Sequence[int], extra: int) -> None:

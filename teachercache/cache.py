@@ -35,9 +35,10 @@ class TeacherCache:
 
     def __init__(self, folder: Folder) -> None:
         if not folder.exists(MANIFEST):
-            raise TeacherCacheError(
-                f"{folder.location} is not a cache: it has no {MANIFEST}. Check the path, or run `tc cache build`."
-            )
+            fix = "Check the path, or run `tc cache build`"
+            if folder.exists("parts"):
+                fix = "Run the same `tc cache build` again, which restores it and keeps the parts"
+            raise TeacherCacheError(f"{folder.location} is not a cache: it has no {MANIFEST}. {fix}.")
         self._folder = folder
         self.manifest = manifest = read_manifest(folder, MANIFEST, Manifest)
         self.block_size = manifest.block_size

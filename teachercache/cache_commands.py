@@ -140,12 +140,12 @@ def _print_info(cache: "TeacherCache", json: bool) -> None:
         ("teacher", f"{info['teacher']['name']} in {options['precision']}"),
         ("sentences", f"{info['sentences']:,} with {count(info['tokens'], 'token')}"),
         ("rows", f"{rows['read']:,} read, {rows['empty']:,} empty, {rows['cut']:,} cut"),
-        ("parts", f"{info['parts']}" + (f", of which {missing} are not built yet" if missing else "")),
+        ("parts", f"{info['parts']}" + (f", with {missing} still to build" if missing else "")),
         ("targets", f"the top {options['top_k']} and {tail}" + "; also exact" * options["exact"]),
         ("attention", f"layers {options['layers']}" if options["layers"] else "none"),
     ]
     if info["missing_shards"]:
-        summary.append(("missing shards", ", ".join(info["missing_shards"])))
+        summary.append(("missing shards", "--shard " + ", ".join(info["missing_shards"])))
     if missing < info["parts"]:
         summary.append(("top-k mass", f"{info['top_k_mass']:.1%}"))
         summary.append(("size", f"{decimal(info['bytes'])}, {info['bytes_per_token']:,.0f} bytes a token"))

@@ -13,6 +13,7 @@ from teachercache import __version__
 from teachercache.batch import Sentence, collate, runs_within
 from teachercache.config import CacheConfig
 from teachercache.corpus import Corpus
+from teachercache.environment import launched
 from teachercache.errors import TeacherCacheError
 from teachercache.hardware import choose_device, token_budget
 from teachercache.models import (
@@ -54,7 +55,8 @@ class Plan:
         layers = _attention_layers(config, self.teacher_config.get_text_config().num_hidden_layers)
         _check_top_k(config.top_k, self.teacher_config.get_text_config().vocab_size)  # before the slow work
         self.corpus = Corpus(corpus, self.tokenizer, config, config.limit, config.seed)
-        say(self.corpus.describe())
+        if launched().rank == 0:
+            say(self.corpus.describe())
         check_fit(self.teacher_config, "teacher", self.corpus.longest, self.corpus.largest_id)
 
         model = load_model(config.teacher, config.revision, config.allow_pickle)

@@ -20,15 +20,18 @@ def repair_cache(location: str | Path, config: RepairConfig | None = None) -> di
     destination, manifest = Destination(location), cache.manifest
     files = [file.removeprefix(destination.folder.name("")).split("/") for file in faults]
     in_parts = [int(steps[1]) for steps in files if steps[0] == "parts" and len(steps) > 2]
-    corpus = config.corpus or [source.name for source in manifest.sources]
-    teacher = config.teacher or manifest.teacher.name
+    corpus = config.corpus or [_found(source.name, location) for source in manifest.sources]
+    teacher = config.teacher or _found(manifest.teacher.name, location)
     say(f"Repairing from the teacher {teacher} and the corpus {', '.join(corpus)}.")
     options = manifest.options | config.model_dump(exclude={"corpus"}) | {"teacher": teacher}
     options |= {"layers": options["layers"] or None, "revision": None if config.teacher else manifest.teacher.revision}
     try:
         plan = Plan(corpus, CacheConfig(**options))
     except TeacherCacheError as error:
-        raise TeacherCacheError(f"{error} If the inputs have moved, name them with --corpus and --teacher.") from None
+        raise TeacherCacheError(
+            "A repair needs the build's inputs. Run it in the folder where the build ran, or name them with --corpus "
+            f"and --teacher. {error}"
+        ) from None
     adopt(destination, plan, "Name the original inputs with --corpus and --teacher.")
     if len(in_parts) < len(files):
         with destination.locked("manifest"):
@@ -40,3 +43,9 @@ def repair_cache(location: str | Path, config: RepairConfig | None = None) -> di
     if in_parts:
         write_parts(destination, plan, sorted(set(in_parts)), damaged)
     return faults
+
+
+def _found(name: str, cache: str | Path) -> str:
+    """A relative path counts from where the build ran, which is most often the folder that holds the cache."""
+    beside = Path(cache).expanduser().absolute().parent / name
+    return str(beside) if beside.exists() and not Path(name).exists() else name

@@ -1,5 +1,6 @@
 """Runs `tc` in real processes that a test can kill or starve. They fork from one that has done the slow imports."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -11,7 +12,7 @@ _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
         *(f"teachercache.{name}" for name in ("__main__", "repair", "train.loop", "attribution.local")),
-        *("teachercache.evaluate.evaluation", "teachercache.attribution.generation", "zarr"),
+        *("teachercache.evaluate.evaluation", "teachercache.attribution.generation", "pandas", "zarr"),
         "transformers.models.gpt2.modeling_gpt2",
     ]
 )
@@ -46,6 +47,7 @@ def _tc(arguments, cwd, log, env, limits, prepare):
     from teachercache.attribution import generation
     from teachercache.evaluate import pairs
 
+    gc.freeze()
     os.chdir(cwd)
     os.environ.update(env)
     for stream in (1, 2):

@@ -107,12 +107,12 @@ class _Loop:
     _loss: float = math.nan
 
     def run(self) -> None:
-        config, state = self.config, self.state
+        config, state, ranks = self.config, self.state, self.learner.ranks.count
         assert config.steps is not None and config.sentences is not None
         self._say(
             f"{f'Resuming {config.name!r} after step {state.step}' if state.step else f'Training {config.name!r}'}: "
             f"{count(config.steps, 'step')} on {count(config.sentences, 'sentence')}, --kd {config.kd}, "
-            f"on {config.device} in {config.precision}."
+            f"on {f'{ranks} ranks, the first on ' * (ranks > 1)}{config.device} in {config.precision}."
         )
         try:
             self._train(config.steps)

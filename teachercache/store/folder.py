@@ -15,7 +15,7 @@ TRANSFERS = 3  # of bytes that fail their check, before the stored file is blame
 
 
 class DamagedError(TeacherCacheError):
-    def __init__(self, file: str, fault: str, fix: str = "Run `tc cache verify --repair` on the cache") -> None:
+    def __init__(self, file: str, fault: str, fix: str = "Run `tc cache verify CACHE --repair`") -> None:
         super().__init__(f"{file} {fault}. {fix}, or restore it from a copy.")
         self.file, self.fault, self._fix = file, fault, fix
 

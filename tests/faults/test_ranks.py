@@ -83,6 +83,6 @@ def test_a_build_under_a_launcher_shards_itself(teacher, small_parts):
 
 def test_the_missing_shards_are_named(tc, corpus, teacher, small_parts):
     build_cache(corpus, "cache", CacheConfig(teacher=teacher), "1/3")
-    assert "missing shards 0/3, 2/3" in " ".join(tc("cache", "info", "cache").out.split())
+    assert "missing shards --shard 0/3, 2/3" in " ".join(tc("cache", "info", "cache").out.split())
     with pytest.raises(TeacherCacheError, match="--shard 0/3, 2/3"):
         TeacherCache.open("cache")

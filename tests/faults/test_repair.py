@@ -45,6 +45,16 @@ def test_damage_is_named_stops_training_and_is_rebuilt_alone(tc, sound, harm):
     assert Path(SHARD.format(0)).stat().st_mtime_ns == untouched.st_mtime_ns
 
 
+def test_a_lost_manifest_is_restored_by_the_build_and_a_repair_runs_from_anywhere(tc, sound, teacher, monkeypatch):
+    Path("cache/manifest.json").unlink()
+    assert "keeps the parts" in tc("cache", "info", "cache").err
+    assert "Nothing to do" in tc("cache", "build", "corpus.txt", "--out", "cache", "--teacher", teacher, "--exact").err
+    Path(SHARD.format(1)).unlink()
+    cache = Path("cache").absolute()
+    monkeypatch.chdir("cache/parts")
+    assert tc("cache", "verify", cache, "--repair").code == 0 and tiny.contents(cache) == sound
+
+
 def test_a_lost_part_and_the_teachers_files_are_rebuilt(tc, sound):
     shutil.rmtree("cache/parts/00003"), shutil.rmtree("cache/teacher")
     Path("cache/head.safetensors").write_bytes(b"")
