@@ -14,7 +14,7 @@ from teachercache.attribution.config import MethodOptions
 from teachercache.attribution.prompts import first_words
 from teachercache.draws import Use, draw
 from teachercache.errors import TeacherCacheError
-from teachercache.files import fingerprint
+from teachercache.hashes import fingerprint
 from teachercache.tables import find_sources, is_lines, read_rows
 from teachercache.terminal import count, say
 

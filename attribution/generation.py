@@ -13,7 +13,8 @@ from teachercache.attribution.config import GenerateConfig
 from teachercache.attribution.prompts import Prompt, read_prompts
 from teachercache.attribution.records import claim, job_folder
 from teachercache.errors import TeacherCacheError
-from teachercache.files import fingerprint, staged
+from teachercache.files import staged
+from teachercache.hashes import fingerprint
 from teachercache.results import FLUSH_SECONDS, RunFolder
 from teachercache.terminal import progress
 

@@ -16,8 +16,9 @@ from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.config import CompareConfig
 from teachercache.evaluate.subject import Subject
 from teachercache.hardware import DTYPES, choose_device
+from teachercache.identity import tokenizer_fingerprint, weights_fingerprint
 from teachercache.kernels import fast_kernels
-from teachercache.models import check_fit, load_model, tokenizer_fingerprint, weights_fingerprint
+from teachercache.models import check_fit, load_model
 from teachercache.tokens import prompt_ids
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from teachercache.errors import TeacherCacheError
-from teachercache.files import fingerprint
+from teachercache.hashes import fingerprint
 from teachercache.options import differences
 from teachercache.results import RunFolder
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from teachercache.attribution.answers import Answers
 from teachercache.errors import TeacherCacheError, gist
-from teachercache.files import digest, fingerprint
+from teachercache.hashes import digest, fingerprint
 from teachercache.results import RunFolder
 from teachercache.terminal import progress
 from teachercache.views import sql

@@ -24,7 +24,7 @@ from teachercache.terminal import progress
 
 _SPAWN = multiprocessing.get_context("forkserver")  # so that the slow imports are made once
 _SPAWN.set_forkserver_preload(
-    ["teachercache.build", "teachercache.train.loop", "transformers.models.gpt2.modeling_gpt2"]
+    ["teachercache.build", "teachercache.train.training", "transformers.models.gpt2.modeling_gpt2"]
 )
 
 

@@ -25,8 +25,8 @@ from teachercache.terminal import print_table, say
 from teachercache.train import TrainConfig
 from teachercache.train.data import Data
 from teachercache.train.fused import TokenLoss
-from teachercache.train.loop import resolve
 from teachercache.train.ranks import Ranks
+from teachercache.train.resolving import resolve
 from teachercache.train.step import Learner
 from teachercache.train.student import make_student
 
@@ -42,7 +42,8 @@ def ours(clock: Clock, dense: bool = False, **options: Any) -> None:
     keep_large_blocks()
     ranks = Ranks("auto")
     data = Data(TrainConfig(**{"batch_size": BATCH_SIZE, "precision": "fp32", "steps": 1000} | options), ranks)
-    learner = Learner(make_student(data)[0], config := resolve(data, ranks), data.train, ranks)
+    config = resolve(data.config, data.train.size, ranks.device)
+    learner = Learner(make_student(data)[0], config, data.train, ranks)
     batches, earlier = data.train.from_step(0, config), dict
     for number in range(1, 10**9):
         started = time.perf_counter()

@@ -17,16 +17,10 @@ from teachercache.evaluate.conventions import encode_pairs
 from teachercache.evaluate.matching import squared_error
 from teachercache.evaluate.scorer import Scorer
 from teachercache.evaluate.subject import Subject
-from teachercache.files import fingerprint
 from teachercache.hardware import autocast
-from teachercache.models import (
-    check_fit,
-    check_same_tokens,
-    load_config,
-    load_model,
-    load_tokenizer,
-    weights_fingerprint,
-)
+from teachercache.hashes import fingerprint
+from teachercache.identity import weights_fingerprint
+from teachercache.models import check_fit, check_same_tokens, load_config, load_model, load_tokenizer
 from teachercache.targets import teacher_target
 from teachercache.teacher import Teacher
 

@@ -12,7 +12,7 @@ from teachercache.evaluate.config import Convention
 from teachercache.evaluate.conventions import encode_pairs, is_right
 from teachercache.evaluate.published import PUBLISHED
 from teachercache.evaluate.scorer import Scorer
-from teachercache.files import fingerprint
+from teachercache.hashes import fingerprint
 from teachercache.results import RunFolder
 from teachercache.terminal import progress
 

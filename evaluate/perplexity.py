@@ -13,7 +13,7 @@ from teachercache.evaluate.config import EvalConfig
 from teachercache.evaluate.overlap import TrainingSentences
 from teachercache.evaluate.scorer import Span
 from teachercache.evaluate.subject import Subject
-from teachercache.files import fingerprint
+from teachercache.hashes import fingerprint
 from teachercache.tables import find_sources, is_lines, read_rows
 from teachercache.terminal import count, progress, say
 from teachercache.tokens import start_token, token_ids

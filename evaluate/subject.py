@@ -12,17 +12,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.config import CompareConfig
 from teachercache.evaluate.scorer import Scorer
-from teachercache.files import fingerprint
 from teachercache.hardware import choose_device
-from teachercache.models import (
-    config_fingerprint,
-    context_length,
-    load_config,
-    load_model,
-    load_tokenizer,
-    tokenizer_fingerprint,
-    weights_fingerprint,
-)
+from teachercache.hashes import fingerprint
+from teachercache.identity import config_fingerprint, tokenizer_fingerprint, weights_fingerprint
+from teachercache.models import context_length, load_config, load_model, load_tokenizer
 from teachercache.results import RunFolder, fits_as_name
 from teachercache.teacher import Teacher
 

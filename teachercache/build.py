@@ -3,41 +3,27 @@
 import re
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 
 import safetensors.torch
-from rich.filesize import decimal
 
-from teachercache.batch import runs_within
 from teachercache.cache import TeacherCache
 from teachercache.config import CacheConfig
-from teachercache.environment import launched
 from teachercache.errors import TeacherCacheError
-from teachercache.files import digest
-from teachercache.hardware import token_budget
-from teachercache.plan import Plan
+from teachercache.hashes import digest
+from teachercache.launch import launched
+from teachercache.plan import Plan, Sources
+from teachercache.sizing import check_room
 from teachercache.store.destination import MAX_SHARDS, Destination
 from teachercache.store.manifest import MANIFEST, Manifest, PartManifest, read_manifest, write_manifest
-from teachercache.store.parts import has_part, missing_parts, part_name, rows_of, write_group
+from teachercache.store.parts import has_part, missing_parts, part_name, write_group
 from teachercache.store.teacher_files import HEAD_FILE, TEACHER_FOLDER
 from teachercache.terminal import count, duration, progress, say
 
-Locations = str | Path | Sequence[str | Path]
-
-
-@dataclass(frozen=True)
-class Estimate:
-    sentences: int
-    tokens: int
-    parts: int
-    bytes: int
-    seconds: float
-
 
 def build_cache(
-    corpus: Locations, out: str | Path, config: CacheConfig | None = None, shard: str = "0/1"
+    corpus: Sources, out: str | Path, config: CacheConfig | None = None, shard: str = "0/1"
 ) -> TeacherCache:
     """Build, resume, or do nothing. Shard I/N writes every Nth part; the cache is whole once all N have run.
 
@@ -45,13 +31,17 @@ def build_cache(
     """
     index, shards = parse_shard(shard)
     destination = Destination(out)
-    folder = destination.folder
     destination.check_ours()
-    plan = Plan(_listed(corpus), config or CacheConfig())
+    build_shard(destination, Plan(corpus, config or CacheConfig()), index, shards)
+    return TeacherCache.open(out, allow_incomplete=shards > 1)
+
+
+def build_shard(destination: Destination, plan: Plan, index: int = 0, shards: int = 1) -> None:
+    folder = destination.folder
     resumed = folder.exists(MANIFEST)
     missing = missing_parts(folder, adopt(destination, plan) if resumed else plan.manifest)
     mine = [number for number in missing if number % shards == index]
-    _check_room(destination, plan, mine, 0 if resumed else _head_bytes(plan))
+    check_room(destination, plan, mine, resumed)
     if not resumed:
         with destination.locked("manifest"):  # of several shards, the first to come writes it
             if folder.exists(MANIFEST):
@@ -64,17 +54,7 @@ def build_cache(
     if mine:
         write_parts(destination, plan, _own_first(mine, shards), lambda number: not has_part(folder, number))
     else:
-        say(f"Nothing to do: {'this shard of ' if shards > 1 else ''}{out} is already built.")
-    return TeacherCache.open(out, allow_incomplete=shards > 1)
-
-
-def estimate_cache(corpus: Locations, config: CacheConfig | None = None) -> Estimate:
-    """Size and time, scaled up from a small build in a temporary folder."""
-    plan = Plan(_listed(corpus), config or CacheConfig())
-    manifest = plan.manifest
-    ratios, tokens_per_second = _trial(plan)
-    size = _bytes(plan, range(manifest.parts), ratios) + _head_bytes(plan)
-    return Estimate(manifest.sentences, manifest.tokens, manifest.parts, size, manifest.tokens / tokens_per_second)
+        say(f"Nothing to do: {'this shard of ' if shards > 1 else ''}{folder.location} is already built.")
 
 
 def adopt(
@@ -134,10 +114,6 @@ def write_parts(destination: Destination, plan: Plan, numbers: list[int], wanted
     say(f"{who}Cached {count(written, 'token')} in {duration(seconds)}, {written / seconds:,.0f} a second.")
 
 
-def _listed(corpus: Locations) -> Sequence[str | Path]:
-    return [corpus] if isinstance(corpus, str | Path) else corpus
-
-
 def parse_shard(shard: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard)
     if not match or not int(match[1]) < int(match[2]) <= MAX_SHARDS:
@@ -163,41 +139,3 @@ def _check_found_parts(destination: Destination, plan: Plan, missing: list[int])
                 f"{destination.folder.location} holds parts that were built from other inputs. "
                 "Use those inputs to restore its manifest, or choose another --out."
             )
-
-
-def _check_room(destination: Destination, plan: Plan, numbers: Sequence[int], extra: int) -> None:
-    free = destination.free_bytes()
-    if free is None or not numbers or _bytes(plan, numbers, {}) + extra < free:  # it fits even uncompressed
-        return
-    if (needed := _bytes(plan, numbers, _trial(plan)[0]) + extra) > free:
-        raise TeacherCacheError(
-            f"The build needs about {decimal(needed)}, but the disk of {destination.folder.location} has "
-            f"{decimal(free)} free. Make room, or store less with --no-attention, --layers, --max-length or --limit."
-        )
-
-
-def _head_bytes(plan: Plan) -> int:
-    return plan.teacher.model.head.weight.nbytes if "hidden" in plan.manifest.arrays else 0
-
-
-def _bytes(plan: Plan, numbers: Sequence[int], ratios: dict[str, float]) -> int:
-    manifest, total = plan.manifest, 0.0
-    for number in numbers:
-        lengths = plan.corpus.lengths[manifest.records_of(number)]
-        for name, encoding in manifest.arrays.items():
-            total += int(rows_of(name, lengths).sum()) * encoding.row_bytes * ratios.get(name, 1.0)
-    return round(total)
-
-
-def _trial(plan: Plan) -> tuple[dict[str, float], float]:
-    """How well each array compresses, and the tokens a second, over the first few batches."""
-    lengths = plan.corpus.lengths
-    records = next(runs_within(lengths, 2 * token_budget(plan.teacher.device)))
-    with tempfile.TemporaryDirectory() as scratch:
-        plan.write_part(Path(scratch, "warm-up"), 0, range(1))
-        started = time.monotonic()
-        part = plan.write_part(Path(scratch, "trial"), 0, range(records.stop))
-        seconds = time.monotonic() - started
-    encodings = plan.manifest.arrays
-    ratios: dict[str, float] = {name: a.bytes / (a.rows * encodings[name].row_bytes) for name, a in part.arrays.items()}
-    return ratios, int(lengths[records].sum()) / seconds

@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 SLOT_ARRAYS = ("slot_ids", "slot_logprobs", "tail")
 
 
+def is_cache(location: str | Path) -> bool:
+    return Folder(location).exists(MANIFEST)
+
+
 class TeacherCache:
     """A sequence of records. Every chunk is checked against its hash as it is read."""
 

@@ -7,9 +7,9 @@ import typer
 from rich.filesize import decimal
 
 from teachercache.config import CacheConfig, RepairConfig
-from teachercache.environment import launched
 from teachercache.errors import TeacherCacheError
 from teachercache.flags import Json, flags_from
+from teachercache.launch import launched
 from teachercache.terminal import count, duration, print_json, print_table, say
 
 if TYPE_CHECKING:
@@ -33,7 +33,8 @@ def build(
 
     Example: tc cache build corpus.txt --out cache --limit 5000
     """
-    from teachercache.build import build_cache, estimate_cache
+    from teachercache.build import build_cache
+    from teachercache.sizing import estimate_cache
     from teachercache.store.destination import Destination
 
     if not dry_run:

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import platform
-from typing import NamedTuple
 
 SETTINGS = {
     # Huge pages. Without them a third of a step on a CPU goes to page faults in freshly allocated tensors.
@@ -33,15 +32,3 @@ def _set_malloc(**settings: int) -> None:
     if platform.libc_ver()[0] == "glibc" and not any(name in os.environ for name in _MALLOC):
         for name, value in settings.items():
             ctypes.CDLL(None).mallopt(_MALLOC[name], value)
-
-
-class Launch(NamedTuple):
-    rank: int
-    ranks: int
-    local_rank: int
-
-
-def launched() -> Launch:
-    """This process's place among those that torchrun or accelerate started."""
-    rank, ranks, local_rank = (int(os.environ.get(name) or 0) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-    return Launch(rank, ranks, local_rank) if ranks > 1 else Launch(0, 1, 0)

@@ -1,24 +1,11 @@
-"""Writes that a crash cannot leave half done, and the hash that all fingerprints use."""
+"""Writes that a crash cannot leave half done."""
 
-import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
-
-import xxhash
-
-
-def digest(data: bytes | memoryview) -> str:
-    """XXH3-64. It detects accidents at memory speed, and is no signature."""
-    return xxhash.xxh3_64_hexdigest(data)
-
-
-def fingerprint(value: Any) -> str:
-    return digest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from teachercache.environment import launched
 from teachercache.errors import TeacherCacheError
+from teachercache.launch import launched
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -24,7 +23,6 @@ from transformers.activations import NewGELUActivation
 from transformers.utils import logging
 
 from teachercache.errors import TeacherCacheError, gist
-from teachercache.files import fingerprint
 
 # Otherwise transformers asks the Hub to open a pull request that converts a model's pickled weights.
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
@@ -137,23 +135,6 @@ def check_same_tokens(name: str, student: PreTrainedTokenizerBase, teacher: PreT
             f"The tokenizer of {name} differs from the teacher's in {len(wrong):,} tokens: {token!r} is id {index} for "
             f"the teacher and {ours.get(token, 'missing')} for the student. {fix}"
         )
-
-
-def config_fingerprint(name: str, revision: str | None = None) -> str:
-    """Of the config as it is saved, since what transformers adds to it differs between releases."""
-    saved, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
-    return fingerprint({key: value for key, value in saved.items() if key[0] != "_" and key != "transformers_version"})
-
-
-def weights_fingerprint(model: PreTrainedModel) -> str:
-    content = xxhash.xxh3_64()
-    for _, parameter in sorted(model.named_parameters()):
-        content.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
-    return content.hexdigest()
-
-
-def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
-    return fingerprint(tokenizer.get_vocab())
 
 
 def _fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:

@@ -13,18 +13,11 @@ from teachercache import __version__
 from teachercache.batch import Sentence, collate, runs_within
 from teachercache.config import CacheConfig
 from teachercache.corpus import Corpus
-from teachercache.environment import launched
 from teachercache.errors import TeacherCacheError
 from teachercache.hardware import choose_device, token_budget
-from teachercache.models import (
-    check_fit,
-    config_fingerprint,
-    load_config,
-    load_model,
-    load_tokenizer,
-    tokenizer_fingerprint,
-    weights_fingerprint,
-)
+from teachercache.identity import config_fingerprint, tokenizer_fingerprint, weights_fingerprint
+from teachercache.launch import launched
+from teachercache.models import check_fit, load_config, load_model, load_tokenizer
 from teachercache.options import differences
 from teachercache.sampling import Sampler
 from teachercache.store.arrays import Encoding
@@ -43,18 +36,21 @@ from teachercache.terminal import say
 from teachercache.transfers import fetch
 
 MIN_PART_BLOCKS = 8
-MAX_PARTS = 256  # of at most 16 files each
+MOST_PARTS_BUILT = 256  # of at most 16 files each
 COMPRESSORS = min(os.cpu_count() or 1, 8)  # threads; a GPU makes attention maps faster than one core compresses them
+
+Sources = str | Path | Sequence[str | Path]
 
 
 class Plan:
-    def __init__(self, corpus: Sequence[str | Path], config: CacheConfig) -> None:
+    def __init__(self, corpus: Sources, config: CacheConfig) -> None:
         device = choose_device(config.device)
         self.teacher_config = load_config(config.teacher, config.revision)
         self.tokenizer = load_tokenizer(config.teacher, config.revision)
         layers = _attention_layers(config, self.teacher_config.get_text_config().num_hidden_layers)
         _check_top_k(config.top_k, self.teacher_config.get_text_config().vocab_size)  # before the slow work
-        self.corpus = Corpus(corpus, self.tokenizer, config, config.limit, config.seed)
+        locations = [corpus] if isinstance(corpus, str | Path) else corpus
+        self.corpus = Corpus(locations, self.tokenizer, config, config.limit, config.seed)
         if launched().rank == 0:
             say(self.corpus.describe())
         check_fit(self.teacher_config, "teacher", self.corpus.longest, self.corpus.largest_id)
@@ -148,7 +144,7 @@ class Plan:
         shape = self.teacher.shape
         maps = self.teacher.annotate(collate([Sentence(0, 0, 0, {"input_ids": np.arange(3)})])).attention
         return array_encodings(
-            "uint16" if shape.vocab_size <= 2**16 else "uint32",
+            shape.vocab_size,
             slots,
             self.teacher.head.weight.shape[1] if exact else None,
             shape.attention_layers,
@@ -157,7 +153,7 @@ class Plan:
 
 
 def part_size(sentences: int, block_size: int) -> int:
-    return block_size * max(MIN_PART_BLOCKS, -(-sentences // (block_size * MAX_PARTS)))
+    return block_size * max(MIN_PART_BLOCKS, -(-sentences // (block_size * MOST_PARTS_BUILT)))
 
 
 def _append(part: PartWriter, sentences: list[Sentence], fetched: Callable[[], dict[str, Tensor]]) -> None:

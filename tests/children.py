@@ -11,7 +11,7 @@ from pathlib import Path
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
-        *(f"teachercache.{name}" for name in ("__main__", "repair", "train.loop", "attribution.local")),
+        *(f"teachercache.{name}" for name in ("__main__", "repair", "train.training", "attribution.local")),
         *("teachercache.evaluate.evaluation", "teachercache.attribution.generation", "pandas", "zarr"),
         "transformers.models.gpt2.modeling_gpt2",
     ]

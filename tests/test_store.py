@@ -86,6 +86,6 @@ def test_a_cache_opens_through_fsspec(caches):
 
 
 def test_the_number_of_files_is_bounded_however_large_the_corpus(teacher, small_parts, monkeypatch):
-    monkeypatch.setattr(plan, "MAX_PARTS", 3)
+    monkeypatch.setattr(plan, "MOST_PARTS_BUILT", 3)
     build_cache(tiny.write_lines(Path("a.txt"), tiny.LINES), "cache", CacheConfig(teacher=teacher, exact=True))
     assert len(tiny.contents(Path("cache/parts"))) == 3 * 16 + 1

@@ -7,17 +7,17 @@ from teachercache.lazy import exporter
 if TYPE_CHECKING:
     from teachercache.train.config import LossConfig as LossConfig
     from teachercache.train.config import TrainConfig as TrainConfig
-    from teachercache.train.loop import train as train
     from teachercache.train.losses import distillation_loss as distillation_loss
     from teachercache.train.reports.page import report as report
     from teachercache.train.sweeps.running import estimate_sweep as estimate_sweep
     from teachercache.train.sweeps.running import sweep as sweep
+    from teachercache.train.training import train as train
 
 _HOMES = {
     "LossConfig": "config",
     "TrainConfig": "config",
     "distillation_loss": "losses",
-    "train": "loop",
+    "train": "training",
     "estimate_sweep": "sweeps.running",
     "report": "reports.page",
     "sweep": "sweeps.running",

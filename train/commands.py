@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from teachercache.environment import keep_large_blocks, launched
+from teachercache.environment import keep_large_blocks
 from teachercache.errors import TeacherCacheError
 from teachercache.flags import Json, Results, flags_from
+from teachercache.launch import launched
 from teachercache.result_commands import print_query
 from teachercache.terminal import count, duration, print_json, print_table, printable, say
 from teachercache.train.config import TrainConfig
@@ -40,10 +41,10 @@ def train(config: TrainConfig, results: Results = Path("results"), json: Json = 
 
     Example: tc train --from-cache cache --student tiny --kd logits --name first
     """
-    from teachercache.train import loop
+    from teachercache.train import training
 
     keep_large_blocks()
-    result = loop.train(config, results)
+    result = training.train(config, results)
     if launched().rank != 0:
         return
     if json:

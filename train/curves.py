@@ -9,7 +9,7 @@ from teachercache.evaluate.benchmarks import find_benchmarks
 from teachercache.evaluate.conventions import encode_pairs
 from teachercache.evaluate.pairs import score_pairs, store_scores, whole_size
 from teachercache.evaluate.scorer import Scorer
-from teachercache.files import fingerprint
+from teachercache.hashes import fingerprint
 from teachercache.packed import PackedModel
 from teachercache.results import RunFolder
 from teachercache.train.config import TrainConfig

@@ -1,88 +1,22 @@
-"""Where a run's batches come from: a cache, or text with or without a live teacher."""
+"""Opens a run's training and validation data, and refuses options that they cannot serve."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import cached_property
-
-import numpy as np
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from teachercache.batch import Batch, TeacherShape
-from teachercache.cache import TeacherCache
+from teachercache.cache import TeacherCache, is_cache
 from teachercache.config import DEFAULT_TEACHER
 from teachercache.corpus import Corpus
 from teachercache.errors import TeacherCacheError
-from teachercache.head import Head
-from teachercache.loader import Loader
-from teachercache.models import (
-    check_fit,
-    config_fingerprint,
-    find_tokenizer,
-    load_config,
-    load_model,
-    load_tokenizer,
-    tokenizer_fingerprint,
-    weights_fingerprint,
-)
+from teachercache.identity import config_fingerprint, tokenizer_fingerprint, weights_fingerprint
+from teachercache.models import check_fit, find_tokenizer, load_config, load_model, load_tokenizer
 from teachercache.options import flag
-from teachercache.store.folder import Folder
-from teachercache.store.manifest import MANIFEST
 from teachercache.teacher import Teacher
 from teachercache.terminal import say
 from teachercache.train.config import TrainConfig
+from teachercache.train.feed import Feed
 from teachercache.train.ranks import Ranks
 
 _FIXED_AT_BUILD = ("max_length", "min_words", "bos", "separator")
 _COLUMNS = ("text_column", "prompt_column", "completion_column")
-
-
-class Feed:
-    """The first `size` sentences of a source, as this rank's share of each batch."""
-
-    def __init__(self, source: TeacherCache | Corpus, size: int, teacher: Teacher | None, ranks: Ranks) -> None:
-        self.source, self.size, self._teacher, self._ranks = source, size, teacher, ranks
-        self.shape: TeacherShape | None = teacher.shape if teacher else source.teacher
-        if isinstance(source, TeacherCache):
-            self.fingerprint, self.longest = source.manifest.identity, source.manifest.longest
-        else:
-            self.fingerprint, self.longest = source.fingerprint, source.longest
-
-    def loader(self, batch_size: int, seed: int, logits: bool, attention: bool) -> Loader:
-        """Reads only the targets that are asked for."""
-        if isinstance(self.source, TeacherCache):
-            loader = self.source.loader(batch_size, seed, sentences=self.size, logits=logits, attention=attention)
-            loader.head = self._head if logits else None
-        else:
-            loader = Loader(self.source, self.size, batch_size, seed)
-        return replace(loader, rank=self._ranks.index, ranks=self._ranks.count)
-
-    def from_step(self, done: int, config: TrainConfig) -> Iterator[Batch]:
-        """Epoch after epoch without end, leaving out the first `done` batches."""
-        logits = config.uses_logits or config.alpha_hidden > 0  # the hidden states come with them
-        loader = self.loader(config.batch_size, config.seed, logits, config.uses_attention)
-        epoch, start = divmod(done, len(loader))
-        return iter(replace(loader, epoch=epoch, start=start, endless=True))
-
-    def token_ids(self) -> Iterator[np.ndarray]:
-        for start in range(0, self.size, self.source.block_size):
-            for sentence in self.source.read(start, min(start + self.source.block_size, self.size), ()):
-                yield sentence.arrays["input_ids"]
-
-    def complete(self, micro_batch: Batch) -> Batch:
-        """On the device, and with a live teacher's targets."""
-        if self._teacher:
-            return self._teacher.annotate(micro_batch)
-        return micro_batch.to(self._ranks.device, non_blocking=True)
-
-    @property
-    def packs(self) -> bool:
-        return self._teacher is None or self._teacher.model.packs
-
-    @cached_property
-    def _head(self) -> Head | None:
-        """Moved to the device once, and not with each batch."""
-        head = self.source.head if isinstance(self.source, TeacherCache) else None
-        return head and head.to(self._ranks.device)
 
 
 class Data:
@@ -92,8 +26,6 @@ class Data:
     train: Feed
 
     def __init__(self, config: TrainConfig, ranks: Ranks) -> None:
-        if (config.from_cache is None) == (config.corpus is None):
-            raise TeacherCacheError("Give either --from-cache CACHE or --corpus FILE, and not both.")
         self.config, self._ranks = config, ranks
         self._teacher: Teacher | None = None
         self._cache: TeacherCache | None = None
@@ -143,8 +75,6 @@ class Data:
     def _read_corpus(self) -> None:
         config = self.config
         assert config.corpus is not None
-        if config.uses_logits and config.tail not in ("auto", "exact"):
-            raise TeacherCacheError(f"A live teacher is exact. For --tail {config.tail}, train from a cache.")
         own = config.kd == "none" and config.teacher is None and config.student not in (None, "tiny")
         if own and config.student and load_config(config.student) and find_tokenizer(config.student):
             name = config.student  # with no teacher in play, the student's own tokenizer reads the text
@@ -167,7 +97,7 @@ class Data:
 
     def _validation(self, location: str) -> Feed:
         limit = self.config.validation_sentences
-        if not Folder(location).exists(MANIFEST):
+        if not is_cache(location):
             corpus = self._corpus([location], limit)
             if self._teacher:
                 check_fit(self._teacher.model.model.config, "teacher", corpus.longest, corpus.largest_id)

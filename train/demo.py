@@ -9,7 +9,7 @@ from teachercache.evaluate.config import EvalConfig
 from teachercache.evaluate.evaluation import evaluate
 from teachercache.terminal import say
 from teachercache.train.config import TrainConfig
-from teachercache.train.loop import train
+from teachercache.train.training import train
 
 CACHE, STEPS = CacheConfig(attention=False), 200
 RUNS = {"demo-none": "none", "demo-logits": "logits"}

@@ -10,8 +10,8 @@ from typing import Any
 from teachercache import __version__
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.pairs import forget_scores
-from teachercache.files import fingerprint
 from teachercache.hardware import describe_hardware
+from teachercache.hashes import fingerprint
 from teachercache.options import differences
 from teachercache.results import MetricLog, RunFolder
 from teachercache.train.checkpoints import State

@@ -1,101 +1,28 @@
-"""A run from start to end: set up, resume if it has begun, train, and publish the model."""
+"""The steps of a run, with validation, scores and checkpoints between them, and the model that it publishes."""
 
 import math
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.overlap import record_sentences
-from teachercache.hardware import has_fast_bf16, token_budget
-from teachercache.results import RunFolder
 from teachercache.signals import deferred_signals
 from teachercache.terminal import count, progress, say
 from teachercache.train.checkpoints import Checkpoints, State
 from teachercache.train.config import TrainConfig
 from teachercache.train.curves import Curves
 from teachercache.train.data import Data
-from teachercache.train.journal import Journal, check_same_run, default_name
-from teachercache.train.ranks import Ranks
+from teachercache.train.journal import Journal
 from teachercache.train.step import DivergedError, Learner
-from teachercache.train.student import make_student
 
 CHECKPOINT_SECONDS = 600
 LAG = {"cuda": 1}  # steps that a device may be behind the host, so that it never idles while figures are written
 
 
-@dataclass(frozen=True)
-class TrainResult:
-    run: str
-    model: Path  # a folder for `from_pretrained`, tokenizer included
-    steps: int  # fewer than planned after an early stop
-    best_step: int | None  # the step of `model`, where there was validation
-    tokens_per_second: float
-
-
-def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
-    """Train a student, resume its run, or do nothing if that has finished."""
-    ranks = Ranks(config.device)
-    data = Data(config, ranks)
-    student, made_from = make_student(data)
-    resolved = resolve(data, ranks)
-    curves = Curves(resolved, student, data.tokenizer)
-    fingerprints = data.fingerprints | {"student": made_from, "set of minimal pairs": curves.fingerprint}
-    folder = RunFolder(results, default_name(resolved, fingerprints) if config.name is None else config.name)
-    resolved = resolved.model_copy(update={"name": folder.name})
-    learner = Learner(student, resolved, data.train, ranks)
-    learner.rehearse(data.train, data.validation)
-    checkpoints = Checkpoints(folder.path, learner, data.tokenizer)
-    with folder.locked() if ranks.is_main else nullcontext():
-        ranks.wait()
-        if folder.scored_model():
-            raise TeacherCacheError(f"The name {folder.name!r} holds another model's scores. Choose another --name.")
-        if record := folder.record():
-            check_same_run(record, resolved, fingerprints, auto=config.precision == "auto")
-        if not record or record["status"] != "finished":
-            state = checkpoints.restore()
-            ranks.wait()
-            journal = Journal(folder, resolved, fingerprints, learner, state) if ranks.is_main else None
-            _Loop(resolved, data, learner, curves, checkpoints, journal, state).run()
-        elif ranks.is_main:
-            checkpoints.clear()  # of a run that was killed just as it finished
-            say(f"Nothing to do: the run {folder.name!r} has finished.")
-        ranks.wait()
-    record = folder.record()
-    assert record is not None
-    model = (folder.path / "model").absolute()
-    return TrainResult(folder.name, model, record["step"], record["best_step"], record["tokens_per_second"])
-
-
-def resolve(data: Data, ranks: Ranks) -> TrainConfig:
-    """Fill in each option whose default depends on the data or the hardware."""
-    config, size = data.config, data.train.size
-    if config.steps and config.epochs:
-        raise TeacherCacheError("Give --steps or --epochs, and not both.")
-    if not config.validation and (config.patience or config.validate_every):
-        raise TeacherCacheError("--patience and --validate-every need held-out text. Give it with --validation.")
-    scores = any(source is not None for source in (config.blimp, config.zorro, config.linzen, config.pairs))
-    if config.eval_every and not scores:
-        raise TeacherCacheError("--eval-every needs pairs to score. Give --blimp, --zorro, --linzen or --pairs.")
-    steps = config.steps or (config.epochs or 1) * math.ceil(size / config.batch_size)
-    fastest = "bf16" if has_fast_bf16(ranks.device) else "fp32"
-    resolved = {
-        "sentences": size,
-        "steps": steps,
-        "validate_every": config.validation and (config.validate_every or min(math.ceil(steps / 10), 1000)),
-        "eval_every": config.eval_every or math.ceil(steps / 10) if scores else None,
-        "precision": fastest if config.precision == "auto" else config.precision,
-        "micro_batch_tokens": config.micro_batch_tokens or token_budget(ranks.device),
-        "device": str(ranks.device),
-    }
-    return config.model_copy(update=resolved)
-
-
 @dataclass
-class _Loop:
+class Loop:
     config: TrainConfig
     data: Data
     learner: Learner

@@ -6,8 +6,8 @@ import torch
 from accelerate import PartialState
 from torch import Tensor, distributed, nn
 
-from teachercache.environment import launched
 from teachercache.hardware import choose_device
+from teachercache.launch import launched
 
 
 class Ranks:

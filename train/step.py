@@ -16,7 +16,7 @@ from teachercache.evaluate.matching import match_layers
 from teachercache.hardware import autocast
 from teachercache.packed import PackedModel
 from teachercache.train.config import TrainConfig
-from teachercache.train.data import Feed
+from teachercache.train.feed import Feed
 from teachercache.train.graphs import Graphs, Recorder, cuda_recorder
 from teachercache.train.hidden import HiddenLoss
 from teachercache.train.losses import Counts, Losses, distillation_loss

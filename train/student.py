@@ -6,16 +6,8 @@ import torch
 from transformers import GPT2Config, PreTrainedConfig, PreTrainedTokenizerBase
 
 from teachercache.errors import TeacherCacheError
-from teachercache.models import (
-    check_fit,
-    check_same_tokens,
-    config_fingerprint,
-    find_tokenizer,
-    fresh_model,
-    load_config,
-    load_model,
-    weights_fingerprint,
-)
+from teachercache.identity import config_fingerprint, weights_fingerprint
+from teachercache.models import check_fit, check_same_tokens, find_tokenizer, fresh_model, load_config, load_model
 from teachercache.packed import PackedModel
 from teachercache.terminal import say
 from teachercache.train.data import Data
@@ -26,8 +18,6 @@ _DROPOUT_RATE = re.compile(r"(dropout|pdrop|dropout_prob|dropout_rate)$")
 def make_student(data: Data) -> tuple[PackedModel, str]:
     """The student in fp32 on the CPU, and a fingerprint of what it was made from."""
     config, name = data.config, data.config.student
-    if name == "tiny" and config.pretrained:
-        raise TeacherCacheError("The tiny student has no weights to start from. Leave out --pretrained.")
     if name is None or name == "tiny":
         architecture, identity = data.teacher_config() if name is None else _tiny(data), name or "teacher"
     else:

@@ -15,7 +15,7 @@ import numpy as np
 from numcodecs import Blosc, blosc
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
-from teachercache.files import digest
+from teachercache.hashes import digest
 from teachercache.store.folder import DamagedError, Folder
 
 CHUNK_BYTES = 2**14, 2**19  # the least and the most, before compression

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from teachercache.errors import TeacherCacheError
-from teachercache.files import digest
+from teachercache.hashes import digest
 from teachercache.store.local_copy import LocalCopy
 from teachercache.store.remote import Remote
 

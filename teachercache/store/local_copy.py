@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from teachercache.errors import gist
-from teachercache.files import digest
+from teachercache.hashes import digest
 from teachercache.terminal import say
 
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, PositiveInt, StringConstraints, Validatio
 from teachercache.config import CacheConfig
 from teachercache.corpus import RowCounts, SourceSummary
 from teachercache.errors import TeacherCacheError
-from teachercache.files import fingerprint
+from teachercache.hashes import fingerprint
 from teachercache.order import MAX_BLOCK
 from teachercache.store.arrays import Encoding, StoredArray
 from teachercache.store.folder import DamagedError, Folder
@@ -71,8 +71,8 @@ class Manifest(BaseModel):
             raise ValueError("its options are not those of a build")
         slots, layers = options.top_k + options.samples, teacher.attention_layers
         widths = {name: array.row_shape[-1] for name, array in self.arrays.items() if array.row_shape}
-        ids = "uint16" if teacher.vocab_size <= 2**16 else "uint32"
-        expected = array_encodings(ids, slots, options.exact and widths.get("hidden"), layers, widths.get("attention"))
+        hidden = widths.get("hidden") if options.exact else None
+        expected = array_encodings(teacher.vocab_size, slots, hidden, layers, widths.get("attention"))
         if self.arrays != expected or slots > teacher.vocab_size or not set(layers) <= set(range(teacher.layers)):
             raise ValueError("its arrays do not agree with its options and its teacher")
         if widths.get("hidden", 0) > MAX_WIDTH or widths.get("attention", 0) > MAX_LAYERS:
@@ -101,9 +101,10 @@ class PartManifest(BaseModel):
 
 
 def array_encodings(
-    ids: Any, slots: int, width: int | None, layers: tuple[int, ...], heads: int | None
+    vocab_size: int, slots: int, width: int | None, layers: tuple[int, ...], heads: int | None
 ) -> dict[ArrayName, Encoding]:
     """`width` is that of the hidden states, where they are kept."""
+    ids: Literal["uint16", "uint32"] = "uint16" if vocab_size <= 2**16 else "uint32"
     arrays: dict[ArrayName, Encoding] = {
         "records": Encoding(dtype="int64", row_shape=(len(RECORD_COLUMNS),)),
         "input_ids": Encoding(dtype=ids),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from teachercache.batch import Sentence, offsets, triangle
-from teachercache.files import digest
+from teachercache.hashes import digest
 from teachercache.store.arrays import ArrayReader, ArrayWriter, Encoding, Map, StoredArray
 from teachercache.store.folder import DamagedError, Disk, Folder
 from teachercache.store.manifest import MANIFEST, Manifest, PartManifest, read_manifest, write_manifest

@@ -18,7 +18,7 @@ import children
 import tiny
 from teachercache import TeacherCache, TeacherCacheError, terminal, tokens
 from teachercache.config import TextOptions
-from teachercache.files import digest, fingerprint
+from teachercache.hashes import digest, fingerprint
 from teachercache.store.arrays import ArrayWriter
 
 

@@ -15,10 +15,11 @@ from typing import Any
 from teachercache.config import DEFAULT_TEACHER, CacheConfig, TextOptions
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.config import EvalConfig
-from teachercache.files import fingerprint
+from teachercache.hashes import fingerprint
 from teachercache.results import fits_as_name
 from teachercache.text.lines import read_lines
 from teachercache.train.config import TrainConfig
+from teachercache.train.resolving import check_together
 
 MAX_CELLS = 10_000
 _TEXT_OPTIONS = set(TextOptions.model_fields) - {"encoding"}  # the cache fixes them for its runs
@@ -56,10 +57,8 @@ def read_cells(file: Path, results: Path) -> list[Cell]:
 
 
 def _cells(content: dict[str, Any], file: Path, results: Path) -> list[Cell]:
-    prefix, grids = (
-        content.pop("name", file.stem),
-        [_settings(grid, "train") for grid in _tables(content, "grid") or [{}]],
-    )
+    prefix = content.pop("name", file.stem)
+    grids = [_settings(grid, "train") for grid in _tables(content, "grid") or [{}]]
     overrides = [(_settings(o.pop("when", {}), "train"), _settings(o, "train")) for o in _tables(content, "override")]
     shared = _settings(content, None)
     if (size := sum(prod(len(_choices(values)) for values in grid.values()) for grid in grids)) > MAX_CELLS:
@@ -97,6 +96,7 @@ def _cell(name: str, settings: Settings, results: Path) -> Cell:
     identity = fingerprint([corpus, built.model_dump(exclude={"device"})])[:8]
     out = out or results / "caches" / f"{Path(built.teacher).name}-{identity}"
     trained = TrainConfig(from_cache=out, name=name, **train)
+    check_together(trained)
     if trained.uses_attention and not built.attention:
         raise TeacherCacheError(f"the cell {name} distils attention, and its cache keeps none. Set cache.attention.")
     if trained.alpha_hidden and not built.exact:
@@ -117,9 +117,8 @@ def _settings(table: Any, default_section: str | None) -> Settings:
         raise TeacherCacheError(f"{table!r} is not a table. Write it as in when = {{ seed = 0 }}.")
     settings = {}
     for key, value in table.items():
-        for given, each in (
-            {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
-        ).items():
+        flat = {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
+        for given, each in flat.items():
             name = given.replace("-", "_")
             if default_section and "." not in name and name not in _KEYS:
                 name = f"{default_section}.{name}"

@@ -1,23 +1,22 @@
 """What a sweep will cost, scaled up from a small cache and a few steps of each kind of cell."""
 
-import math
 import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from teachercache.build import build_cache, estimate_cache
-from teachercache.cache import TeacherCache
+from teachercache.build import build_cache
+from teachercache.cache import TeacherCache, is_cache
 from teachercache.evaluate.benchmarks import find_benchmarks
 from teachercache.evaluate.config import EvalConfig
+from teachercache.hardware import choose_device
 from teachercache.results import RunFolder
-from teachercache.store.folder import Folder
-from teachercache.store.manifest import MANIFEST
+from teachercache.sizing import estimate_cache
 from teachercache.train.config import TrainConfig
 from teachercache.train.data import Data
-from teachercache.train.loop import resolve
 from teachercache.train.ranks import Ranks
+from teachercache.train.resolving import resolve
 from teachercache.train.step import Learner
 from teachercache.train.student import make_student
 from teachercache.train.sweeps.cells import Cell
@@ -39,7 +38,7 @@ def estimate(cells: Sequence[Cell], results: Path) -> list[Cost]:
     """The caches, then the cells. Scoring the teacher is left out."""
     costs, sizes, speeds, pair_tokens = [], {}, {}, {}
     for out, cell in {str(cell.train.from_cache): cell for cell in cells}.items():
-        if Folder(out).exists(MANIFEST) and (info := TeacherCache.open(out, allow_incomplete=True).info())["complete"]:
+        if is_cache(out) and (info := TeacherCache.open(out, allow_incomplete=True).info())["complete"]:
             sizes[out] = info["sentences"], info["tokens"]
             costs.append(Cost(out, 0, 0))
         else:
@@ -57,18 +56,17 @@ def estimate(cells: Sequence[Cell], results: Path) -> list[Cost]:
             if (scoring := str(cell.eval)) not in pair_tokens:
                 pair_tokens[scoring] = _pair_tokens(cell.eval) if cell.eval else 0
             (seconds_a_token, model_bytes), (sentences, tokens) = speeds[kind], sizes[str(config.from_cache)]
-            work = (
-                _sentences(config, config.sentences or sentences, record["step"] if record else 0) * tokens / sentences
-            )
+            config = resolve(config, config.sentences or sentences, choose_device(config.device))
+            work = _sentences(config, record["step"] if record else 0) * tokens / sentences
             costs.append(Cost(cell.name, (work + FORWARD_SHARE * pair_tokens[scoring]) * seconds_a_token, model_bytes))
     return costs
 
 
-def _sentences(config: TrainConfig, size: int, done: int) -> float:
-    """To train on, with those of validation counted at their share."""
-    steps = config.steps or (config.epochs or 1) * math.ceil(size / config.batch_size)
-    validations = (steps - done) / (config.validate_every or min(math.ceil(steps / 10), 1000)) * bool(config.validation)
-    return (steps - done) * config.batch_size + FORWARD_SHARE * validations * config.validation_sentences
+def _sentences(config: TrainConfig, done: int) -> float:
+    """Still to train on, with those of validation counted at their share. `config` is resolved."""
+    assert config.steps is not None
+    validated = config.validation_sentences / config.validate_every if config.validate_every else 0
+    return (config.steps - done) * (config.batch_size + FORWARD_SHARE * validated)
 
 
 def _pair_tokens(config: EvalConfig) -> float:
@@ -83,7 +81,8 @@ def _trial(cell: Cell, cache: Path) -> tuple[float, int]:
     plain = dict.fromkeys(["sentences", "validation", "validate_every", "patience", "local_copy"])
     ranks = Ranks(cell.train.device)
     data = Data(cell.train.model_copy(update=plain | {"from_cache": str(cache)}), ranks)
-    learner = Learner(make_student(data)[0], config := resolve(data, ranks), data.train, ranks)
+    config = resolve(data.config, data.train.size, ranks.device)
+    learner = Learner(make_student(data)[0], config, data.train, ranks)
     batches = data.train.from_step(0, config)
     learner.step(1, next(batches))()
     started, tokens = time.monotonic(), 0

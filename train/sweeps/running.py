@@ -12,20 +12,19 @@ from pathlib import Path
 from typing import TypeVar
 
 from teachercache.build import build_cache, parse_shard
+from teachercache.cache import is_cache
 from teachercache.config import CacheConfig
-from teachercache.environment import launched
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.evaluate.benchmarks import find_benchmarks
 from teachercache.evaluate.evaluation import evaluate
 from teachercache.hardware import choose_device
+from teachercache.launch import launched
 from teachercache.options import Options
-from teachercache.store.folder import Folder
-from teachercache.store.manifest import MANIFEST
 from teachercache.tables import find_sources
 from teachercache.terminal import say
-from teachercache.train.loop import train
 from teachercache.train.sweeps.cells import Cell, read_cells
 from teachercache.train.sweeps.estimates import Cost, estimate
+from teachercache.train.training import train
 
 Config = TypeVar("Config", bound=Options)
 
@@ -87,7 +86,7 @@ def _checked(file: Path, results: Path, devices: Sequence[str]) -> list[Cell]:
     texts = {text for cell in cells for text in (*cell.corpus, cell.train.validation)}
     texts |= {cell.eval.perplexity for cell in cells if cell.eval}
     for text in filter(None, texts):
-        if not Folder(text).exists(MANIFEST):
+        if not is_cache(text):
             find_sources(text)
     scorings = {str([x.blimp, x.zorro, x.linzen, x.pairs]): x for cell in cells for x in (cell.train, cell.eval) if x}
     for config in scorings.values():

@@ -1,0 +1,74 @@
+"""How large a build will be and how long it will take, before it starts."""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from teachercache.batch import runs_within
+from teachercache.config import CacheConfig
+from teachercache.errors import TeacherCacheError
+from teachercache.hardware import token_budget
+from teachercache.plan import Plan, Sources
+from teachercache.store.destination import Destination
+from teachercache.store.parts import rows_of
+
+
+@dataclass(frozen=True)
+class Estimate:
+    sentences: int
+    tokens: int
+    parts: int
+    bytes: int
+    seconds: float
+
+
+def estimate_cache(corpus: Sources, config: CacheConfig | None = None) -> Estimate:
+    """Size and time, scaled up from a small build in a temporary folder."""
+    plan = Plan(corpus, config or CacheConfig())
+    manifest = plan.manifest
+    ratios, tokens_per_second = _trial(plan)
+    size = _bytes(plan, range(manifest.parts), ratios) + _head_bytes(plan)
+    return Estimate(manifest.sentences, manifest.tokens, manifest.parts, size, manifest.tokens / tokens_per_second)
+
+
+def check_room(destination: Destination, plan: Plan, numbers: Sequence[int], resumed: bool) -> None:
+    """Refuse to start on parts that the disk cannot hold."""
+    free, extra = destination.free_bytes(), 0 if resumed else _head_bytes(plan)
+    if free is None or not numbers or _bytes(plan, numbers, {}) + extra < free:  # it fits even uncompressed
+        return
+    if (needed := _bytes(plan, numbers, _trial(plan)[0]) + extra) > free:
+        raise TeacherCacheError(
+            f"The build needs about {decimal(needed)}, but the disk of {destination.folder.location} has "
+            f"{decimal(free)} free. Make room, or store less with --no-attention, --layers, --max-length or --limit."
+        )
+
+
+def _head_bytes(plan: Plan) -> int:
+    return plan.teacher.model.head.weight.nbytes if "hidden" in plan.manifest.arrays else 0
+
+
+def _bytes(plan: Plan, numbers: Sequence[int], ratios: dict[str, float]) -> int:
+    manifest, total = plan.manifest, 0.0
+    for number in numbers:
+        lengths = plan.corpus.lengths[manifest.records_of(number)]
+        for name, encoding in manifest.arrays.items():
+            total += int(rows_of(name, lengths).sum()) * encoding.row_bytes * ratios.get(name, 1.0)
+    return round(total)
+
+
+def _trial(plan: Plan) -> tuple[dict[str, float], float]:
+    """How well each array compresses, and the tokens a second, over the first few batches."""
+    lengths = plan.corpus.lengths
+    records = next(runs_within(lengths, 2 * token_budget(plan.teacher.device)))
+    with tempfile.TemporaryDirectory() as scratch:
+        plan.write_part(Path(scratch, "warm-up"), 0, range(1))
+        started = time.monotonic()
+        part = plan.write_part(Path(scratch, "trial"), 0, range(records.stop))
+        seconds = time.monotonic() - started
+    encodings = plan.manifest.arrays
+    ratios: dict[str, float] = {name: a.bytes / (a.rows * encodings[name].row_bytes) for name, a in part.arrays.items()}
+    return ratios, int(lengths[records].sum()) / seconds
