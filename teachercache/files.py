@@ -15,9 +15,15 @@ def staged(path: Path) -> Iterator[Path]:
     The caller holds the lock on `path`, so whatever bears a hidden name was left by a crash.
     """
     draft, old = (path.with_name(f".{path.name}.{state}") for state in ("partial", "old.partial"))
+
+    def tidy() -> None:
+        if os.path.lexists(old) and not os.path.lexists(path):  # stopped between the two renames
+            old.replace(path)
+        remove(draft)
+        remove(old)
+
     path.parent.mkdir(parents=True, exist_ok=True)
-    remove(draft)
-    remove(old)
+    tidy()
     try:
         yield draft
         for entry in [*draft.rglob("*"), draft]:
@@ -34,8 +40,7 @@ def staged(path: Path) -> Iterator[Path]:
             raise OSError(error.errno, os.strerror(error.errno), str(path)) from None
         raise
     finally:
-        remove(draft)
-        remove(old)
+        tidy()
 
 
 def remove(path: Path) -> None:

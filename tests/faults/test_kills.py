@@ -152,3 +152,18 @@ def test_two_commands_at_once_do_no_damage(commands, unbroken, work, name):
     for process, log in [(a, "a"), (b, "b")]:
         assert process.exitcode == 0 or (name != "build" and "Another process" in Path(log).read_text())
     assert outcome(work) == unbroken(name)[0]
+
+
+def test_an_interrupt_while_a_folder_is_replaced_keeps_the_old_one(monkeypatch):
+    Path("model").mkdir()
+    Path("model/weights").write_text("old")
+
+    def replace(self, target, original=Path.replace):
+        if self.name == ".model.partial":
+            raise KeyboardInterrupt
+        return original(self, target)
+
+    monkeypatch.setattr(Path, "replace", replace)
+    with pytest.raises(KeyboardInterrupt), staged(Path("model")) as draft:
+        draft.mkdir()
+    assert [path.name for path in Path().iterdir()] == ["model"] and Path("model/weights").read_text() == "old"
