@@ -45,7 +45,7 @@ def test_a_failed_cell_does_not_stop_the_rest(tc, write):
 
 
 @pytest.mark.parametrize("split", ["shards", "devices"])
-def test_cells_split_without_gap_or_overlap(write, small_parts, split):
+def test_cells_split_without_gap_or_overlap(write, small_parts, split, capsys):
     file = write()
     done = (
         sweep(file, devices=["cpu", "cpu"])
@@ -54,6 +54,7 @@ def test_cells_split_without_gap_or_overlap(write, small_parts, split):
     )
     assert len({outcome.name for outcome in done}) == len(done) == 5 and not any(outcome.error for outcome in done)
     assert sql("SELECT count(DISTINCT run) AS n FROM scores")["n"].to_pylist() == [5]
+    assert ("cpu #2: [2/2] s,kd=logits,sentences=40" in capsys.readouterr().err) == (split == "devices")
 
 
 def test_a_dry_run_lists_the_cells_and_writes_nothing(tc, write, monkeypatch):
@@ -85,6 +86,7 @@ def test_a_cell_overrides_any_option_and_paths_count_from_the_file(write):
         ("[[gird]]\nseed = [1]", "no key 'gird'. Did you mean grid"),
         ("[cache]\ntopk = 1", "Did you mean cache.top_k"),
         ('[[grid]]\nkd = ["none", "logit"]', "--kd 'logit'"),
+        ("[[grid]]\npatience = 2", "need held-out text"),
         ("[[grid]]\nseed = []", "empty list"),
         ("[[override]]\nwhen = { seed = 7 }\nlr = 1", "matches no cell"),
         ('[cache]\nattention = false\n[[grid]]\nkd = ["none", "both"]', "its cache keeps none"),

@@ -1,17 +1,12 @@
 """Running a sweep. Each build, run and score resumes by itself, so a sweep keeps no state of its own."""
 
-import json
-import os
-import subprocess
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from teachercache.build import build_cache, parse_shard
+from teachercache.build import build_shard, parse_shard
 from teachercache.cache import is_cache
 from teachercache.config import CacheConfig
 from teachercache.errors import TeacherCacheError, gist
@@ -20,10 +15,14 @@ from teachercache.evaluate.evaluation import evaluate
 from teachercache.hardware import choose_device
 from teachercache.launch import launched
 from teachercache.options import Options
+from teachercache.plan import Plan
+from teachercache.store.destination import Destination
+from teachercache.store.parts import missing_parts
 from teachercache.tables import find_sources
 from teachercache.terminal import say
 from teachercache.train.sweeps.cells import Cell, read_cells
 from teachercache.train.sweeps.estimates import Cost, estimate
+from teachercache.train.sweeps.workers import run_workers
 from teachercache.train.training import train
 
 Config = TypeVar("Config", bound=Options)
@@ -42,13 +41,13 @@ def sweep(
     index, shards = parse_shard(shard)
     cells = _checked(Path(file), Path(results), devices)
     if len(devices) > 1:
-        return _on_each(devices, file, results, index, shards)
+        return [Outcome(**row) for row in run_workers(devices, file, results, index, shards)]
     on = partial(_on, devices[0] if devices else None)
     built: dict[str, str | None] = {}
 
     def run(cell: Cell) -> None:
         if (out := str(cell.train.from_cache)) not in built:
-            built[out] = _attempt(partial(_build, cell.corpus, out, on(cell.cache), shard))
+            built[out] = _attempt(partial(_build, cell.corpus, out, on(cell.cache), index, shards))
         if built[out]:
             raise TeacherCacheError(f"Its cache was not built. {built[out]}")
         train(on(cell.train), results)
@@ -94,10 +93,14 @@ def _checked(file: Path, results: Path, devices: Sequence[str]) -> list[Cell]:
     return cells
 
 
-def _build(corpus: list[str], out: str, config: CacheConfig, shard: str) -> None:
+def _build(corpus: list[str], out: str, config: CacheConfig, index: int, shards: int) -> None:
     """This shard's parts first, then any that the other shards have not got to."""
-    if not build_cache(corpus, out, config, shard).info()["complete"]:
-        build_cache(corpus, out, config)
+    destination = Destination(out)
+    destination.check_ours()
+    plan = Plan(corpus, config)
+    build_shard(destination, plan, index, shards)
+    if missing_parts(destination.folder, plan.manifest):
+        build_shard(destination, plan)
 
 
 def _on(device: str | None, config: Config) -> Config:
@@ -112,24 +115,3 @@ def _attempt(job: Callable[[], object]) -> str | None:
         say(f"Failed: {message}")
         return message
     return None
-
-
-def _on_each(devices: Sequence[str], file: str | Path, results: str | Path, index: int, shards: int) -> list[Outcome]:
-    threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(devices), 1))}
-    outcomes = []
-    with ExitStack() as stack:
-        workers = []
-        for i, device in enumerate(devices):
-            options = [f"--shard={index + i * shards}/{shards * len(devices)}", f"--devices={device}", "--json"]
-            command = [sys.executable, "-m", "teachercache", "sweep", f"--results={results}", *options, "--", str(file)]
-            worker = subprocess.Popen(command, stdout=subprocess.PIPE, env=threads | dict(os.environ))
-            workers.append(stack.enter_context(worker))
-        for worker in workers:  # on a signal, all of them save a checkpoint before any is waited for
-            stack.callback(worker.terminate)
-        for device, worker in zip(devices, workers, strict=True):
-            printed, _ = worker.communicate()
-            died = [
-                {"name": device, "error": f"Its process ended with status {worker.returncode} before its cells did."}
-            ]
-            outcomes += [Outcome(**row) for row in (json.loads(printed) if printed else died)]
-    return outcomes

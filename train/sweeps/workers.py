@@ -1,0 +1,45 @@
+"""A sweep on several devices: a process for each, with a share of the cells."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from teachercache.terminal import say
+
+
+def run_workers(
+    devices: Sequence[str], file: str | Path, results: str | Path, index: int, shards: int
+) -> list[dict[str, Any]]:
+    """Divide shard `index` further, and give the rows that the workers print."""
+    threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(devices), 1))}
+    environment = threads | dict(os.environ) | {"PYTHONIOENCODING": "utf-8"}
+    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
+    workers, rows = {}, []
+    with ExitStack() as stack:
+        relays = stack.enter_context(ThreadPoolExecutor(len(devices)))
+        for i, device in enumerate(devices):
+            options = [f"--shard={index + i * shards}/{shards * len(devices)}", f"--devices={device}", "--json"]
+            command = [sys.executable, "-m", "teachercache", "sweep", f"--results={results}", *options, "--", str(file)]
+            label = device if devices.count(device) == 1 else f"{device} #{i + 1}"
+            worker = workers[label] = subprocess.Popen(command, env=environment, encoding="utf-8", **pipes)
+            stack.enter_context(worker)
+            stack.callback(relays.submit(_relay, label, worker.stderr or ()).result)
+        for worker in workers.values():  # on a signal, all of them save a checkpoint before any is waited for
+            stack.callback(worker.terminate)
+        for label, worker in workers.items():
+            printed, status = "".join(worker.stdout or ()), worker.wait()
+            died = {"name": label, "error": f"Its process ended with status {status} before its cells did."}
+            rows += json.loads(printed) if printed else [died]
+    return rows
+
+
+def _relay(label: str, lines: Iterable[str]) -> None:
+    """Progress bars of several processes would overwrite one another, and their lines would not say whose they are."""
+    for line in filter(None, map(str.rstrip, lines)):
+        say(f"{label}: {line}")
