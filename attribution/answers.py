@@ -15,7 +15,7 @@ from teachercache.attribution.prompts import first_words
 from teachercache.draws import Use, draw
 from teachercache.errors import TeacherCacheError
 from teachercache.hashes import fingerprint
-from teachercache.tables import find_sources, is_lines, read_rows
+from teachercache.tables import is_lines, read_location
 from teachercache.terminal import count, say
 
 MIN_ANSWERS, MAX_ANSWERS, MAX_CHARACTERS = 20, 50_000, 200_000
@@ -151,9 +151,7 @@ def _read(name: str, location: str | Path, config: MethodOptions) -> Answers:
 
 def _rows(location: str | Path, config: MethodOptions) -> Iterator[Answer]:
     column = config.prompt_column or _PROMPT
-    sources = find_sources(location)
-    rows = (row for source in sources for row in read_rows(source, [config.output_column, column], config.encoding))
-    for item, row in enumerate(rows):
+    for item, row in enumerate(read_location(location, [config.output_column, column], config.encoding)):
         plain = is_lines(row.source)
         text = row.text("text" if plain else config.output_column, "Name the column with --output-column.").strip()
         text = first_words(text, config.max_words) if config.max_words else text

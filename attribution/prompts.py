@@ -13,7 +13,7 @@ import xxhash
 
 from teachercache.attribution.config import GenerateConfig
 from teachercache.errors import TeacherCacheError
-from teachercache.tables import Row, find_sources, is_lines, read_rows
+from teachercache.tables import Row, is_lines, read_location
 from teachercache.terminal import count, say
 
 ALPACA_ROWS = 10_000
@@ -74,8 +74,7 @@ def first_words(text: str, words: int) -> str:
 
 
 def _rows(location: str | Path, config: GenerateConfig, *columns: str) -> Iterator[Row]:
-    for source in find_sources(location):
-        yield from read_rows(source, columns, config.encoding)
+    return read_location(location, columns, config.encoding)
 
 
 def _own(location: str, config: GenerateConfig) -> Iterator[Prompt]:

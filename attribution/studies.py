@@ -19,8 +19,8 @@ from teachercache.attribution.report import PAGES
 from teachercache.attribution.resampling import folds, interval, weights
 from teachercache.draws import Use, draw
 from teachercache.errors import TeacherCacheError
-from teachercache.pages import check_replaceable, write_page
-from teachercache.terminal import say, write_csv
+from teachercache.pages import check_replaceable, write_image, write_page, write_table
+from teachercache.terminal import say
 
 SUPPORTS = (50, 200, 1000, 2000)
 
@@ -67,10 +67,9 @@ def study(
     shown = {"tables": tables, "figures": figures, "missing": missing, "chance": 1 / len(teachers)}
     write_page(page, PAGES, "study.html", run=inquiry.folder.name, **shown)
     for stem, table in tables.items():
-        with page.with_name(f"{stem}.csv").open("w", encoding="utf-8", newline="") as file:
-            write_csv(file, table.header, table.rows)
+        write_table(page.with_name(f"{stem}.csv"), table.header, table.rows)
     for stem, (_, image) in figures.items():
-        page.with_name(f"{stem}.svg").write_bytes(image)
+        write_image(page.with_name(f"{stem}.svg"), image)
     return Study(inquiry.folder.name, tables, page)
 
 
@@ -112,10 +111,8 @@ class _Outcomes:
         hits = {method: self._hits(method)[0] for method in CLASSIFIERS if method in scores}
         supports = [n for n in SUPPORTS if n <= min(map(len, hits.values()), default=0)]
         rows = [[method, *(float(each[:n].mean()) for n in supports)] for method, each in hits.items() if supports]
-        yield (
-            "table-3",
-            Table("Table 3: accuracy by the number of test answers", ["method", *map(str, supports)], [*rows]),
-        )
+        title = "Table 3: accuracy by the number of test answers"
+        yield "table-3", Table(title, ["method", *map(str, supports)], [*rows])
 
         counts = []
         for method, each in findings.items():

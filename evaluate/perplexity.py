@@ -14,12 +14,13 @@ from teachercache.evaluate.overlap import TrainingSentences
 from teachercache.evaluate.scorer import Span
 from teachercache.evaluate.subject import Subject
 from teachercache.hashes import fingerprint
-from teachercache.tables import find_sources, is_lines, read_rows
+from teachercache.tables import is_lines, read_location
 from teachercache.terminal import count, progress, say
 from teachercache.tokens import start_token, token_ids
 
 DEFAULT_WINDOW = 1024
 BLOCK_BYTES = 2**18  # of text that is tokenised and scored together
+_COLUMN_FIX = "Name the column with --text-column."
 
 
 class PerplexityJob:
@@ -27,7 +28,6 @@ class PerplexityJob:
 
     def __init__(self, location: str, config: EvalConfig, subject: Subject) -> None:
         self._location, self._config, self._subject = location, config, subject
-        self._sources = find_sources(location)
         self._sample: set[int] | None = None
         if config.perplexity_texts:
             order = permutation(sum(1 for _ in self._read()), Use.CORPUS_ORDER, 0)
@@ -83,11 +83,10 @@ class PerplexityJob:
         return (text for i, text in enumerate(self._all()) if self._sample is None or i in self._sample)
 
     def _all(self) -> Iterator[str]:
-        for source in self._sources:
-            column = "text" if is_lines(source) else self._config.text_column
-            for row in read_rows(source, [column], self._config.encoding):
-                if (text := row.text(column, "Name the column with --text-column.")).strip():
-                    yield text
+        column = self._config.text_column
+        for row in read_location(self._location, [column], self._config.encoding):
+            if (text := row.text("text" if is_lines(row.source) else column, _COLUMN_FIX)).strip():
+                yield text
 
     def _blocks(self) -> Iterator[tuple[list[str], int]]:
         texts, size = [], 0

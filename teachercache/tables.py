@@ -108,6 +108,12 @@ def find_sources(location: str | Path) -> list[Source]:
     )
 
 
+def read_location(location: str | Path, columns: Collection[str], encoding: str = "utf-8") -> Iterator[Row]:
+    """The rows of all its sources, one after another."""
+    for source in find_sources(location):
+        yield from read_rows(source, columns, encoding)
+
+
 def read_rows(source: Source, columns: Collection[str], encoding: str = "utf-8") -> Iterator[Row]:
     """Every row, in constant memory. Only the `columns` are sure to have their values."""
     if isinstance(source, HubSet):

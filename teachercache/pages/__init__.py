@@ -3,7 +3,7 @@
 import base64
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from teachercache import __version__
 from teachercache.errors import TeacherCacheError
 from teachercache.files import staged
+from teachercache.terminal import write_csv
 
 BLUE, GREY, ORANGE = "#1f5fa8", "#8a919a", "#c8581b"
 _MARK = b'<meta name="generator" content="teachercache'
@@ -43,6 +44,16 @@ def write_page(page: Path, package: str, template: str, **values: Any) -> None:
     pages.filters["image"] = lambda data, kind="svg+xml": f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
     with staged(page) as draft:
         draft.write_text(pages.get_template(template).render(version=__version__, **values), "utf-8")
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    with staged(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        write_csv(file, header, rows)
+
+
+def write_image(path: Path, image: bytes) -> None:
+    with staged(path) as draft:
+        draft.write_bytes(image)
 
 
 @contextmanager

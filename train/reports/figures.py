@@ -14,6 +14,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.train.reports.study import MODES, PERPLEXITY, Study, Value
 
 SENTENCES = "sentences"
+PAPER_SIZE = 100_000  # of its Figure 3
 
 
 class Point(NamedTuple):
@@ -52,7 +53,7 @@ def charts(study: Study) -> list[Chart]:
         points = summarise(Point(each.panel, run.method, run.sentences, each.value) for run, each in runs if run.usual)
         return Chart(stem, title, SENTENCES, points, needs, [each for each in values if each.run in study.teachers])
 
-    scores = "Score the runs with `tc eval`, or give the sweep an [eval] table"
+    scores = "Score the runs with tc eval, or give the sweep an [eval] table"
     return [
         by_size("figure-2", "Figure 2. Scores by the size of the corpus", study.overall, f"{scores}."),
         _modes(study),
@@ -126,9 +127,7 @@ def _crossing(line: Sequence[Point], level: float, sign: int) -> tuple[int | Non
 def _modes(study: Study) -> Chart:
     scored = [(study.runs[each.run], each) for each in study.overall if each.run in study.runs]
     sizes = Counter(run.sentences for run, _ in scored if run.usual and run.kd == "both")
-    size = max(
-        sizes, key=lambda each: (sizes[each], each == 100_000, each), default=None
-    )  # the paper's, if it is there
+    size = max(sizes, key=lambda each: (sizes[each], each == PAPER_SIZE, each), default=None)
     points = [
         Point(x.panel, run.method, run.method, x.value) for run, x in scored if run.usual and run.sentences == size
     ]

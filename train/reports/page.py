@@ -1,13 +1,11 @@
 """`tc report` as a function: each figure as an image and a table, and one page that holds them all."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from teachercache.files import staged
-from teachercache.pages import check_replaceable, write_page
-from teachercache.terminal import write_csv
+from teachercache.pages import check_replaceable, write_image, write_page, write_table
 from teachercache.train.reports.figures import Chart, Need, Point, charts, sentences_needed
 from teachercache.train.reports.plots import draw
 from teachercache.train.reports.study import MODES, Study
@@ -35,13 +33,12 @@ def report(
     images = {chart.stem: draw(chart, methods) for chart in every if chart.points}
     for chart in every:
         if chart.points:
-            with staged(out / f"{chart.stem}.png") as draft:
-                draft.write_bytes(images[chart.stem])
-            _write_table(out / f"{chart.stem}.csv", ["panel", "method", chart.x, *Point._fields[3:]], _rows(chart))
+            write_image(out / f"{chart.stem}.png", images[chart.stem])
+            write_table(out / f"{chart.stem}.csv", ["panel", "method", chart.x, *Point._fields[3:]], _rows(chart))
         elif page.exists():  # an earlier report drew it, from other runs
             for ending in ("png", "csv"):
                 (out / f"{chart.stem}.{ending}").unlink(missing_ok=True)
-    _write_table(out / "sentences-needed.csv", Need._fields, needs)
+    write_table(out / "sentences-needed.csv", Need._fields, needs)
     levels: dict[tuple[str, float, str], dict[str, Need]] = {}
     for need in needs:
         levels.setdefault(need[:3], {})[need.method] = need
@@ -64,8 +61,3 @@ def report(
 
 def _rows(chart: Chart) -> list[Sequence[Any]]:
     return [*chart.points, *((x.panel, f"teacher: {x.run}", None, x.value, None, None, 1) for x in chart.teachers)]
-
-
-def _write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    with staged(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        write_csv(file, header, rows)

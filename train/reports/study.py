@@ -15,6 +15,7 @@ MODES = {"none": "no distillation", "logits": "logits", "attention": "attention"
 PERPLEXITY, BINS = "perplexity", 50
 _OF_LOGITS = ("alpha_logits", "temperature", "tail", "kl_average")
 _OF_ATTENTION = ("alpha_attention", "attention_scale", "layer_map", "head_map")
+_UNUSED = {"none": _OF_LOGITS + _OF_ATTENTION, "logits": _OF_ATTENTION, "attention": _OF_LOGITS, "both": ()}
 # These do not make a run another method.
 _INCIDENTAL = {
     *("name", "kd", "sentences", "seed", "device", "checkpoint_every", "micro_batch_tokens", "graphs", "encoding"),
@@ -111,12 +112,8 @@ class Study:
 
 def _run(row: dict[str, Any]) -> Run:
     options = {name: field.default for name, field in TrainConfig.model_fields.items()} | json.loads(row["config"])
-    unused = _OF_LOGITS * (row["kd"] not in ("logits", "both")) + _OF_ATTENTION * (
-        row["kd"] not in ("attention", "both")
-    )
-    options = {
-        key: str(x) if isinstance(x, list) else x for key, x in options.items() if key not in {*_INCIDENTAL, *unused}
-    }
+    ignored = {*_INCIDENTAL, *_UNUSED[row["kd"]]}
+    options = {key: str(x) if isinstance(x, list) else x for key, x in options.items() if key not in ignored}
     return Run(row["run"], row["kd"], row["sentences"], row["seed"], row["best_step"] or row["step"], options)
 
 
