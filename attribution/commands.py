@@ -23,7 +23,9 @@ MoreTeachers = Annotated[list[str] | None, typer.Argument(metavar="[NAME=FILE]..
 @flags_from(GenerateConfig)
 def generate(
     config: GenerateConfig,
-    model: Annotated[str, typer.Option(help="A run's name, a folder or a Hub id; or a model of the --endpoint.")],
+    model: Annotated[
+        str, typer.Option(metavar="NAME", help="A run's name, a folder or a Hub id; or a model of the --endpoint.")
+    ],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The .jsonl file for the answers.")],
     prompts: Annotated[str | None, typer.Argument(help="A table of prompts. A --preset has a default.")] = None,
     results: Results = Path("results"),

@@ -24,8 +24,9 @@ def commands(name: str, command: Any) -> Iterator[str]:
         unset = option.default in (None, "") or option.default is False
         default = "required" if option.required else "" if unset else f"`{repr(str(option.default))[1:-1]}`"
         kind = get_args(inspect.signature(command.callback).parameters[option.name].annotation)[0]
-        choices = ", ".join(f"`{choice}`" for choice in get_args(kind)) if get_origin(kind) is Literal else ""
-        yield f"| {names} | {default} | {option.help or ''}{f' One of {choices}.' if choices else ''} |"
+        unlisted = get_origin(kind) is Literal and not option.metavar
+        choices = f" One of: {', '.join(get_args(kind))}." if unlisted else ""
+        yield f"| {names} | {default} | {option.help or ''}{choices} |"
     yield ""
 
 

@@ -33,7 +33,9 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", metavar="", callback=_print_version, help="Print the version.")
+    ] = False,
 ) -> None:
     """Run a teacher language model once, then distil any number of students from its cache. Start with `tc demo`."""
 

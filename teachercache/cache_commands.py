@@ -26,7 +26,9 @@ def build(
     out: Annotated[str, typer.Option(metavar="CACHE", help="The folder or URL to build in.")],
     config: CacheConfig,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Build only this share of the parts, from 0.")] = "0/1",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Estimate size and time, and write nothing.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", metavar="", help="Estimate size and time, and write nothing.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Run the teacher over a corpus and store its targets. The same command again resumes.
@@ -71,7 +73,9 @@ def info(cache: Cache, json: Json = False) -> None:
 def verify(
     cache: Cache,
     config: RepairConfig,
-    repair: Annotated[bool, typer.Option("--repair", help="Run the teacher again for each damaged part.")] = False,
+    repair: Annotated[
+        bool, typer.Option("--repair", metavar="", help="Run the teacher again for each damaged part.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Check every byte of a cache against its hashes, and name each file that fails.
@@ -103,7 +107,7 @@ def verify(
 def show(
     cache: Cache,
     index: Annotated[int, typer.Argument(min=0, help="Which record, from 0.")],
-    top: Annotated[int, typer.Option(min=1, help="How many predictions to show at each position.")] = 5,
+    top: Annotated[int, typer.Option(metavar="N", min=1, help="How many predictions to show at each position.")] = 5,
     json: Json = False,
 ) -> None:
     """Show one sentence with the teacher's predictions.

@@ -4,15 +4,17 @@ import inspect
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
+from pydantic.fields import FieldInfo
 
 from teachercache.options import Options, flag
 
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Json = Annotated[bool, typer.Option("--json", metavar="", help="Print the result as JSON.")]
 Results = Annotated[Path, typer.Option(metavar="DIR", help="The folder of results.")]
 Command = Callable[..., None]
+_PLACEHOLDERS = {bool: "", int: "N", float: "X"}
 
 
 def flags_from(options: type[Options]) -> Callable[[Command], Command]:
@@ -27,10 +29,8 @@ def flags_from(options: type[Options]) -> Callable[[Command], Command]:
 
         parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "config"]
         for name, field in options.model_fields.items():
-            names = [flag(name)] if field.default is False else []  # no --no-x for what is off anyway
             group = next(base for base in reversed(options.__mro__) if name in inspect.get_annotations(base))
-            shown = repr(field.default) if field.default == "\n" else True
-            option = typer.Option(*names, help=field.description, rich_help_panel=group.__doc__, show_default=shown)
+            option = _option(name, field, group.__doc__)
             annotation = Annotated[field.annotation, option]  # type: ignore[name-defined]
             parameters.append(
                 inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
@@ -40,3 +40,17 @@ def flags_from(options: type[Options]) -> Callable[[Command], Command]:
         return run
 
     return decorate
+
+
+def _option(name: str, field: FieldInfo, heading: str | None) -> Any:
+    """Choices go in the text, because their own column would squeeze it and break their words."""
+    kinds = (field.annotation, *get_args(field.annotation))
+    choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+    placeholder = next((text for kind, text in _PLACEHOLDERS.items() if kind in kinds), "TEXT")
+    return typer.Option(
+        *[flag(name)] * (field.default is False),  # no --no-x for what is off anyway
+        metavar="NAME" if choices else placeholder,
+        help=f"{field.description} One of: {', '.join(choices)}." if choices else field.description,
+        rich_help_panel=heading,
+        show_default="a line break" if field.default == "\n" else True,
+    )

@@ -60,7 +60,9 @@ def sweep(
     results: Results = Path("results"),
     shard: Annotated[str, typer.Option(metavar="I/N", help="Run only every Nth cell, from cell I.")] = "0/1",
     devices: Annotated[str, typer.Option(metavar="LIST", help="Run a process on each, as in cuda:0,cuda:1.")] = "",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells with their time and disk.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", metavar="", help="List the cells with their time and disk.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Build a cache, train and score a grid of students, and score the teacher. A second call does what is missing.
