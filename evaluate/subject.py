@@ -1,5 +1,6 @@
 """What is being scored: a run, a folder or a Hub id, and the name and step that its scores are stored under."""
 
+import difflib
 import json
 import os
 from functools import cached_property
@@ -43,11 +44,8 @@ class Subject:
                     f"The run {known.name!r} has no model yet: it is {record['status']}, at step {record['step']:,}. "
                     "Wait for it, or finish it with the same `tc train` command."
                 )
-            self.run, self.options, self.step = (
-                known,
-                json.loads(record["config"]),
-                record["best_step"] or record["step"],
-            )
+            self.run, self.options = known, json.loads(record["config"])
+            self.step = record["best_step"] or record["step"]
             self.source, self.revision, default = str((known.path / "model").absolute()), None, known.name
         elif known and not Path(model).expanduser().exists() and (scored := known.scored_model()):
             self.source, self.step = scored["model"], scored["step"]
@@ -107,7 +105,9 @@ class Subject:
         except TeacherCacheError as error:
             if Path(self.source).exists() or self.run:
                 raise
-            raise TeacherCacheError(f"{error} Nor is it a run in {self._results}; `tc runs` lists those.") from None
+            runs = [unquote(path.name) for path in Path(self._results).expanduser().glob("runs/*")]
+            hint = "".join(f" Did you mean {run!r}?" for run in difflib.get_close_matches(self._given, runs, 1))
+            raise TeacherCacheError(f"{self._results} has no run {self._given!r}.{hint} {error}") from None
 
 
 def _locate(model: str) -> str:

@@ -1,5 +1,7 @@
 import csv
+import importlib
 import io
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -90,3 +92,17 @@ def test_the_reference_is_current():
     docs = Path(__file__).parents[1] / "docs"
     printed = subprocess.check_output([sys.executable, "-X", "utf8", docs / "reference.py"])
     assert printed == (docs / "reference.md").read_bytes(), "Run `make reference`."
+
+
+@pytest.mark.parametrize("package", ["", ".evaluate", ".train", ".attribution"])
+def test_the_exports_are_what_the_docs_describe(package):
+    module = importlib.import_module(f"teachercache{package}")
+    page = (Path(__file__).parents[1] / "docs" / "python.md").read_text(encoding="utf-8")
+    imported = ", ".join(re.findall(rf"(?m)^from {module.__name__} import (.*)", page)).split(", ")
+    assert set(imported) <= set(module.__all__)
+    assert [name for name in module.__all__ if not (getattr(module, name) and re.search(rf"\b{name}\b", page))] == []
+
+
+def test_a_misspelt_run_is_suggested(tc, caches, corpus):
+    tc("train", "--from-cache", caches["bucket"], "--steps", 1, "--name", "my first")
+    assert "has no run 'my frist'. Did you mean 'my first'?" in tc("eval", "my frist", "--perplexity", corpus).err
