@@ -44,6 +44,23 @@ def test_a_failed_cell_does_not_stop_the_rest(tc, write):
     assert [bool(row["error"]) for row in json.loads(out)] == [True, False, False] and "1 to 60 to give" in out
 
 
+def test_a_cell_that_cannot_start_fails_before_its_cache_is_built(write):
+    rest = '[[grid]]\npatience = 2\n[[grid]]\nstudent = "./no/such/student"'
+    clash, lost, teacher = (outcome.error for outcome in sweep(write(rest)))
+    assert "need held-out text" in clash and "no/such/student" in lost and teacher is None
+    assert not Path("results/caches").exists()
+
+
+def test_a_file_as_windows_saves_it_gives_the_same_cells_or_names_the_cause(write):
+    file, results = write(), Path("results")
+    text, cells = file.read_text(), read_cells(file, results)
+    file.write_text(text, "utf-8-sig", newline="\r\n")
+    assert read_cells(file, results) == cells
+    file.write_text(text, "utf-16")
+    with pytest.raises(TeacherCacheError, match="not UTF-8, as TOML must be"):
+        read_cells(file, results)
+
+
 @pytest.mark.parametrize("split", ["shards", "devices"])
 def test_cells_split_without_gap_or_overlap(write, small_parts, split, capsys):
     file = write()
@@ -86,13 +103,13 @@ def test_a_cell_overrides_any_option_and_paths_count_from_the_file(write):
         ("[[gird]]\nseed = [1]", "no key 'gird'. Did you mean grid"),
         ("[cache]\ntopk = 1", "Did you mean cache.top_k"),
         ('[[grid]]\nkd = ["none", "logit"]', "--kd 'logit'"),
-        ("[[grid]]\npatience = 2", "need held-out text"),
         ("[[grid]]\nseed = []", "empty list"),
         ("[[override]]\nwhen = { seed = 7 }\nlr = 1", "matches no cell"),
         ('[cache]\nattention = false\n[[grid]]\nkd = ["none", "both"]', "its cache keeps none"),
         ('[[grid]]\nvalidation = ["gone.txt"]', "gone.txt: no such file"),
         ('[[grid]]\neval.blimp = "$NOT_SET_ANYWHERE/blimp"', "NOT_SET_ANYWHERE is not set"),
         ("[[grid]\n", "is not TOML"),
+        ("# a corpus\n" * 100_000, "over 1,048,576 bytes"),
         (
             "[[grid]]\n" + "".join(f"{key} = {list(range(1, 999))}\n" for key in ("seed", "lr", "steps")),
             "within 10,000",

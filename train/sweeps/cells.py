@@ -17,11 +17,9 @@ from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.config import EvalConfig
 from teachercache.hashes import fingerprint
 from teachercache.results import fits_as_name
-from teachercache.text.lines import read_lines
 from teachercache.train.config import TrainConfig
-from teachercache.train.resolving import check_together
 
-MAX_CELLS = 10_000
+MAX_BYTES, MAX_CELLS = 2**20, 10_000
 _TEXT_OPTIONS = set(TextOptions.model_fields) - {"encoding"}  # the cache fixes them for its runs
 _OPTIONS = {
     "cache": set(CacheConfig.model_fields) - {"teacher"} | {"out"},
@@ -46,14 +44,17 @@ class Cell:
 
 def read_cells(file: Path, results: Path) -> list[Cell]:
     try:
-        content = tomllib.loads("".join(read_lines(file, "utf-8")))
-        return _cells(content, file, results)
-    except FileNotFoundError:
+        if file.stat().st_size > MAX_BYTES:
+            raise TeacherCacheError(f"over {MAX_BYTES:,} bytes. Give a sweep's TOML file, and name the corpus in it.")
+        return _cells(tomllib.loads(file.read_text(encoding="utf-8-sig")), file, results)
+    except (FileNotFoundError, IsADirectoryError):
         raise TeacherCacheError(f"{file}: no such file. examples/smoke.toml shows what a sweep looks like.") from None
+    except UnicodeError:
+        raise TeacherCacheError(f"{file} is not UTF-8, as TOML must be. Save it in that encoding.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise TeacherCacheError(f"{file} is not TOML: {error}.") from None
     except TeacherCacheError as error:
-        raise TeacherCacheError(str(error) if str(error).startswith(str(file)) else f"{file}: {error}") from None
+        raise TeacherCacheError(f"{file}: {error}") from None
 
 
 def _cells(content: dict[str, Any], file: Path, results: Path) -> list[Cell]:
@@ -96,7 +97,6 @@ def _cell(name: str, settings: Settings, results: Path) -> Cell:
     identity = fingerprint([corpus, built.model_dump(exclude={"device"})])[:8]
     out = out or results / "caches" / f"{Path(built.teacher).name}-{identity}"
     trained = TrainConfig(from_cache=out, name=name, **train)
-    check_together(trained)
     if trained.uses_attention and not built.attention:
         raise TeacherCacheError(f"the cell {name} distils attention, and its cache keeps none. Set cache.attention.")
     if trained.alpha_hidden and not built.exact:

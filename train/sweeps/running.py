@@ -4,22 +4,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from teachercache.build import build_shard, parse_shard
 from teachercache.cache import is_cache
 from teachercache.config import CacheConfig
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.evaluate.benchmarks import find_benchmarks
+from teachercache.evaluate.config import EvalConfig
 from teachercache.evaluate.evaluation import evaluate
 from teachercache.hardware import choose_device
 from teachercache.launch import launched
+from teachercache.models import load_config
 from teachercache.options import Options
 from teachercache.plan import Plan
 from teachercache.store.destination import Destination
 from teachercache.store.parts import missing_parts
 from teachercache.tables import find_sources
 from teachercache.terminal import say
+from teachercache.train.resolving import check_together
 from teachercache.train.sweeps.cells import Cell, read_cells
 from teachercache.train.sweeps.estimates import Cost, estimate
 from teachercache.train.sweeps.workers import run_workers
@@ -34,6 +37,11 @@ class Outcome:
     error: str | None
 
 
+class _Teacher(NamedTuple):
+    name: str
+    scoring: EvalConfig
+
+
 def sweep(
     file: str | Path, results: str | Path = "results", shard: str = "0/1", devices: Sequence[str] = ()
 ) -> list[Outcome]:
@@ -43,36 +51,46 @@ def sweep(
     if len(devices) > 1:
         return [Outcome(**row) for row in run_workers(devices, file, results, index, shards)]
     on = partial(_on, devices[0] if devices else None)
+    jobs: list[Cell | _Teacher] = [*cells, *_teachers(cells)][index::shards]
+    faults = {job.name: _attempt(job.name, _check_cell, job) for job in jobs if isinstance(job, Cell)}
     built: dict[str, str | None] = {}
 
     def run(cell: Cell) -> None:
         if (out := str(cell.train.from_cache)) not in built:
-            built[out] = _attempt(partial(_build, cell.corpus, out, on(cell.cache), index, shards))
+            built[out] = _attempt(out, _build, cell.corpus, out, on(cell.cache), index, shards)
         if built[out]:
             raise TeacherCacheError(f"Its cache was not built. {built[out]}")
         train(on(cell.train), results)
         if cell.eval:
             evaluate(cell.name, on(cell.eval), results)
 
-    jobs: list[tuple[str, Callable[[], object]]] = [(cell.name, partial(run, cell)) for cell in cells]
-    teachers = {
-        str([cell.cache.teacher, cell.cache.revision, cell.eval]): (cell.cache, cell.eval)
-        for cell in cells
-        if cell.eval
-    }
-    for cache, scoring in teachers.values():
-        own = {"alignment": False, "teacher": None, "revision": cache.revision, "allow_pickle": cache.allow_pickle}
-        jobs.append((cache.teacher, partial(evaluate, cache.teacher, on(scoring.model_copy(update=own)), results)))
-    outcomes, mine = [], jobs[index::shards]
-    for number, (name, job) in enumerate(mine, 1):
-        say(f"\n[{number}/{len(mine)}] {name}")
-        outcomes.append(Outcome(name, _attempt(job)))
+    outcomes = []
+    for number, job in enumerate(jobs, 1):
+        say(f"\n[{number}/{len(jobs)}] {job.name}")
+        if isinstance(job, Cell):
+            error = faults[job.name] or _attempt(job.name, run, job)
+        else:
+            error = _attempt(job.name, evaluate, job.name, on(job.scoring), results)
+        outcomes.append(Outcome(job.name, error))
     return outcomes
 
 
 def estimate_sweep(file: str | Path, results: str | Path = "results", shard: str = "0/1") -> list[Cost]:
     index, shards = parse_shard(shard)
-    return estimate(_checked(Path(file), Path(results), ())[index::shards], Path(results))
+    cells = _checked(Path(file), Path(results), ())[index::shards]
+    for cell in cells:
+        check_together(cell.train)
+    return estimate(cells, Path(results))
+
+
+def _teachers(cells: Sequence[Cell]) -> list[_Teacher]:
+    """Each teacher, once for each way in which its students are scored."""
+    teachers = {}
+    for cache, scoring in ((cell.cache, cell.eval) for cell in cells if cell.eval):
+        own = {"alignment": False, "teacher": None, "revision": cache.revision, "allow_pickle": cache.allow_pickle}
+        teacher = _Teacher(cache.teacher, scoring.model_copy(update=own))
+        teachers[str([cache.teacher, cache.revision, scoring])] = teacher
+    return list(teachers.values())
 
 
 def _checked(file: Path, results: Path, devices: Sequence[str]) -> list[Cell]:
@@ -93,6 +111,13 @@ def _checked(file: Path, results: Path, devices: Sequence[str]) -> list[Cell]:
     return cells
 
 
+def _check_cell(cell: Cell) -> None:
+    """What would otherwise fail only after its cache's build, or hours into the sweep."""
+    check_together(cell.train)
+    if cell.train.student is not None and cell.train.student != "tiny":
+        load_config(cell.train.student)
+
+
 def _build(corpus: list[str], out: str, config: CacheConfig, index: int, shards: int) -> None:
     """This shard's parts first, then any that the other shards have not got to."""
     destination = Destination(out)
@@ -107,11 +132,12 @@ def _on(device: str | None, config: Config) -> Config:
     return config.model_copy(update={"device": device}) if device else config
 
 
-def _attempt(job: Callable[[], object]) -> str | None:
+def _attempt(name: str, work: Callable[..., object], *arguments: object) -> str | None:
+    """Gives what went wrong, if anything did."""
     try:
-        job()
+        work(*arguments)
     except Exception as error:  # also a GPU's memory running out, or a fault of ours: the other cells may still work
         message = str(error) if isinstance(error, TeacherCacheError) else f"{type(error).__name__}: {gist(error)}."
-        say(f"Failed: {message}")
+        say(f"{name} failed: {message}")
         return message
     return None
