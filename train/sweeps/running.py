@@ -51,7 +51,8 @@ def sweep(
     if len(devices) > 1:
         return [Outcome(**row) for row in run_workers(devices, file, results, index, shards)]
     on = partial(_on, devices[0] if devices else None)
-    jobs: list[Cell | _Teacher] = [*cells, *_teachers(cells)][index::shards]
+    every: list[Cell | _Teacher] = [*cells, *_teachers(cells)]
+    jobs = every[index::shards]
     faults = {job.name: _attempt(job.name, _check_cell, job) for job in jobs if isinstance(job, Cell)}
     built: dict[str, str | None] = {}
 

@@ -20,7 +20,8 @@ def run_workers(
     threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(devices), 1))}
     environment = threads | dict(os.environ) | {"PYTHONIOENCODING": "utf-8"}
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
-    workers, rows = {}, []
+    workers = {}
+    rows: list[dict[str, Any]] = []
     with ExitStack() as stack:
         relays = stack.enter_context(ThreadPoolExecutor(len(devices)))
         for i, device in enumerate(devices):
