@@ -29,6 +29,7 @@ class Data:
         self.config, self._ranks = config, ranks
         self._teacher: Teacher | None = None
         self._cache: TeacherCache | None = None
+        self._weights: str | None = None  # the fingerprint of the teacher's, where a teacher is in play
         self.fingerprints: dict[str, str | None] = {"teacher": None}
         if config.from_cache is not None:
             self._open_cache(config.from_cache)
@@ -69,7 +70,7 @@ class Data:
             )
         cache.loader(sentences=config.sentences, logits=False, attention=config.uses_attention)  # refuses what it lacks
         self.config = config.model_copy(update=fixed)
-        self._cache, self.tokenizer = cache, cache.tokenizer
+        self._cache, self.tokenizer, self._weights = cache, cache.tokenizer, cache.manifest.fingerprints.teacher_weights
         self.train = Feed(cache, config.sentences or len(cache), None, self._ranks)
 
     def _read_corpus(self) -> None:
@@ -90,7 +91,8 @@ class Data:
         if config.kd != "none":
             check_fit(teacher_config, "teacher", corpus.longest, corpus.largest_id)
             model = load_model(name, config.revision, config.allow_pickle)
-            self.fingerprints["teacher"] = f"{self.fingerprints['teacher']}-{weights_fingerprint(model)}"
+            self._weights = weights_fingerprint(model)
+            self.fingerprints["teacher"] = f"{self.fingerprints['teacher']}-{self._weights}"
             layers = teacher_config.get_text_config().num_hidden_layers * config.uses_attention
             self._teacher = Teacher(model, self._ranks.device, attention_layers=tuple(range(layers)))
         self.train = Feed(corpus, len(corpus), self._teacher, self._ranks)
@@ -107,6 +109,12 @@ class Data:
             raise TeacherCacheError(
                 f"The validation cache {location} has another tokenizer than the training data. "
                 "Build it with the same teacher."
+            )
+        if self._weights not in (None, cache.manifest.fingerprints.teacher_weights) and self._ranks.is_main:
+            say(
+                f"Warning: the validation cache {location} is of {cache.manifest.teacher.name}, whose weights are not "
+                f"those of this run's teacher, {self.config.teacher}. Validation will measure the likeness to another "
+                "model than training does. Unless you mean that, build it with the same --teacher."
             )
         return Feed(cache, min(len(cache), limit), None, self._ranks)
 

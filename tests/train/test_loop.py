@@ -135,6 +135,15 @@ def test_a_validation_cache_measures_terms_that_the_run_does_not_train_on(run, c
     assert metric("run", "val_logit_kl")[0] > 0.1 and metric("run", "val_attention_loss")[0] > 0.1
 
 
+@pytest.mark.parametrize("live", [False, True])
+def test_a_validation_cache_of_another_teacher_gets_a_warning(run, caches, corpus, teacher, held_out, live, capsys):
+    build_cache(held_out, "strange", CacheConfig(teacher=tiny.save(Path("stranger"), seed=1)))
+    source = {"corpus": corpus, "teacher": teacher} if live else {}
+    for name, cache in {"own": caches["exact"], "other": "strange"}.items():
+        run(name, validation=cache, steps=1, **source)
+        assert ("is of stranger, whose weights are not" in capsys.readouterr().err) == (name == "other")
+
+
 def test_a_run_is_one_epoch_by_default_and_records_itself(run):
     result = run(steps=None, student="tiny", kd="both")
     [row] = sql("FROM runs").to_pylist()
