@@ -68,6 +68,8 @@ def attribute(
 
 def _print_evidence(finding: "Finding") -> None:
     """A row for each candidate: its lead in each test, with the interval of the overall one."""
+    from teachercache.attribution.verdict import PLAIN_TESTS
+
     leads = {(row.candidate, row.test): row.lead for row in finding.evidence}
     tests = list(dict.fromkeys(row.test for row in finding.evidence))
     rows = [
@@ -81,9 +83,12 @@ def _print_evidence(finding: "Finding") -> None:
         if row.test == "overall"
     ]
     print_table(["candidate", *tests, "95% interval", "shortlisted"], rows)
-    print(f"\nA name needs an overall lead above {finding.margin:g}, with its interval above 0.")
+    margin = f"above {finding.margin:g}, with its interval" if finding.margin else "whose interval is"
+    print(f"\nA name needs an overall lead {margin} above 0.")
     if finding.outcome == "undecided" and len(tests) > 1:
-        print("A candidate stays listed unless it surely loses by that margin. More answers and candidates help.")
+        plain = " and in ".join(test for test in PLAIN_TESTS if test in tests)
+        print(f"A candidate stays listed unless one rival surely leads it by that margin in {plain}.")
+        print("More answers and candidates help.")
 
 
 @app.command("attribute-study")

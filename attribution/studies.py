@@ -23,6 +23,11 @@ from teachercache.pages import check_replaceable, write_image, write_page, write
 from teachercache.terminal import say
 
 SUPPORTS = (50, 200, 1000, 2000)
+_NEEDS = {
+    "figure-2": "Figure 2 needs --method perplexity.",
+    "figure-3": "Figure 3 needs --method cosine or bertscore, and students of two teachers.",
+    "figure-5": "Figure 5 needs --method cosine.",
+}
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,9 @@ def study(
     outcomes = _Outcomes(inquiry, list(truth.values()))
     tables = {stem: table for stem, table in outcomes.tables() if table.rows}
     figures = {stem: (title, image) for stem, title, image in outcomes.figures()}
+    for needs in (needs for stem, needs in _NEEDS.items() if stem not in figures):
+        say(f"Not drawn: {needs}")
+        missing.append(needs)
     shown = {"tables": tables, "figures": figures, "missing": missing, "chance": 1 / len(teachers)}
     write_page(page, PAGES, "study.html", run=inquiry.folder.name, **shown)
     for stem, table in tables.items():

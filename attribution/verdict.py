@@ -14,6 +14,7 @@ from teachercache.attribution.resampling import interval, leads
 from teachercache.attribution.signals import Signals
 
 MOST_CANDIDATES = 5  # that thresholds are known for. They fall as candidates are added, so these serve for more
+PLAIN_TESTS = ("echo", "style")  # correct for nothing. The others can overcorrect, so they rule nobody out
 
 
 class Thresholds(NamedTuple):
@@ -117,8 +118,7 @@ def judge_closed_set(scores: np.ndarray, scored: Sequence[str], names: Sequence[
 
 
 def _plain(signals: Signals) -> np.ndarray:
-    """The scores of the tests that correct for nothing. The others can overcorrect, so they rule nobody out."""
-    return np.stack([signals.scores[test] for test in ("echo", "style") if test in signals.scores])
+    return np.stack([signals.scores[test] for test in PLAIN_TESTS if test in signals.scores])
 
 
 def _unbeaten(scores: np.ndarray, names: Sequence[str], margin: float) -> list[str]:

@@ -97,6 +97,7 @@ def test_a_study_scores_methods_against_the_known_teachers(tc, candidates, tagge
     assert list(csv.reader(Path("out/table-1.csv").read_text().splitlines()))[3][:2] == ["student of a", "'=c"]
 
     flags = [f"--teacher={name}={candidates[name]}" for name in "ab"]
-    assert "Table 2" in tc("attribute-study", *flags, f"--student=a={students[0][1]}", "--method=bow", "--out=b").out
+    _, out, err = tc("attribute-study", *flags, f"--student=a={students[0][1]}", "--method=bow", "--out=b")
+    assert "Table 2" in out and "Figure 2 needs --method perplexity" in err
     with pytest.raises(TeacherCacheError, match="holds other files"):
         study(students, teachers, ".", config)
