@@ -13,7 +13,7 @@ from teachercache.results import RunFolder
 from teachercache.train import TrainConfig, report
 
 
-def store(name, right, step=2, pairs=10, **options):
+def store(name, right, step=2, pairs=10, seen=None, **options):
     """A model with `right` of the first ten pairs of each task right. Without options it is the teacher."""
     folder = RunFolder("results", name)
     with folder.locked():
@@ -41,9 +41,8 @@ def store(name, right, step=2, pairs=10, **options):
             for i in range(pairs)
         ]
         folder.write("pair_scores", "all", rows)
-        folder.write(
-            "perplexities", "a", [{"step": step, "data_hash": "h", "window_size": 9, "perplexity": 100 / right}]
-        )
+        texts = {"data_hash": "h", "window_size": 9, "texts": 8, "texts_in_training": seen}
+        folder.write("perplexities", "a", [{"step": step, "perplexity": 100 / right, **texts}])
 
 
 def table(name):
@@ -88,6 +87,21 @@ def test_it_says_what_is_missing_and_keeps_unlike_runs_apart(tc):
     assert {row["method"] for row in table("figure-2")} == {"logits, temperature=1.0", "logits, temperature=2.0"}
     assert {row["method"] for row in tc("report", "--out", "out", "--runs", "h*", "--json").json["needs"]} <= {"logits"}
     assert [row["value"] for row in table("figure-2") if row["panel"] == "blimp"] == ["0.5"]
+
+
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        (["s,corpus=a.txt,seed=0", "s,corpus=b.txt,seed=0"], ["corpus=a.txt", "corpus=b.txt"]),
+        (["s,cache.top_k=4,seed=0", "s,cache.top_k=4,seed=1"], ["from_cache=hash-0", "from_cache=hash-1"]),
+    ],
+)
+def test_caches_go_by_their_grid_values_and_seen_texts_are_named(names, labels):
+    for number, name in enumerate(names):
+        store(name, 3, seen=number, kd="logits", sentences=10, from_cache=f"caches/hash-{number}")
+    page = report("out").page.read_text()
+    assert {row["method"] for row in table("figure-2")} == {f"logits, {label}" for label in labels}
+    assert "up to 12.5% of its texts are also in" in page
 
 
 def test_bad_input_is_refused_and_writes_nothing(tc):

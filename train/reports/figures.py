@@ -14,6 +14,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.train.reports.study import MODES, PERPLEXITY, Study, Value
 
 SENTENCES = "sentences"
+CURVES = {"ce": "training CE", "val_ce": "validation CE"}
 PAPER_SIZE = 100_000  # of its Figure 3
 
 
@@ -152,13 +153,12 @@ def _weights(study: Study) -> Chart:
 
 
 def _curves(study: Study) -> Chart:
-    names = {"ce": "training CE", "val_ce": "validation CE"}
     rows = sorted(
-        study.curves, key=lambda row: (row["name"] not in names, row["name"], study.runs[row["run"]].sentences)
+        study.curves, key=lambda row: (row["name"] not in CURVES, row["name"], study.runs[row["run"]].sentences)
     )
     points = (
         Point(
-            f"{names.get(row['name'], row['name'].removeprefix('accuracy_'))}: {run.sentences:,} sentences",
+            f"{CURVES.get(row['name'], row['name'].removeprefix('accuracy_'))}: {run.sentences:,} sentences",
             run.method,
             row["step"],
             row["value"],

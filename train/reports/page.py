@@ -48,7 +48,7 @@ def report(
         "teachercache.train.reports",
         "report.html",
         study=study,
-        methods=methods,
+        methods=list(dict.fromkeys(need.method for need in needs)),
         charts=every,
         images=images,
         levels=dict(sorted(levels.items(), key=lambda item: item[0][0])),

@@ -4,21 +4,23 @@ import math
 import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
 from teachercache.pages import BLUE, GREY, ORANGE, plot_style, render
-from teachercache.train.reports.figures import SENTENCES, Chart, Point
-from teachercache.train.reports.study import MODES
+from teachercache.train.reports.figures import CURVES, SENTENCES, Chart, Point
+from teachercache.train.reports.study import MODES, PERPLEXITY
 
 _COLOURS = dict(zip(MODES.values(), [GREY, BLUE, ORANGE, "#2a8c6a"], strict=True))
 _MARKERS, _DASHES = "osD^vPX", ["--", ":", "-."]
-_LOG_PANELS = ("attention_loss", "averaged_attention_loss")  # as in the paper
+_LOGARITHMIC = {PERPLEXITY, "attention_loss", "averaged_attention_loss"}
+_NO_ACCURACY = {*_LOGARITHMIC, *CURVES.values(), "logit_kl"}
 
 
 def draw(chart: Chart, methods: Sequence[str]) -> bytes:
@@ -52,13 +54,11 @@ def draw(chart: Chart, methods: Sequence[str]) -> bytes:
             axes.set_title(title, loc="left", fontsize=8 if columns > 4 else 9.5)
             if number > len(panels) - columns and chart.x != "mode":
                 axes.set_xlabel(chart.x)
-            if panel in _LOG_PANELS and min(point.value for line in lines.values() for point in line) > 0:
-                axes.set_yscale("log")
-                axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}"))
-                axes.yaxis.set_minor_formatter(FuncFormatter(lambda y, _: f"{y:g}" if f"{y:e}"[0] in "25" else ""))
+            _scale(axes, set(panel.split(": ")))
         handles = [Line2D([], [], label=method, markersize=4, **styles[method]) for method in shown]
         handles += [
-            Line2D([], [], color="black", linestyle=x, linewidth=0.9, label=name[-40:]) for name, x in teachers.items()
+            Line2D([], [], color="black", linestyle=dashes, linewidth=0.9, label=f"teacher: {Path(name).name[-40:]}")
+            for name, dashes in teachers.items()
         ]
         longest = max(len(str(handle.get_label())) for handle in handles)
         fit = max(int(figure.get_figwidth() / (0.6 + 0.065 * longest)), 1)
@@ -99,3 +99,18 @@ def _panel(axes: Axes, chart: Chart, lines: Mapping[str, list[Point]], styles: M
     else:
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def _scale(axes: Axes, names: set[str]) -> None:
+    """The y axis, once all is drawn. `names` are the parts of the panel's title, one of which is its measure."""
+    low, high = axes.dataLim.intervaly
+    if not names & _NO_ACCURACY:
+        axes.axhline(0.5, color=GREY, alpha=0.4, linewidth=0.7, zorder=0)
+        axes.set_ylim(min(low, 0.5) - 0.02, max(high, 0.5) + 0.02)
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    elif names & _LOGARITHMIC and 0 < 3 * low < high:  # a narrower range would have no ticks
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=[1, 2, 5] if high < 200 * low else [1]))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:,g}"))
+        axes.yaxis.set_minor_locator(NullLocator())

@@ -1,6 +1,7 @@
 """The finished runs of a results folder and all that was measured of them, through SQL alone."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ FROM shared GROUP BY run, benchmark, GROUPING SETS ((), (phenomenon), (task)) OR
 """
 _PERPLEXITIES = f"""{_CHOSEN},
 scored AS (SELECT *, data_hash || window_size AS text FROM perplexities JOIN chosen USING (run, step))
-SELECT run, perplexity AS value FROM scored
+SELECT run, perplexity AS value, texts_in_training / texts AS seen FROM scored
 WHERE text = (SELECT text FROM scored GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 1)
 """
 _ALIGNMENTS = f"""{_CHOSEN}
@@ -97,7 +98,9 @@ class Study:
             row["benchmark"]: (row["n"], row["convention"]) for row in self._accuracies if row["level"] == "all"
         }
         self.overall = self.accuracies("all")
-        self.overall += [Value(row["run"], PERPLEXITY, row["value"]) for row in self._rows(_PERPLEXITIES, *chosen)]
+        perplexities = self._rows(_PERPLEXITIES, *chosen)
+        self.overall += [Value(row["run"], PERPLEXITY, row["value"]) for row in perplexities]
+        self.most_seen = max((row["seen"] or 0 for row in perplexities), default=0)  # of those texts, in training
         self.alignments = [Value(*row.values()) for row in self._rows(_ALIGNMENTS, *chosen)]
         self.curves = self._rows(_CURVES, list(self.runs))
 
@@ -136,9 +139,20 @@ def _name_methods(runs: Sequence[Run]) -> None:
         for run in runs:
             alike[(run.kd, run.sentences, *map(run.options.get, shown))].append(run)
         shown += [key] * any(_varying(group, [key]) for group in alike.values())
+    caches = _cache_labels(runs)
     for run in runs:
-        details = [f"{key}={Path(str(run.options[key])).name}" for key in shown if key in run.options]
-        run.method = ", ".join([MODES[run.kd], *details])
+        details = {key: f"{key}={Path(str(run.options[key])).name}" for key in shown if key in run.options}
+        if "from_cache" in details and caches:
+            details["from_cache"] = caches[run.options["from_cache"]]
+        run.method = ", ".join([MODES[run.kd], *details.values()])
+
+
+def _cache_labels(runs: Sequence[Run]) -> dict[str, str]:
+    """A sweep names a cache by a hash, but its runs by their grid's values. Those serve if they tell caches apart."""
+    labels = {
+        run.options["from_cache"]: ", ".join(re.findall(r",((?:corpus=|cache\.)[^,]*)", run.name)) for run in runs
+    }
+    return labels if len(set(labels.values()) - {""}) == len(labels) else {}
 
 
 def _varying(runs: Sequence[Run], keys: Iterable[str]) -> list[str]:
