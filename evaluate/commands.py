@@ -98,7 +98,7 @@ def _percent(share: float) -> Decimal:
 
 
 def _interval(row: "Score | Difference") -> str:
-    return f"{100 * row.low:5.1f} to {100 * row.high:5.1f}"
+    return f"{100 * row.low:6.1f} to {100 * row.high:5.1f}"
 
 
 def _figures(measure: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -35,6 +35,10 @@ def build(
 
     Example: tc cache build corpus.txt --out cache --limit 5000
     """
+    from teachercache.tables import find_sources
+
+    for location in corpus:  # a misspelt path is told before torch is loaded
+        find_sources(location)
     from teachercache.build import build_cache
     from teachercache.sizing import estimate_cache
     from teachercache.store.destination import Destination

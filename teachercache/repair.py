@@ -29,8 +29,8 @@ def repair_cache(location: str | Path, config: RepairConfig | None = None) -> di
         plan = Plan(corpus, CacheConfig(**options))
     except TeacherCacheError as error:
         raise TeacherCacheError(
-            "A repair needs the build's inputs. Run it in the folder where the build ran, or name them with --corpus "
-            f"and --teacher. {error}"
+            f"{error}\nA repair needs the build's inputs. Run it in the folder where the build ran, or name them with "
+            "--corpus and --teacher."
         ) from None
     adopt(destination, plan, "Name the original inputs with --corpus and --teacher.")
     if len(in_parts) < len(files):

@@ -31,7 +31,7 @@ def estimate_cache(corpus: Sources, config: CacheConfig | None = None) -> Estima
     plan = Plan(corpus, config or CacheConfig())
     manifest = plan.manifest
     ratios, tokens_per_second = _trial(plan)
-    size = _bytes(plan, range(manifest.parts), ratios) + _head_bytes(plan)
+    size = _bytes(plan, range(manifest.parts), ratios) + _head_bytes(plan) + _tokenizer_bytes(plan)
     return Estimate(manifest.sentences, manifest.tokens, manifest.parts, size, manifest.tokens / tokens_per_second)
 
 
@@ -49,6 +49,12 @@ def check_room(destination: Destination, plan: Plan, numbers: Sequence[int], res
 
 def _head_bytes(plan: Plan) -> int:
     return plan.teacher.model.head.weight.nbytes if "hidden" in plan.manifest.arrays else 0
+
+
+def _tokenizer_bytes(plan: Plan) -> int:
+    with tempfile.TemporaryDirectory() as scratch:
+        plan.tokenizer.save_pretrained(scratch)
+        return sum(file.stat().st_size for file in Path(scratch).rglob("*"))
 
 
 def _bytes(plan: Plan, numbers: Sequence[int], ratios: dict[str, float]) -> int:

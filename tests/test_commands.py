@@ -29,6 +29,8 @@ def test_build_train_and_query(tc, corpus, teacher):
     trained = tc("train", "--from-cache", "cache", "--json").json
     assert Path(trained["model"], "model.safetensors").is_file()
     assert [(row["run"], row["status"]) for row in tc("runs", "--json").json] == [(trained["run"], "finished")]
+    [last] = tc("sql", "SELECT value FROM metrics WHERE name = 'ce' AND step = 2", "--json").json
+    assert re.search(rf"ce at step 2 +{last['value']:.4g}\n", tc("train", "--from-cache", "cache").out)
     query = "SELECT sum(step) AS total FROM metrics WHERE name = 'loss'"
     assert tc("sql", query, "--format", "json").json == [{"total": 3}]
     assert tc("sql", "SELECT config->>'kd' AS kd, started FROM runs", "--json").json[0]["kd"] == "logits"
@@ -81,11 +83,20 @@ def test_text_stays_text_in_a_terminal_and_a_spreadsheet(tc):
     assert len(set(header)) == 3 and row[:2] == ["'=1+1", "-1"]
 
 
-def test_help_imports_nothing_slow():
-    command = [sys.executable, "-X", "importtime", Path(__file__).parents[1] / "cli.py", "train", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+@pytest.mark.parametrize(
+    ("words", "said", "also_unused"),
+    [
+        ("train --help", "--from-cache", {"duckdb", "pyarrow"}),
+        ("sweep gone.toml", "gone.toml: no such file", set()),
+        ("cache build gone.txt --out cache", "gone.txt: no such file", set()),
+    ],
+)
+def test_help_and_a_misspelt_path_import_nothing_slow(words, said, also_unused):
+    command = [sys.executable, "-X", "importtime", Path(__file__).parents[1] / "cli.py", *words.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported and not imported & {"torch", "transformers", "duckdb", "pyarrow", "zarr"}
+    assert said in done.stdout + done.stderr
+    assert "typer" in imported and not imported & {"torch", "transformers", "zarr", *also_unused}
 
 
 def test_the_reference_is_current():

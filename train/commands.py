@@ -1,9 +1,14 @@
 """`tc demo`, `tc train`, `tc sweep` and `tc report`."""
 
 import re
+import shlex
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
@@ -16,7 +21,14 @@ from teachercache.result_commands import print_query
 from teachercache.terminal import count, duration, print_json, print_table, printable, say
 from teachercache.train.config import TrainConfig
 
+if TYPE_CHECKING:
+    from teachercache.train.sweeps.running import Outcome
+
 app = typer.Typer()
+_LOSSES = """
+SELECT name, value FROM metrics WHERE run = ? AND step = ? AND name IN ('loss', 'ce', 'val_loss', 'val_ce')
+ORDER BY name LIKE 'val%', name DESC
+"""
 
 
 @app.command()
@@ -42,6 +54,7 @@ def train(config: TrainConfig, results: Results = Path("results"), json: Json = 
     Example: tc train --from-cache cache --student tiny --kd logits --name first
     """
     from teachercache.train import training
+    from teachercache.views import sql
 
     keep_large_blocks()
     result = training.train(config, results)
@@ -51,6 +64,9 @@ def train(config: TrainConfig, results: Results = Path("results"), json: Json = 
         print_json(asdict(result))
     else:
         rows = asdict(result) | {"tokens_per_second": f"{result.tokens_per_second:,.0f}"}
+        step = result.best_step or result.steps
+        for row in sql(_LOSSES, results, [result.run, step]).to_pylist():
+            rows[f"{row['name']} at step {step:,}"] = row["value"]
         print_table(["", ""], [(name.replace("_", " "), value) for name, value in rows.items() if value is not None])
 
 
@@ -69,6 +85,9 @@ def sweep(
 
     Example: tc sweep examples/smoke.toml
     """
+    from teachercache.train.sweeps.cells import read_cells, run_pattern
+
+    cells = read_cells(file, results)  # a slip in the file is told before torch is loaded
     from teachercache.train.sweeps import running
 
     if dry_run:
@@ -82,14 +101,33 @@ def sweep(
         return
     keep_large_blocks()
     outcomes = running.sweep(file, results, shard, devices.replace(",", " ").split())
+    pattern = run_pattern(cells)
     if json:
         print_json([asdict(outcome) for outcome in outcomes])
-    else:
-        print_table(["", ""], [(outcome.name, outcome.error or "done") for outcome in outcomes])
+    else:  # other shards may be halfway through their scores
+        _print_outcomes(outcomes, _scores(results, pattern) if shard == "0/1" else {})
     if failed := [outcome for outcome in outcomes if outcome.error]:
         raise TeacherCacheError(f"{count(len(failed), 'cell')} failed. Mend that, and run the same command again.")
     if not json:
-        say(f"Next: tc report --out report{'' if results == Path('results') else f' --results {results}'}")
+        where = [] if results == Path("results") else ["--results", str(results)]
+        say(f"Next: {shlex.join(['tc', 'report', '--out', 'report', '--runs', pattern, *where])}")
+
+
+def _scores(results: Path, pattern: str) -> dict[str, dict[str, Decimal]]:
+    """By column and run, as the report will draw them."""
+    from teachercache.train.reports.study import PERPLEXITY, Study
+
+    columns: dict[str, dict[str, Decimal]] = defaultdict(dict)
+    with suppress(TeacherCacheError):  # no run has finished
+        for run, panel, value in Study(results, pattern).overall:
+            title, shown = (panel, value) if panel == PERPLEXITY else (f"{panel} %", 100 * value)
+            columns[title][run] = Decimal(f"{shown:.1f}")
+    return columns
+
+
+def _print_outcomes(outcomes: Sequence["Outcome"], scores: Mapping[str, Mapping[str, Decimal]]) -> None:
+    rows = [(x.name, *(column.get(x.name) for column in scores.values()), x.error or "done") for x in outcomes]
+    print_table(["run", *scores, "status"], rows)
 
 
 @app.command()

@@ -34,7 +34,10 @@ def test_a_sweep_builds_once_scores_all_and_then_does_only_what_is_missing(tc, w
 
     trained, step = set(), Learner.step
     monkeypatch.setattr(Learner, "step", lambda self, *rest: trained.add(self._config.name) or step(self, *rest))
-    assert tc("sweep", write(GRID.replace("40]", "40, 60]"))).code == 0
+    code, out, err = tc("sweep", write(GRID.replace("40]", "40, 60]")))
+    [accuracy] = sql("SELECT 100 * avg(correct::INT) AS a FROM pair_scores WHERE run = ?", parameters=names[:1])["a"]
+    assert code == 0 and out.splitlines()[2].split() == [names[0], f"{accuracy.as_py():.1f}", "done"]
+    assert "Next: tc report --out report --runs 's,*'" in err
     assert trained == {"s,kd=none,sentences=60", "s,kd=logits,sentences=60"}
 
 

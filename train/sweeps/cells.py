@@ -1,10 +1,11 @@
 """From a sweep's TOML file to its cells. Every key and value is checked here, before any work."""
 
 import difflib
+import glob
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import product
@@ -48,13 +49,22 @@ def read_cells(file: Path, results: Path) -> list[Cell]:
             raise TeacherCacheError(f"over {MAX_BYTES:,} bytes. Give a sweep's TOML file, and name the corpus in it.")
         return _cells(tomllib.loads(file.read_text(encoding="utf-8-sig")), file, results)
     except (FileNotFoundError, IsADirectoryError):
-        raise TeacherCacheError(f"{file}: no such file. examples/smoke.toml shows what a sweep looks like.") from None
+        raise TeacherCacheError(
+            f"{file}: no such file. Check the path. The example sweeps are not installed, but lie in the folder "
+            "examples of teachercache's repository."
+        ) from None
     except UnicodeError:
         raise TeacherCacheError(f"{file} is not UTF-8, as TOML must be. Save it in that encoding.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise TeacherCacheError(f"{file} is not TOML: {error}.") from None
     except TeacherCacheError as error:
         raise TeacherCacheError(f"{file}: {error}") from None
+
+
+def run_pattern(cells: Sequence[Cell]) -> str:
+    """For `tc report --runs`."""
+    patterns = {re.sub(",.*", ",*", glob.escape(cell.name), flags=re.DOTALL) for cell in cells}
+    return patterns.pop() if len(patterns) == 1 else "*"
 
 
 def _cells(content: dict[str, Any], file: Path, results: Path) -> list[Cell]:

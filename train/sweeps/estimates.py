@@ -13,6 +13,7 @@ from teachercache.evaluate.config import EvalConfig
 from teachercache.hardware import choose_device
 from teachercache.results import RunFolder
 from teachercache.sizing import estimate_cache
+from teachercache.terminal import say
 from teachercache.train.config import TrainConfig
 from teachercache.train.data import Data
 from teachercache.train.ranks import Ranks
@@ -77,7 +78,9 @@ def _pair_tokens(config: EvalConfig) -> float:
 def _trial(cell: Cell, cache: Path) -> tuple[float, int]:
     """Seconds a token in training, and the bytes of the student."""
     if not cache.exists():
-        build_cache(cell.corpus, cache, cell.cache.model_copy(update={"limit": TRIAL_SENTENCES}))
+        say("Timing a few steps, on a small cache in a temporary folder.")
+        limit = min(cell.cache.limit or TRIAL_SENTENCES, TRIAL_SENTENCES)
+        build_cache(cell.corpus, cache, cell.cache.model_copy(update={"limit": limit}))
     plain = dict.fromkeys(["sentences", "validation", "validate_every", "patience", "local_copy"])
     ranks = Ranks(cell.train.device)
     data = Data(cell.train.model_copy(update=plain | {"from_cache": str(cache)}), ranks)
