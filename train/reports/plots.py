@@ -19,6 +19,7 @@ from teachercache.train.reports.study import MODES, PERPLEXITY
 
 _COLOURS = dict(zip(MODES.values(), [GREY, BLUE, ORANGE, "#2a8c6a"], strict=True))
 _MARKERS, _DASHES = "osD^vPX", ["--", ":", "-."]
+_TITLES = {"blimp": "BLiMP", "zorro": "Zorro", "linzen": "Linzen", "logit_kl": "logit KL"}
 _LOGARITHMIC = {PERPLEXITY, "attention_loss", "averaged_attention_loss"}
 _NO_ACCURACY = {*_LOGARITHMIC, *CURVES.values(), "logit_kl"}
 
@@ -45,12 +46,17 @@ def draw(chart: Chart, methods: Sequence[str]) -> bytes:
     width, height = (1.9, 1.6) if columns > 4 else (2.7, 2.3)
     with plot_style():
         figure = Figure((max(width * columns, 6), height * rows + 0.5))
+        curves: dict[str, Axes] = {}  # the sizes of one curve share a scale
         for number, (panel, lines) in enumerate(panels.items(), 1):
-            axes = figure.add_subplot(rows, columns, number)
+            kind = panel.partition(": ")[0]
+            axes = figure.add_subplot(rows, columns, number, sharey=curves.get(kind))
+            if kind in CURVES.values():
+                curves[kind] = axes
             _panel(axes, chart, {method: lines[method] for method in shown if method in lines}, styles)
             for teacher in (each for each in chart.teachers if each.panel == panel):
                 axes.axhline(teacher.value, color="black", linestyle=teachers[teacher.run], linewidth=0.9)
-            title = textwrap.fill(panel.replace("_", " "), int(width * 13))
+            title = ": ".join(_TITLES.get(part, part.replace("_", " ")) for part in panel.split(": "))
+            title = textwrap.fill(title, int(width * 13))
             axes.set_title(title, loc="left", fontsize=8 if columns > 4 else 9.5)
             if number > len(panels) - columns and chart.x != "mode":
                 axes.set_xlabel(chart.x)
@@ -83,7 +89,7 @@ def _panel(axes: Axes, chart: Chart, lines: Mapping[str, list[Point]], styles: M
             axes.vlines(x, low, high, color=style["color"], alpha=0.4, linewidth=3)
         axes.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=0)
     places = sorted({point.x for line in lines.values() for point in line})
-    axes.yaxis.set_major_locator(MaxNLocator(5))
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     if chart.x == "mode":
         axes.set_xticks([])
         axes.margins(x=0.2)
@@ -107,7 +113,6 @@ def _scale(axes: Axes, names: set[str]) -> None:
     if not names & _NO_ACCURACY:
         axes.axhline(0.5, color=GREY, alpha=0.4, linewidth=0.7, zorder=0)
         axes.set_ylim(min(low, 0.5) - 0.02, max(high, 0.5) + 0.02)
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     elif names & _LOGARITHMIC and 0 < 3 * low < high:  # a narrower range would have no ticks
         axes.set_yscale("log")
