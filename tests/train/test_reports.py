@@ -65,6 +65,8 @@ def test_a_whole_study_gives_every_figure_with_the_right_numbers():
     figures = [float(rows["logits", "100"][name]) for name in ("value", "low", "high", "runs")]
     assert figures == pytest.approx([0.4, 0.3, 0.5, 2])
     assert float(rows["teacher: teacher", ""]["value"]) == 0.9 and rows["both", "100"]["low"] == ""
+    places = [(row["panel"], row["method"], int(row["sentences"])) for row in table("figure-2") if row["sentences"]]
+    assert places == sorted(places)
     assert {row["α"] for row in table("figure-s1")} == {"0.1", "10.0", ""}
     assert {row["panel"] for row in table("figure-s3")} == {"a", "<b>$x"}
     assert {row["panel"] for row in table("figure-s4")} == {"p"}

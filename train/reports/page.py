@@ -60,4 +60,5 @@ def report(
 
 
 def _rows(chart: Chart) -> list[Sequence[Any]]:
-    return [*chart.points, *((x.panel, f"teacher: {x.run}", None, x.value, None, None, 1) for x in chart.teachers)]
+    teachers = [(x.panel, f"teacher: {x.run}", None, x.value, None, None, 1) for x in chart.teachers]
+    return [*sorted(chart.points, key=lambda point: point[:3]), *teachers]

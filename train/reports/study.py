@@ -42,7 +42,7 @@ FROM shared GROUP BY run, benchmark, GROUPING SETS ((), (phenomenon), (task)) OR
 _PERPLEXITIES = f"""{_CHOSEN},
 scored AS (SELECT *, data_hash || window_size AS text FROM perplexities JOIN chosen USING (run, step))
 SELECT run, perplexity AS value, texts_in_training / texts AS seen FROM scored
-WHERE text = (SELECT text FROM scored GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 1)
+WHERE text = (SELECT text FROM scored GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 1) ORDER BY run
 """
 _ALIGNMENTS = f"""{_CHOSEN}
 SELECT run, name, value FROM (
