@@ -27,7 +27,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def aligned_linear(x: Tensor, weight: Tensor) -> Tensor:
     """(T, d) by (V, d) to (T, V or a little more), without gradient. The caller fills the columns past V.
 
-    A vocabulary's size is often odd, so that no row of logits after the first starts on a cache line.
+    A vocabulary's size is often odd, so that no row of logits after the first starts on a cache line. Where oneDNN
+    takes every product, it makes its own output, and there are no spare columns.
     """
     if len(weight) % ALIGNMENT == 0 or (x.is_cpu and _pays(0)):
         return linear(x, weight)

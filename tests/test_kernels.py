@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import tiny
-from teachercache import PackedModel, attention, kernels
+from teachercache import PackedModel, attention, kernels, products
 from teachercache.head import Head
 from teachercache.sampling import largest
 from teachercache.train import LossConfig, distillation_loss
@@ -53,12 +53,13 @@ def test_largest_is_topk(k, width, seed):
         assert torch.equal(ours, expected)
 
 
-@pytest.mark.parametrize("size", [128, 401])
-def test_aligned_logits_give_the_same_distribution(size):
+@pytest.mark.parametrize(("size", "onednn", "width"), [(128, False, 128), (401, False, 448), (401, True, 401)])
+def test_aligned_logits_give_the_same_distribution(size, onednn, width, monkeypatch):
+    monkeypatch.setattr(products, "_fewest_outputs", lambda: 0 if onednn else torch.inf)  # whatever this CPU prefers
     head, hidden = Head(torch.randn(size, 8), torch.randn(size), 0.5, 3.0), torch.randn(5, 8)
     probs = head.aligned_logits(hidden).softmax(-1)
     torch.testing.assert_close(probs[:, :size], head.logits(hidden).softmax(-1))
-    assert probs.shape[1] % 64 == 0 and not probs[:, size:].any()
+    assert probs.shape[1] == width and not probs[:, size:].any()
 
 
 def test_a_label_too_unlikely_for_fp32_keeps_its_loss():
