@@ -19,13 +19,14 @@ test: install
 stress: install
 	$(BIN)/pytest tests/faults --kills 50 --capture no --verbose
 
-# mypy cannot follow the package-dir mapping of pyproject.toml, so it checks an installed copy.
+# mypy and import-linter cannot follow the package-dir mapping of pyproject.toml, so they check an installed copy.
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build
 	$(BIN)/pip install --quiet --no-deps --no-compile --target build/installed .
 	cd build/installed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p teachercache
+	cd build/installed && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
 
 reference: install
 	$(BIN)/python -X utf8 docs/reference.py > docs/reference.md

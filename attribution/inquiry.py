@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from teachercache.attribution.answers import Answers, Lineup
-from teachercache.attribution.config import MethodOptions
-from teachercache.attribution.methods import Scores, obstacle, score
-from teachercache.attribution.records import claim, job_folder
-from teachercache.attribution.resampling import weights
-from teachercache.attribution.signals import Signals, measure, patterns
-from teachercache.attribution.tagging import Tagger, Tags, count_templates, text_hash
-from teachercache.attribution.verdict import Finding, Thresholds, judge, judge_closed_set
+from teachercache.attribution.attribute_options import MethodOptions
+from teachercache.attribution.features.answers import Answers, Lineup
+from teachercache.attribution.features.tagging import Tagger, Tags, count_templates, text_hash
+from teachercache.attribution.methods.scores import Scores, obstacle, score
+from teachercache.attribution.methods.similarity import Signals, measure, patterns
+from teachercache.attribution.methods.verdict import Finding, Thresholds, judge, judge_closed_set
 from teachercache.errors import TeacherCacheError
-from teachercache.results import RunFolder
-from teachercache.terminal import say
+from teachercache.evaluate.intervals import keyed_weights
+from teachercache.results.jobs import Job
+from teachercache.results.run_folder import RunFolder
+from teachercache.runtime.terminal import say
 
 _TAGGED = {"combined", "templates"}
 
@@ -45,13 +45,14 @@ def inquire(
             raise TeacherCacheError(fault)
     tagger = Tagger(config.tagger) if _TAGGED & set(methods) else None
     _check_language(lineup, tagger)
-    inputs = config.model_dump(include={"teacher_model", "bert_model", "bert_tokens", "seed"}) | {
+    inputs = {
         "method": list(methods),
         "tagger": tagger and tagger.identity,
         "the answers": lineup.fingerprint,
         "the known teachers": truth,
     }
-    folder = job_folder(results, command, config.name, inputs)
+    job = Job(results, command, config.name, config, inputs)
+    folder, config = job.folder, job.config
     inquiry = Inquiry(lineup, folder, tagger.tag(list(lineup.roles), results) if tagger else {})
     for method in methods:
         if method == "combined":
@@ -64,11 +65,11 @@ def inquire(
             say(f"Running the method {method}.")
             inquiry.scores[method] = scores = score(method, lineup, inquiry.tags, config, results)
             inquiry.findings[method] = [
-                judge_closed_set(weights(student.keys[each.places]) @ each.values, each.candidates, lineup.names)
+                judge_closed_set(keyed_weights(student.keys[each.places]) @ each.values, each.candidates, lineup.names)
                 for student, each in zip(lineup.students, scores, strict=True)
             ]
     with folder.locked(wait=True):
-        claim(folder, command, inputs, config.model_dump())
+        job.claim()
         _store_texts(inquiry)
         for method in methods:
             _store_method(inquiry, method, truth or {})

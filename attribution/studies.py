@@ -10,17 +10,17 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score, roc_curve
 from sklearn.preprocessing import scale
 
-from teachercache.attribution import plots
-from teachercache.attribution.answers import read_lineup
-from teachercache.attribution.config import Method, StudyConfig
+from teachercache.attribution.attribute_options import Method, StudyConfig
+from teachercache.attribution.features.answers import folds, read_lineup
 from teachercache.attribution.inquiry import Inquiry, inquire
-from teachercache.attribution.methods import CLASSIFIERS, SIMILARITIES, obstacle
-from teachercache.attribution.report import PAGES
-from teachercache.attribution.resampling import folds, interval, weights
-from teachercache.draws import Use, draw
+from teachercache.attribution.methods.scores import CLASSIFIERS, SIMILARITIES, obstacle
+from teachercache.attribution.pages import drawings
+from teachercache.attribution.pages.verdict_page import PAGES
 from teachercache.errors import TeacherCacheError
-from teachercache.pages import check_replaceable, write_image, write_page, write_table
-from teachercache.terminal import say
+from teachercache.evaluate.intervals import interval, keyed_weights
+from teachercache.results.rendering import check_replaceable, write_image, write_page, write_table
+from teachercache.runtime.draws import Use, draw
+from teachercache.runtime.terminal import say
 
 SUPPORTS = (50, 200, 1000, 2000)
 _NEEDS = {
@@ -134,19 +134,19 @@ class _Outcomes:
         scores = self._inquiry.scores
         if each := scores.get("perplexity"):
             rows = zip(self._students, self._teachers, each, strict=True)
-            image = plots.perplexities({name: (t, np.exp(-s.values)) for name, t, s in rows}, each[0].candidates)
+            image = drawings.perplexities({name: (t, np.exp(-s.values)) for name, t, s in rows}, each[0].candidates)
             yield "figure-2", "Figure 2: perplexity under each candidate, the true teacher in blue", image
         if len(set(self._teachers)) > 1 and (measures := [method for method in SIMILARITIES if method in scores]):
-            image = plots.roc_curves({method: self._curves(method) for method in measures})
+            image = drawings.roc_curves({method: self._curves(method) for method in measures})
             yield "figure-3", "Figure 3: one teacher against the rest, from similarity alone", image
         if each := scores.get("cosine"):
             means = [(s.values.mean(0), self._names.index(t)) for s, t in zip(each, self._teachers, strict=True)]
             bars = [(values[true], np.delete(values, true).mean()) for values, true in means]
-            image = plots.true_and_other(dict(zip(self._students, bars, strict=True)))
+            image = drawings.true_and_other(dict(zip(self._students, bars, strict=True)))
             yield "figure-5", "Figure 5: similarity to the true teacher and to the others", image
         if self._complete:
             panels = {method: np.stack([s.votes.mean(0) for s in scores[method]]) for method in self._complete}
-            image = plots.grids(panels, self._students, self._names, "the candidate that an answer goes to")
+            image = drawings.grids(panels, self._students, self._names, "the candidate that an answer goes to")
             yield "confusion", "Confusion matrices", image
 
     def _keys(self, method: str) -> np.ndarray:
@@ -162,7 +162,7 @@ class _Outcomes:
 
     def _accuracy(self, method: str) -> Sequence[Any]:
         hits, keys = self._hits(method)
-        return [method, len(hits), float(hits.mean()), *interval(weights(keys) @ hits).tolist()]
+        return [method, len(hits), float(hits.mean()), *interval(keyed_weights(keys) @ hits).tolist()]
 
     def _curves(self, method: str) -> dict[str, tuple[np.ndarray, np.ndarray, float]]:
         """A regression on one feature, the similarity to that teacher, fitted on the other half of the prompts."""

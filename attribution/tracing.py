@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from teachercache.attribution.answers import read_lineup
-from teachercache.attribution.config import AttributeConfig
+from teachercache.attribution.attribute_options import AttributeConfig
+from teachercache.attribution.features.answers import read_lineup
 from teachercache.attribution.inquiry import inquire
-from teachercache.attribution.report import write_report
-from teachercache.attribution.verdict import Finding
-from teachercache.pages import check_replaceable
-from teachercache.terminal import say
+from teachercache.attribution.methods.verdict import Finding
+from teachercache.attribution.pages.verdict_page import write_report
+from teachercache.results.rendering import check_replaceable
+from teachercache.runtime.terminal import say
 
 
 @dataclass(frozen=True)

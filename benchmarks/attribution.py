@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from teachercache.terminal import print_table
+from teachercache.runtime.terminal import print_table
 
 
 def main() -> None:

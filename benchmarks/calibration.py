@@ -14,12 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
-from teachercache.attribution.answers import Answers, Lineup, read_lineup
-from teachercache.attribution.config import AttributeConfig
-from teachercache.attribution.signals import Signals, measure, patterns
-from teachercache.attribution.tagging import Tagger
-from teachercache.attribution.verdict import MOST_CANDIDATES, Thresholds, judge, prominence, sure_leads, tests
-from teachercache.terminal import print_table, say
+from teachercache.attribution.attribute_options import AttributeConfig
+from teachercache.attribution.features.answers import Answers, Lineup, read_lineup
+from teachercache.attribution.features.tagging import Tagger
+from teachercache.attribution.methods.similarity import Signals, measure, patterns
+from teachercache.attribution.methods.verdict import MOST_CANDIDATES, Thresholds, judge, prominence, sure_leads, tests
+from teachercache.runtime.terminal import print_table, say
 
 MAKERS = {
     "OpenAI": ["text_davinci_003", "gpt-3.5-turbo-0301", "gpt4_1106_preview"],
@@ -38,7 +38,7 @@ TEACHERS = {
 # The share of strangers that may be named. Style alone is the weaker evidence, so it is held to the stricter one.
 FALSE_NAMES = {"shared prompts": 0.01, "other prompts": 0}
 LINEUPS = 20  # for each suspect and number of candidates
-THRESHOLDS = Path(__file__).parents[1] / "attribution" / "thresholds.json"
+THRESHOLDS = Path(__file__).parents[1] / "attribution" / "methods" / "thresholds.json"
 
 
 class Trials:

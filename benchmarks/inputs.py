@@ -10,12 +10,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from teachercache import CacheConfig, TeacherCache, build_cache
-from teachercache.batch import runs_within
-from teachercache.config import DEFAULT_TEACHER
-from teachercache.models import fresh_model, load_tokenizer, save_model
-from teachercache.plan import part_size
-from teachercache.store.manifest import MANIFEST, write_manifest
-from teachercache.store.parts import PartWriter, part_name
+from teachercache.batches.ragged import runs_within
+from teachercache.cache.plan import part_size
+from teachercache.cache.store.manifest import MANIFEST, write_manifest
+from teachercache.cache.store.parts import PartWriter, part_name
+from teachercache.model.loading import fresh_model, load_tokenizer, save_model
+from teachercache.model.model_options import DEFAULT_TEACHER
 
 BATCH_SIZE, BATCHES = 32, 21  # one to warm up
 VOCAB = 50257

@@ -15,10 +15,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, PrinterCallback, TrainerCallback
 
 from teachercache import TeacherCache
-from teachercache.config import TextOptions
-from teachercache.corpus import Corpus
-from teachercache.hardware import choose_device
-from teachercache.models import load_tokenizer
+from teachercache.model.loading import load_tokenizer
+from teachercache.runtime.devices import choose_device
+from teachercache.text.corpus import Corpus
+from teachercache.text.text_options import TextOptions
 
 PADDED_LENGTH = 128
 

@@ -19,12 +19,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from teachercache.environment import tune_torch
-from teachercache.terminal import progress
+from teachercache.model.cpu.allocator import tune_torch
+from teachercache.runtime.terminal import progress
 
 _SPAWN = multiprocessing.get_context("forkserver")  # so that the slow imports are made once
 _SPAWN.set_forkserver_preload(
-    ["teachercache.build", "teachercache.train.training", "transformers.models.gpt2.modeling_gpt2"]
+    ["teachercache.cache.build", "teachercache.train.run.training", "transformers.models.gpt2.modeling_gpt2"]
 )
 
 

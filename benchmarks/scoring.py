@@ -9,11 +9,11 @@ import time
 
 from processes import apart, peak_bytes
 
-from teachercache.config import DEFAULT_TEACHER
-from teachercache.environment import tune_torch
-from teachercache.evaluate.benchmarks import Pair, find_benchmarks
-from teachercache.evaluate.config import EvalConfig
-from teachercache.terminal import print_table, say
+from teachercache.evaluate.eval_options import EvalConfig
+from teachercache.evaluate.pairs.benchmarks import Pair, find_benchmarks
+from teachercache.model.cpu.allocator import tune_torch
+from teachercache.model.model_options import DEFAULT_TEACHER
+from teachercache.runtime.terminal import print_table, say
 
 WARM_UP = 16  # pairs
 
@@ -43,7 +43,7 @@ def minicons(pairs: list[Pair], batch_size: int, by_length: bool) -> tuple[float
 def ours(pairs: list[Pair], onednn: bool) -> tuple[float, list[float]]:
     import torch
 
-    from teachercache.evaluate.pairs import score_pairs
+    from teachercache.evaluate.pairs.pair_scores import score_pairs
     from teachercache.evaluate.subject import Subject
 
     torch.backends.mkldnn.enabled = onednn

@@ -11,8 +11,8 @@ import storage
 from inputs import Inputs
 from processes import apart
 
-from teachercache.hardware import choose_device, describe_hardware
-from teachercache.terminal import print_table
+from teachercache.runtime.devices import choose_device, describe_hardware
+from teachercache.runtime.terminal import print_table
 
 SECTIONS = ("peers", "modes", "tiny", "build", "read", "scale", "views")
 

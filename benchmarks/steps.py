@@ -17,18 +17,18 @@ from processes import Clock, Timing, apart, ratio, take_turns
 from torch.nn import functional as F
 
 from teachercache import TeacherCache
-from teachercache.batch import triangle
-from teachercache.environment import keep_large_blocks
-from teachercache.hardware import choose_device, has_fast_bf16
-from teachercache.products import linear
-from teachercache.terminal import print_table, say
+from teachercache.batches.ragged import triangle
+from teachercache.model.cpu.allocator import keep_large_blocks
+from teachercache.model.cpu.matmul import linear
+from teachercache.runtime.devices import choose_device, has_fast_bf16
+from teachercache.runtime.ranks import Ranks
+from teachercache.runtime.terminal import print_table, say
 from teachercache.train import TrainConfig
-from teachercache.train.data import Data
-from teachercache.train.fused import TokenLoss
-from teachercache.train.ranks import Ranks
-from teachercache.train.resolving import resolve
-from teachercache.train.step import Learner
-from teachercache.train.student import make_student
+from teachercache.train.losses.fused import TokenLoss
+from teachercache.train.run.data import Data
+from teachercache.train.run.resolving import resolve
+from teachercache.train.run.step import Learner
+from teachercache.train.students.student import make_student
 
 REPEATS, TURNS = 4, BATCHES - 1
 TICKS = 2 * BATCHES if torch.cuda.is_available() else 1  # steps in a turn: a GPU must run ahead of the host

@@ -15,15 +15,15 @@ from inputs import Inputs, enlarge
 from processes import Clock, apart, peak_bytes, ratio, take_turns
 
 from teachercache import CacheConfig, TeacherCache, sql
-from teachercache.batch import collate
-from teachercache.files import staged
-from teachercache.hardware import token_budget
-from teachercache.plan import Plan
-from teachercache.results import MetricLog, RunFolder
-from teachercache.store.arrays import ArrayReader
-from teachercache.store.folder import Folder
-from teachercache.store.parts import Part, part_name
-from teachercache.terminal import print_table
+from teachercache.batches.batch import collate
+from teachercache.cache.plan import plan_build
+from teachercache.cache.store.arrays import ArrayReader
+from teachercache.cache.store.folder import Folder
+from teachercache.cache.store.parts import Part, part_name
+from teachercache.results.run_folder import MetricLog, RunFolder
+from teachercache.runtime.devices import token_budget
+from teachercache.runtime.files import staged
+from teachercache.runtime.terminal import print_table
 
 REPEATS = 4
 PART = 8192 if torch.cuda.is_available() else 128  # sentences in a turn of the build
@@ -38,21 +38,21 @@ QUERIES = {
 
 def forward(inputs: Inputs, head: bool, clock: Clock) -> None:
     """The teacher on packed rows, keeping nothing."""
-    plan = Plan(inputs.corpus, CacheConfig(teacher=inputs.teacher, limit=PART, attention=False))
-    teacher, whole = plan.teacher, collate(plan.corpus.read(0, PART))
+    plan = plan_build(inputs.corpus, CacheConfig(teacher=inputs.teacher, limit=PART, attention=False))
+    teacher, whole = plan.teacher_pass.teacher, collate(plan.corpus.read(0, PART))
     while True:
         for batch in whole.split(token_budget(teacher.device)):
-            hidden = teacher.annotate(batch).hidden[0]
+            hidden = teacher.targets(batch).hidden[0]
             for run in teacher.head.chunks(len(hidden) * head):
                 teacher.head.aligned_logits(hidden[run])
         clock.tick(whole.labels.numel())
 
 
 def building(inputs: Inputs, attention: bool, clock: Clock) -> None:
-    plan = Plan(inputs.corpus, CacheConfig(teacher=inputs.teacher, limit=PART, attention=attention))
+    plan = plan_build(inputs.corpus, CacheConfig(teacher=inputs.teacher, limit=PART, attention=attention))
     while True:
         with staged(inputs.work / f"part-{attention}") as draft:
-            plan.write_part(draft, 0, range(PART))
+            plan.teacher_pass.write_part(draft, plan.manifest, 0, plan.corpus, range(PART))
         clock.tick(plan.manifest.tokens)
 
 

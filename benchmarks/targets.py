@@ -16,10 +16,10 @@ from processes import apart
 from transformers import GPT2Config
 
 from teachercache import Batch, CacheConfig, PackedModel, TeacherCache, build_cache
-from teachercache.batch import collate
-from teachercache.models import fresh_model, load_model
-from teachercache.sampling import Sampler
-from teachercache.terminal import print_table, progress
+from teachercache.batches.batch import collate
+from teachercache.cache.sampling import Sampler
+from teachercache.model.loading import fresh_model, load_model
+from teachercache.runtime.terminal import print_table, progress
 from teachercache.train import LossConfig, distillation_loss
 
 Setting = tuple[int, int] | None  # the top k and the samples, or None for the exact target
@@ -51,13 +51,11 @@ def sizes_and_angles(corpus: list[str], work: Path) -> list[tuple[float, float]]
     return [(c.info()["bytes_per_token"], math.degrees(math.acos(x))) for c, x in zip(caches, cosines, strict=True)]
 
 
-def as_stored(batch: Batch, sampler: Sampler, top_k: int, logits: torch.Tensor) -> Batch:
+def as_stored(batch: Batch, sampler: Sampler, logits: torch.Tensor) -> Batch:
     """What a cache of that setting would hold, without a teacher pass for each setting."""
-    ids, logprobs, tail = (x[None] for x in sampler.choose(logits.clone(), sampler.windows(batch)))
-    logprobs = logprobs.half().float()
-    top = {"top_ids": ids[..., :top_k], "top_logprobs": logprobs[..., :top_k]}
-    rest = {"tail_ids": ids[..., top_k:], "tail_logprobs": logprobs[..., top_k:]}
-    return replace(batch, hidden=None, tail_logmass=tail[..., 0], tail_threshold=tail[..., 1], **top, **rest)
+    kept = {name: x[None] for name, x in sampler.choose(logits.clone(), sampler.windows(batch)).items()}
+    rounded = {name: kept[name].half().float() for name in ("top_logprobs", "tail_logprobs")}
+    return replace(batch, hidden=None, **kept | rounded)
 
 
 def students_kl(corpus: list[str], work: Path, steps: int) -> list[float]:
@@ -74,7 +72,7 @@ def students_kl(corpus: list[str], work: Path, steps: int) -> list[float]:
         for step, batch in zip(range(steps), batches, strict=False):
             logits = head.aligned_logits(batch.hidden[0])
             for setting, student, optimizer in zip(SETTINGS, students, optimizers, strict=True):
-                given = as_stored(batch, samplers[setting], setting[0], logits) if setting else batch
+                given = as_stored(batch, samplers[setting], logits) if setting else batch
                 torch.manual_seed(step)
                 distillation_loss(student(given), given).loss.backward()
                 optimizer.step()

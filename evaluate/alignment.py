@@ -2,27 +2,29 @@
 
 import heapq
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 
-from teachercache.batch import Batch, Sentence, collate
-from teachercache.config import DEFAULT_TEACHER
-from teachercache.draws import Use, draw
-from teachercache.evaluate.benchmarks import Benchmark, Pair
-from teachercache.evaluate.config import EvalConfig
-from teachercache.evaluate.conventions import encode_pairs
-from teachercache.evaluate.matching import squared_error
+from teachercache.batches.batch import Batch, collate
+from teachercache.batches.ragged import TokenSequence
+from teachercache.batches.targets import teacher_target
+from teachercache.evaluate.eval_options import EvalConfig
+from teachercache.evaluate.pairs.benchmarks import Benchmark, Pair
+from teachercache.evaluate.pairs.conventions import encode_pairs
 from teachercache.evaluate.scorer import Scorer
 from teachercache.evaluate.subject import Subject
-from teachercache.hardware import autocast
-from teachercache.hashes import fingerprint
-from teachercache.identity import weights_fingerprint
-from teachercache.models import check_fit, check_same_tokens, load_config, load_model, load_tokenizer
-from teachercache.targets import teacher_target
-from teachercache.teacher import Teacher
+from teachercache.model.attention_loss import squared_error
+from teachercache.model.finding import ModelSource
+from teachercache.model.loading import check_fit, check_same_tokens
+from teachercache.model.model_options import DEFAULT_TEACHER
+from teachercache.model.teacher import LocalTeacher
+from teachercache.runtime.devices import autocast, choose_device
+from teachercache.runtime.draws import Use, draw
+from teachercache.runtime.hashes import fingerprint
 
 ITEMS_PER_TASK = 3
 
@@ -32,17 +34,20 @@ class AlignmentJob:
 
     def __init__(self, blimp: Benchmark, config: EvalConfig, subject: Subject) -> None:
         self._config, self._subject, self._pairs = config, subject, sample(blimp)
-        self._name = config.teacher or subject.options.get("teacher") or DEFAULT_TEACHER
-        revision = subject.options.get("revision") if self._name == subject.options.get("teacher") else None
-        load_config(self._name, revision)
+        self._name = config.teacher or subject.source.options.get("teacher") or DEFAULT_TEACHER
+        revision = (
+            subject.source.options.get("revision") if self._name == subject.source.options.get("teacher") else None
+        )
+        source = ModelSource(self._name, revision, config.allow_pickle)
+        self._architecture = source.config
         fix = "Alignment compares the two token by token, so choose a --teacher with the student's tokenizer."
-        check_same_tokens(subject.folder.name, subject.tokenizer, load_tokenizer(self._name, revision), fix)
-        self._weights = load_model(self._name, revision, config.allow_pickle)
+        check_same_tokens(subject.folder.name, subject.source.tokenizer, source.tokenizer, fix)
+        self._teacher = LocalTeacher(source, choose_device(config.device), subject.precision)
 
     def run(self) -> dict[str, Any]:
         """The row of `alignments`, measured and stored unless it is stored already."""
         folder = self._subject.folder
-        stem = fingerprint([weights_fingerprint(self._weights), self._config.convention, [p.hash for p in self._pairs]])
+        stem = fingerprint([self._teacher.fingerprint, self._config.convention, [p.hash for p in self._pairs]])
         if not folder.read("alignments", stem):
             folder.write("alignments", stem, [self._measure()])
         return folder.read("alignments", stem)[0]
@@ -50,13 +55,16 @@ class AlignmentJob:
     def _measure(self) -> dict[str, Any]:
         subject, scorer, convention = self._subject, self._subject.scorer, self._config.convention
         good = encode_pairs(scorer, self._pairs, "blimp", convention)[::2]
-        batch = collate([Sentence(i, i, 0, {"input_ids": np.array(s.ids)}) for i, s in enumerate(good) if s.ids[1:]])
-        check_fit(self._weights.config, "teacher", int(batch.lengths.max()), int(batch.input_ids.max()))
-        teacher = Teacher(self._weights, scorer.device, subject.precision)
+        batch = collate(
+            [TokenSequence(i, i, 0, {"input_ids": np.array(s.ids)}) for i, s in enumerate(good) if s.ids[1:]]
+        )
+        check_fit(self._architecture, "teacher", int(batch.lengths.max()), int(batch.input_ids.max()))
+        teacher = self._teacher
         maps = teacher.model.gives_maps() and scorer.model.gives_maps()
-        teacher.keep_maps(tuple(range(teacher.model.layers * maps)))
-        rules = {rule: value for rule, value in subject.options.items() if rule in ("layer_map", "head_map")}
-        totals = np.sum([_distances(scorer, teacher.annotate(piece), rules) for piece in batch.split(scorer.budget)], 0)
+        if maps:
+            teacher.shape = replace(teacher.shape, attention_layers=tuple(range(teacher.shape.layers)))
+        rules = {rule: value for rule, value in subject.source.options.items() if rule in ("layer_map", "head_map")}
+        totals = np.sum([_distances(scorer, teacher.targets(piece), rules) for piece in batch.split(scorer.budget)], 0)
         kl, attention, averaged = np.divide(totals, [batch.labels.numel(), len(batch.lengths), len(batch.lengths)])
         return {
             "step": subject.step,

@@ -8,13 +8,13 @@ from typing import Any
 
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.alignment import AlignmentJob
-from teachercache.evaluate.benchmarks import Benchmark, find_benchmarks
-from teachercache.evaluate.config import CompareConfig, EvalConfig
-from teachercache.evaluate.pairs import PairJob
+from teachercache.evaluate.eval_options import CompareConfig, EvalConfig
+from teachercache.evaluate.pairs.benchmarks import Benchmark, find_benchmarks
+from teachercache.evaluate.pairs.pair_scores import PairJob
+from teachercache.evaluate.pairs.summary import Difference, Score, accuracies, differences
 from teachercache.evaluate.perplexity import PerplexityJob
 from teachercache.evaluate.subject import Subject
-from teachercache.evaluate.summary import Difference, Score, accuracies, differences
-from teachercache.terminal import say
+from teachercache.runtime.terminal import say
 
 
 @dataclass(frozen=True)

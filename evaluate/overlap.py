@@ -8,9 +8,9 @@ import safetensors.numpy
 import xxhash
 
 from teachercache.evaluate.subject import Subject
-from teachercache.files import staged
-from teachercache.results import RunFolder
-from teachercache.tokens import start_token
+from teachercache.results.run_folder import RunFolder
+from teachercache.runtime.files import staged
+from teachercache.text.tokens import start_token
 
 _FILE = "sentences.safetensors"
 
@@ -28,10 +28,10 @@ class TrainingSentences:
 
     @classmethod
     def of(cls, subject: Subject) -> "TrainingSentences | None":
-        if subject.run is None or not (file := subject.run.path / _FILE).exists():
+        if subject.source.run is None or not (file := subject.source.run.path / _FILE).exists():
             return None
-        start = [start_token(subject.tokenizer)] if subject.options["bos"] else []
-        return cls(safetensors.numpy.load_file(file)["hashes"], start, subject.options["max_length"])
+        start = [start_token(subject.source.tokenizer)] if subject.source.options["bos"] else []
+        return cls(safetensors.numpy.load_file(file)["hashes"], start, subject.source.options["max_length"])
 
     def count_among(self, rows: Sequence[list[int]]) -> int:
         """How many of these texts' token ids, cut as in training, are a training sentence."""

@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from teachercache.draws import Use, permutation
 from teachercache.errors import TeacherCacheError
-from teachercache.evaluate.config import EvalConfig
+from teachercache.evaluate.eval_options import EvalConfig
 from teachercache.evaluate.overlap import TrainingSentences
 from teachercache.evaluate.scorer import Span
 from teachercache.evaluate.subject import Subject
-from teachercache.hashes import fingerprint
-from teachercache.tables import is_lines, read_location
-from teachercache.terminal import count, progress, say
-from teachercache.tokens import start_token, token_ids
+from teachercache.model.loading import context_length
+from teachercache.runtime.draws import Use, permutation
+from teachercache.runtime.hashes import fingerprint
+from teachercache.runtime.terminal import count, progress, say
+from teachercache.text.tables import is_lines, read_location
+from teachercache.text.tokens import start_token, token_ids
 
 DEFAULT_WINDOW = 1024
 BLOCK_BYTES = 2**18  # of text that is tokenised and scored together
@@ -38,7 +39,7 @@ class PerplexityJob:
             self._texts, self._bytes = self._texts + 1, self._bytes + len(encoded) - 1
         if not self._texts:
             raise TeacherCacheError(f"{location} is empty: no row holds text. Fill it, or leave out --perplexity.")
-        self._hash, context = content.hexdigest(), subject.context
+        self._hash, context = content.hexdigest(), context_length(subject.source.config)
         self._window = config.window or min(context or DEFAULT_WINDOW, DEFAULT_WINDOW)
         if context and self._window > context:
             raise TeacherCacheError(f"--window {self._window} is more than the model takes. Use {context} or less.")
@@ -61,7 +62,7 @@ class PerplexityJob:
                 logprob += math.fsum(scorer.logprobs(spans, lambda share: advance(share * size)))  # noqa: B023
                 tokens, longest = tokens + sum(map(len, rows)), max(longest, *map(len, rows))
                 seen += training.count_among(rows) if training else 0
-        if (trained := subject.options.get("max_length")) and min(longest, self._window) > trained:
+        if (trained := subject.source.options.get("max_length")) and min(longest, self._window) > trained:
             say(
                 f"Warning: the run trained on rows of up to {count(trained, 'token')}, and some of these texts are "
                 f"longer. Pass --window {trained - 1} to stay within the positions that it has learnt."

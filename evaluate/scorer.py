@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from teachercache.errors import TeacherCacheError
-from teachercache.hardware import autocast, token_budget
-from teachercache.layouts import Layout
-from teachercache.models import context_length
-from teachercache.packed import PackedModel
+from teachercache.model.layouts import Layout
+from teachercache.model.loading import context_length
+from teachercache.model.packed import PackedModel
+from teachercache.model.teacher import freeze
+from teachercache.runtime.devices import autocast, choose_device, token_budget
 
 MAX_SHARING = 4  # positions in a row for each token of the budget; attention's memory grows with them
 
@@ -73,6 +74,14 @@ class Scorer:
         self.model, self.tokenizer, self.precision = model, tokenizer, precision
         self.device, self.context = model.model.device, context_length(model.model.config)
         self.head, self.budget = model.head.to(torch.float32), budget or token_budget(self.device)
+
+    @classmethod
+    def frozen(
+        cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, device: str, precision: str = "fp32"
+    ) -> "Scorer":
+        """A scorer of a model that will not be trained."""
+        packed, _, autocast_precision = freeze(model, choose_device(device), precision)
+        return cls(packed, tokenizer, autocast_precision)
 
     @torch.no_grad()
     def logprobs(self, spans: Sequence[Span], advance: Callable[[float], None] = lambda _: None) -> list[float]:

@@ -7,22 +7,24 @@ from typing import Annotated
 
 import typer
 
-from teachercache import __version__, cache_commands, result_commands
-from teachercache.attribution import commands as attribution_commands
-from teachercache.environment import tune_torch
+from teachercache import __version__
+from teachercache.attribution import attribute_commands
+from teachercache.cli import cache_commands, generate_command, result_commands
 from teachercache.errors import TeacherCacheError
-from teachercache.evaluate import commands as evaluate_commands
-from teachercache.signals import stop_politely
-from teachercache.terminal import say
-from teachercache.train import commands as train_commands
+from teachercache.evaluate import eval_commands
+from teachercache.model.cpu.allocator import tune_torch
+from teachercache.runtime.signals import stop_politely
+from teachercache.runtime.terminal import say
+from teachercache.train import train_commands
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(train_commands.app)
-app.add_typer(evaluate_commands.app)
-app.add_typer(attribution_commands.app)
+app.add_typer(eval_commands.app)
+app.add_typer(generate_command.app)
+app.add_typer(attribute_commands.app)
 app.add_typer(result_commands.app)
 app.add_typer(cache_commands.app, name="cache")
-app.add_typer(evaluate_commands.data_app, name="data")
+app.add_typer(eval_commands.data_app, name="data")
 
 
 def _print_version(asked: bool) -> None:
@@ -53,7 +55,7 @@ def main() -> None:
             place = error.filename or "the output or the temporary folder"
             fault = f"the disk is full ({os.strerror(error.errno)}) at {place}. Free some space"
         else:
-            fault = f"{error}. Mend that"
+            fault = f"{error}. Fix that"
         say(f"Error: {fault} and run the same command again; it goes on from what was saved.")
         sys.exit(1)
 

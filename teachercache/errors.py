@@ -2,7 +2,7 @@
 
 
 class TeacherCacheError(Exception):
-    """A fault that the user can mend. The message names the cause and the fix, and `tc` prints no traceback."""
+    """A fault that the user can fix. The message names the cause and the fix, and `tc` prints no traceback."""
 
 
 def gist(error: BaseException) -> str:

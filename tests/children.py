@@ -11,8 +11,8 @@ from pathlib import Path
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
-        *(f"teachercache.{name}" for name in ("__main__", "repair", "train.training", "attribution.local")),
-        *("teachercache.evaluate.evaluation", "teachercache.attribution.generation", "pandas", "zarr"),
+        *(f"teachercache.{name}" for name in ("__main__", "cache.repair", "train.run.training", "generation.local")),
+        *("teachercache.evaluate.evaluation", "teachercache.generation.answering", "pandas", "zarr"),
         "transformers.models.gpt2.modeling_gpt2",
     ]
 )
@@ -42,10 +42,11 @@ def run(*arguments, **options):
 def _tc(arguments, cwd, log, env, limits, prepare):
     import torch
 
-    from teachercache import order, results
     from teachercache.__main__ import main
-    from teachercache.attribution import generation
-    from teachercache.evaluate import pairs
+    from teachercache.batches import order
+    from teachercache.evaluate.pairs import pair_scores
+    from teachercache.generation import answering
+    from teachercache.results import run_folder
 
     gc.freeze()
     os.chdir(cwd)
@@ -54,8 +55,8 @@ def _tc(arguments, cwd, log, env, limits, prepare):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND), stream)
     torch.set_num_threads(1)
     # Small pieces, so that a small job passes many of the moments at which a large one writes.
-    order.MAX_BLOCK, pairs.BLOCK, generation.SEGMENT, results.SEGMENT_STEPS = 2, 10, 8, 8
-    results.FLUSH_SECONDS = generation.FLUSH_SECONDS = 0
+    order.MAX_BLOCK, pair_scores.BLOCK, answering.SEGMENT, run_folder.SEGMENT_STEPS = 2, 10, 8, 8
+    run_folder.FLUSH_SECONDS = answering.FLUSH_SECONDS = 0
     if prepare:
         prepare()
     for kind, most in limits.items():

@@ -62,7 +62,7 @@ def caches(tmp_path_factory, teacher, corpus):
 @pytest.fixture
 def small_parts(monkeypatch):
     """Blocks of two sentences, and so parts of sixteen."""
-    monkeypatch.setattr("teachercache.order.MAX_BLOCK", 2)
+    monkeypatch.setattr("teachercache.batches.order.MAX_BLOCK", 2)
 
 
 class Outcome(NamedTuple):

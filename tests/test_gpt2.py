@@ -8,8 +8,8 @@ import torch
 
 import tiny
 from teachercache import CacheConfig, PackedModel, build_cache, sql
-from teachercache.config import DEFAULT_TEACHER
 from teachercache.evaluate import EvalConfig, evaluate
+from teachercache.model.model_options import DEFAULT_TEACHER
 from teachercache.train import LossConfig, distillation_loss
 
 DATA = Path(__file__).parents[2] / "shared" / "data"

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import tiny
-from teachercache import CacheConfig, PackedModel, TeacherCache, attention, build_cache, sql
+from teachercache import CacheConfig, PackedModel, TeacherCache, build_cache, sql
+from teachercache.model import attention
 from teachercache.train import TrainConfig, train
-from teachercache.train.step import Learner
+from teachercache.train.run.step import Learner
 
 pytestmark = pytest.mark.parametrize(
     "device",

@@ -8,10 +8,12 @@ import pytest
 import torch
 
 import tiny
-from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, repair_cache, results, sql
+from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, repair_cache, sql
+from teachercache.cache.store import manifest
 from teachercache.evaluate import EvalConfig, evaluate
-from teachercache.store import manifest
-from teachercache.train import TrainConfig, checkpoints, train
+from teachercache.results import run_folder
+from teachercache.train import TrainConfig, train
+from teachercache.train.run import checkpoints
 
 ARCHIVES = sorted((Path(__file__).parent / "fixtures").glob("*.zip"))
 
@@ -34,7 +36,9 @@ def assert_same_records(expected, tolerance):
 
 
 def test_the_current_versions_have_a_fixture():
-    name = f"cache-{manifest.FORMAT_VERSION}-checkpoint-{checkpoints.FORMAT_VERSION}-results-{results.FORMAT_VERSION}"
+    name = (
+        f"cache-{manifest.FORMAT_VERSION}-checkpoint-{checkpoints.FORMAT_VERSION}-results-{run_folder.FORMAT_VERSION}"
+    )
     assert name in [path.stem for path in ARCHIVES]
 
 

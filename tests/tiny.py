@@ -8,7 +8,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from teachercache.batch import Sentence, collate
+from teachercache.batches.batch import collate
+from teachercache.batches.ragged import TokenSequence
 
 VOCAB = 400
 LINES = (files("teachercache") / "data" / "demo.train").read_text(encoding="utf-8").splitlines()
@@ -78,7 +79,7 @@ def write_lines(path, lines):
 
 def sentences(lengths, seed=0):
     rng = np.random.default_rng(seed)
-    return [Sentence(i, i, 0, {"input_ids": rng.integers(1, VOCAB, n + 1)}) for i, n in enumerate(lengths)]
+    return [TokenSequence(i, i, 0, {"input_ids": rng.integers(1, VOCAB, n + 1)}) for i, n in enumerate(lengths)]
 
 
 def batch(lengths, seed=0):

@@ -3,13 +3,14 @@
 from importlib.resources import as_file, files
 from pathlib import Path
 
-from teachercache.build import build_cache
-from teachercache.config import DEFAULT_TEACHER, CacheConfig
-from teachercache.evaluate.config import EvalConfig
+from teachercache.cache.build import build_cache
+from teachercache.cache.build_options import CacheConfig
+from teachercache.evaluate.eval_options import EvalConfig
 from teachercache.evaluate.evaluation import evaluate
-from teachercache.terminal import say
-from teachercache.train.config import TrainConfig
-from teachercache.train.training import train
+from teachercache.model.model_options import DEFAULT_TEACHER
+from teachercache.runtime.terminal import say
+from teachercache.train.run.training import train
+from teachercache.train.train_options import TrainConfig
 
 CACHE, STEPS = CacheConfig(attention=False), 200
 RUNS = {"demo-none": "none", "demo-logits": "logits"}

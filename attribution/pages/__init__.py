@@ -1,1 +1,1 @@
-"""The templates of an attribution's page and a study's."""
+"""The HTML pages of an attribution and of a study."""

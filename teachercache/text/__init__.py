@@ -1,1 +1,1 @@
-"""The text formats under `tables`: lines, and the delimited and JSON files that are made of them."""
+"""From files to token ids: the readers, the tokenizer and the corpus."""

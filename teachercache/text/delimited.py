@@ -19,7 +19,6 @@ def fold(name: str) -> str:
 
 def read_cells(path: Path, tabs: bool, columns: Collection[str], encoding: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row under the header, with the number of its last line. A short row has "" in the `columns`."""
-    csv.field_size_limit(MAX_LINE)
     wanted = set(map(fold, columns))
     heading = re.sub('"[^"]*"', "x", _heading(path, wanted, encoding))
     delimiter = max("\t" if tabs else ",;\t", key=heading.count)
@@ -33,10 +32,11 @@ def read_cells(path: Path, tabs: bool, columns: Collection[str], encoding: str) 
         strict=True,
     )
     try:
-        header = next((cells for cells in reader if "".join(cells).strip()), [])
+        rows = _with_long_cells(reader)
+        header = next((cells for cells in rows if "".join(cells).strip()), [])
         _check_header(path, header)
         blank = {name: "" for i, name in enumerate(header) if i < 20 or fold(name) in wanted}  # errors list 20
-        for cells in reader:
+        for cells in rows:
             if any(cells[len(header) :]):
                 raise TeacherCacheError(
                     f"{path}, line {reader.line_num}: {len(cells)} cells under a header of {len(header)}. "
@@ -48,6 +48,19 @@ def read_cells(path: Path, tabs: bool, columns: Collection[str], encoding: str) 
         if "new-line character" in fault:
             fault = "a carriage return stands alone. Save the file with LF or CRLF line ends."
         raise TeacherCacheError(f"{path}, line {reader.line_num}: {fault}") from None
+
+
+def _with_long_cells(reader: Iterator[list[str]]) -> Iterator[list[str]]:
+    """Raise the csv module's limit on a cell only while a row is read, since it holds for the whole process."""
+    while True:
+        limit = csv.field_size_limit(MAX_LINE)
+        try:
+            cells = next(reader, None)
+        finally:
+            csv.field_size_limit(limit)
+        if cells is None:
+            return
+        yield cells
 
 
 def _heading(path: Path, wanted: set[str], encoding: str) -> str:
@@ -70,7 +83,7 @@ def _heading(path: Path, wanted: set[str], encoding: str) -> str:
 
 def _parses_as_quoted(lines: Iterable[str]) -> bool:
     try:
-        for _ in csv.reader(lines, delimiter="\t", strict=True):
+        for _ in _with_long_cells(csv.reader(lines, delimiter="\t", strict=True)):
             pass
     except csv.Error:
         return False

@@ -61,7 +61,7 @@ def _array(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
                 raise TeacherCacheError(f"{path}, row {number + 1}: over {lines.MAX_LINE:,} characters. Split it up.")
         parser.close()
     except (ijson.JSONError, ValueError, ArithmeticError, SystemError) as error:
-        raise TeacherCacheError(f"{path}, line {line}: not JSON ({gist(error)}). Mend the array there.") from None
+        raise TeacherCacheError(f"{path}, line {line}: not JSON ({gist(error)}). Fix the array there.") from None
 
 
 def _too_deep(path: Path, line: int) -> TeacherCacheError:

@@ -32,7 +32,7 @@ def read_pieces(path: Path, encoding: str, size: int) -> Iterator[tuple[int, str
         with open_file(path, "rt", encoding=codec, errors="surrogateescape", newline="\n") as file:
             while piece := file.readline(size):
                 if _NOT_TEXT.search(piece):
-                    nul = " Or delete the NUL characters that it holds." * ("\0" in piece)
+                    nul = " Or delete the NUL characters that it holds." if "\0" in piece else ""
                     raise TeacherCacheError(f"{path}, line {number}: {fix}{nul}")
                 yield number, piece.removeprefix("\ufeff") if number == 1 else piece
                 number += piece.endswith("\n")

@@ -16,10 +16,12 @@ from hypothesis import strategies as st
 
 import children
 import tiny
-from teachercache import TeacherCache, TeacherCacheError, terminal, tokens
-from teachercache.config import TextOptions
-from teachercache.hashes import digest, fingerprint
-from teachercache.store.arrays import ArrayWriter
+from teachercache import TeacherCache, TeacherCacheError
+from teachercache.cache.store.arrays import ArrayWriter
+from teachercache.runtime import terminal
+from teachercache.runtime.hashes import digest, fingerprint
+from teachercache.text import tokens
+from teachercache.text.text_options import TextOptions
 
 
 @pytest.fixture

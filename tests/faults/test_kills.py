@@ -15,7 +15,7 @@ import safetensors.torch
 import children
 import tiny
 from teachercache import sql
-from teachercache.files import staged
+from teachercache.runtime.files import staged
 
 COMMANDS = ["build", "train", "eval", "generate"]
 VIEWS = [

@@ -12,7 +12,7 @@ import pytest
 import children
 import tiny
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, sql
-from teachercache.train.step import Learner
+from teachercache.train.run.step import Learner
 
 
 def on_ranks(ranks, *command, **options):

@@ -15,7 +15,7 @@ import children
 import s3
 import tiny
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, repair_cache, sql
-from teachercache.store import leases, remote
+from teachercache.cache.store import leases, remote
 
 pytestmark = pytest.mark.skipif(not s3.MINIO, reason="needs an S3 server: run `make minio`")
 

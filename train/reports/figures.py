@@ -5,13 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import bootstrap
 
 from teachercache.errors import TeacherCacheError
-from teachercache.train.reports.study import MODES, PERPLEXITY, Study, Value
+from teachercache.evaluate.intervals import mean_interval
+from teachercache.train.reports.study import MODES, PERPLEXITY, StudyResults, Value
 
 SENTENCES = "sentences"
 CURVES = {"ce": "training CE", "val_ce": "validation CE"}
@@ -48,7 +48,7 @@ class Need(NamedTuple):
     at_most: bool  # the smallest size reached it already
 
 
-def charts(study: Study) -> list[Chart]:
+def charts(study: StudyResults) -> list[Chart]:
     def by_size(stem: str, title: str, values: Sequence[Value], needs: str) -> Chart:
         runs = ((study.runs[each.run], each) for each in values if each.run in study.runs)
         points = summarise(Point(each.panel, run.method, run.sentences, each.value) for run, each in runs if run.usual)
@@ -77,16 +77,11 @@ def summarise(points: Iterable[Point]) -> list[Point]:
     groups = defaultdict(list)
     for point in points:
         groups[point[:3]].append(point.value)
-    intervals: dict[tuple[Any, ...], tuple[float | None, float | None]] = {}
-    for size in {len(values) for values in groups.values()} - {1}:
-        places = [place for place, values in groups.items() if len(values) == size]
-        data = np.array([groups[place] for place in places])
-        options = {"n_resamples": 2000, "batch": 100, "method": "percentile", "rng": np.random.default_rng(0)}
-        found = bootstrap([data], np.mean, axis=-1, **options).confidence_interval
-        intervals |= dict(zip(places, zip(found.low.tolist(), found.high.tolist(), strict=True), strict=True))
     return [
-        Point(panel, method, x, float(np.mean(values)), *intervals.get((panel, method, x), (None, None)), len(values))
-        for (panel, method, x), values in groups.items()
+        Point(
+            *place, float(np.mean(values)), *(mean_interval(values) if len(values) > 1 else (None, None)), len(values)
+        )
+        for place, values in groups.items()
     ]
 
 
@@ -125,7 +120,7 @@ def _crossing(line: Sequence[Point], level: float, sign: int) -> tuple[int | Non
     return None, False
 
 
-def _modes(study: Study) -> Chart:
+def _modes(study: StudyResults) -> Chart:
     scored = [(study.runs[each.run], each) for each in study.overall if each.run in study.runs]
     sizes = Counter(run.sentences for run, _ in scored if run.usual and run.kd == "both")
     size = max(sizes, key=lambda each: (sizes[each], each == PAPER_SIZE, each), default=None)
@@ -137,7 +132,7 @@ def _modes(study: Study) -> Chart:
     return Chart("figure-3", title, "mode", points, 'Train and score a run with kd = "both".', teachers, banded=False)
 
 
-def _weights(study: Study) -> Chart:
+def _weights(study: StudyResults) -> Chart:
     points, teachers, sizes = [], [], {}
     for kd in ("logits", "attention"):
         scored = [(run, each) for each in study.overall if (run := study.runs.get(each.run)) and run.kd == kd]
@@ -152,7 +147,7 @@ def _weights(study: Study) -> Chart:
     return Chart("figure-s1", title, "α", points, needs, teachers, banded=False)
 
 
-def _curves(study: Study) -> Chart:
+def _curves(study: StudyResults) -> Chart:
     rows = sorted(
         study.curves, key=lambda row: (row["name"] not in CURVES, row["name"], study.runs[row["run"]].sentences)
     )

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from teachercache.pages import check_replaceable, write_image, write_page, write_table
+from teachercache.results.rendering import check_replaceable, write_image, write_page, write_table
 from teachercache.train.reports.figures import Chart, Need, Point, charts, sentences_needed
 from teachercache.train.reports.plots import draw
-from teachercache.train.reports.study import MODES, Study
+from teachercache.train.reports.study import MODES, StudyResults
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ def report(
     out: str | Path, results: str | Path = "results", runs: str = "*", targets: Mapping[str, float] | None = None
 ) -> Report:
     """Of the finished runs whose names match `runs`. `targets` gives a score to reach, by benchmark or `perplexity`."""
-    out, study = Path(out).expanduser(), Study(results, runs)
+    out, study = Path(out).expanduser(), StudyResults(results, runs)
     page, every = out / "index.html", charts(study)
     needs = sentences_needed(every[0], targets or {})
     check_replaceable(page)

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
-from teachercache.pages import BLUE, GREY, ORANGE, plot_style, render
+from teachercache.results.rendering import BLUE, GREY, ORANGE, plot_style, render
 from teachercache.train.reports.figures import CURVES, SENTENCES, Chart, Point
 from teachercache.train.reports.study import MODES, PERPLEXITY
 

@@ -1,28 +1,24 @@
 """The finished runs of a results folder and all that was measured of them, through SQL alone."""
 
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from teachercache.cache.store.folder import Folder
+from teachercache.cache.store.manifest import MANIFEST, Manifest, read_manifest
 from teachercache.errors import TeacherCacheError
-from teachercache.train.config import TrainConfig
-from teachercache.views import sql
+from teachercache.options import Role
+from teachercache.results.views import sql
+from teachercache.train.train_options import ResolvedConfig, TrainConfig
 
 MODES = {"none": "no distillation", "logits": "logits", "attention": "attention", "both": "both"}
 PERPLEXITY, BINS = "perplexity", 50
-_OF_LOGITS = ("alpha_logits", "temperature", "tail", "kl_average")
-_OF_ATTENTION = ("alpha_attention", "attention_scale", "layer_map", "head_map")
-_UNUSED = {"none": _OF_LOGITS + _OF_ATTENTION, "logits": _OF_ATTENTION, "attention": _OF_LOGITS, "both": ()}
-# These do not make a run another method.
-_INCIDENTAL = {
-    *("name", "kd", "sentences", "seed", "device", "checkpoint_every", "micro_batch_tokens", "graphs", "encoding"),
-    *("local_copy", "local_copy_gb", "allow_pickle", "epochs", "eval_every", "eval_limit", "revision", "convention"),
-    *("blimp", "zorro", "linzen", "pairs", "validate_every", "validation", "validation_sentences"),
-}
+_UNUSED = {"none": Role.LOGITS | Role.ATTENTION, "logits": Role.ATTENTION, "attention": Role.LOGITS, "both": Role.NONE}
+_INCIDENTAL = Role.RUNTIME | Role.READING | Role.MONITORING  # these do not make a run another method
 # These often follow the size or the teacher, and count only where they differ between runs that are otherwise alike.
 _FOLLOWING = ("steps", "from_cache", "corpus")
 
@@ -66,6 +62,7 @@ class Run:
     seed: int
     step: int  # of its model
     options: dict[str, Any]  # those that bear on its loss
+    cache: dict[str, Any]  # the settings of its cache, where they are known
     method: str = ""  # its mode, and the options in which it differs from other runs
     usual: bool = True  # whether it has the weights α that most runs of its mode have
 
@@ -76,7 +73,7 @@ class Value(NamedTuple):
     value: float
 
 
-class Study:
+class StudyResults:
     def __init__(self, results: str | Path, pattern: str) -> None:
         self._results = results
         rows = self._rows("SELECT * FROM runs WHERE run GLOB ? ORDER BY run", pattern)
@@ -114,10 +111,20 @@ class Study:
 
 
 def _run(row: dict[str, Any]) -> Run:
-    options = {name: field.default for name, field in TrainConfig.model_fields.items()} | json.loads(row["config"])
-    ignored = {*_INCIDENTAL, *_UNUSED[row["kd"]]}
-    options = {key: str(x) if isinstance(x, list) else x for key, x in options.items() if key not in ignored}
-    return Run(row["run"], row["kd"], row["sentences"], row["seed"], row["best_step"] or row["step"], options)
+    defaults = {name: field.default for name, field in TrainConfig.model_fields.items()}
+    config = defaults | TrainConfig.absent() | json.loads(row["config"])
+    ignored = {"kd", "sentences", "seed", *ResolvedConfig.names(_INCIDENTAL | _UNUSED[row["kd"]])}
+    options = {key: str(x) if isinstance(x, list) else x for key, x in config.items() if key not in ignored}
+    step, cache = row["best_step"] or row["step"], config.get("cache") or _cache_settings(config["from_cache"])
+    return Run(row["run"], row["kd"], row["sentences"], row["seed"], step, options, cache)
+
+
+def _cache_settings(location: str | None) -> dict[str, Any]:
+    """The settings of a cache on a disk, for a run that did not record them. Empty if it is gone."""
+    if location and "://" not in location:
+        with suppress(TeacherCacheError, OSError):
+            return read_manifest(Folder(location), MANIFEST, Manifest).settings
+    return {}
 
 
 def _name_methods(runs: Sequence[Run]) -> None:
@@ -138,7 +145,8 @@ def _name_methods(runs: Sequence[Run]) -> None:
         alike = defaultdict(list)
         for run in runs:
             alike[(run.kd, run.sentences, *map(run.options.get, shown))].append(run)
-        shown += [key] * any(_varying(group, [key]) for group in alike.values())
+        if any(_varying(group, [key]) for group in alike.values()):
+            shown.append(key)
     caches = _cache_labels(runs)
     for run in runs:
         details = {key: f"{key}={Path(str(run.options[key])).name}" for key in shown if key in run.options}
@@ -148,11 +156,12 @@ def _name_methods(runs: Sequence[Run]) -> None:
 
 
 def _cache_labels(runs: Sequence[Run]) -> dict[str, str]:
-    """A sweep names a cache by a hash, but its runs by their grid's values. Those serve if they tell caches apart."""
-    labels = {
-        run.options["from_cache"]: ", ".join(re.findall(r",((?:corpus=|cache\.)[^,]*)", run.name)) for run in runs
-    }
-    return labels if len(set(labels.values()) - {""}) == len(labels) else {}
+    """Label each cache by the settings in which the caches differ, if those tell them all apart."""
+    caches = {run.options["from_cache"]: run.cache for run in runs}
+    keys = sorted({key for settings in caches.values() for key in settings})
+    differing = [key for key in keys if len({str(settings.get(key)) for settings in caches.values()}) > 1]
+    labels = {name: ", ".join(f"{key}={settings.get(key)}" for key in differing) for name, settings in caches.items()}
+    return labels if all(caches.values()) and len(set(labels.values()) - {""}) == len(labels) else {}
 
 
 def _varying(runs: Sequence[Run], keys: Iterable[str]) -> list[str]:

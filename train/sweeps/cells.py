@@ -13,23 +13,26 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from teachercache.config import DEFAULT_TEACHER, CacheConfig, TextOptions
+from teachercache.cache.build_options import CacheConfig
 from teachercache.errors import TeacherCacheError
-from teachercache.evaluate.config import EvalConfig
-from teachercache.hashes import fingerprint
-from teachercache.results import fits_as_name
-from teachercache.train.config import TrainConfig
+from teachercache.evaluate.eval_options import EvalConfig
+from teachercache.model.model_options import DEFAULT_TEACHER
+from teachercache.options import Role
+from teachercache.results.run_folder import fits_as_name
+from teachercache.runtime.hashes import fingerprint
+from teachercache.text.text_options import TextOptions
+from teachercache.train.train_options import TrainConfig
 
 MAX_BYTES, MAX_CELLS = 2**20, 10_000
-_TEXT_OPTIONS = set(TextOptions.model_fields) - {"encoding"}  # the cache fixes them for its runs
+_TEXT_OPTIONS = TextOptions.names(Role.LAYOUT | Role.COLUMN)  # the cache fixes them for its runs
 _OPTIONS = {
     "cache": set(CacheConfig.model_fields) - {"teacher"} | {"out"},
     "train": set(TrainConfig.model_fields) - {"from_cache", "corpus", "teacher", "revision", "name", *_TEXT_OPTIONS},
     "eval": set(EvalConfig.model_fields) - {"name", "revision"},
 }
 _KEYS = {"corpus", "teacher", *(f"{section}.{name}" for section, names in _OPTIONS.items() for name in names)}
-_DATA = {"corpus", "validation", "perplexity", "blimp", "zorro", "linzen", "pairs", "out", "local_copy"}
-_MODELS = {"teacher", "student"}
+_DATA = {"out"} | TrainConfig.names(Role.DATA) | EvalConfig.names(Role.DATA)
+_MODELS = TrainConfig.names(Role.MODEL) | EvalConfig.names(Role.MODEL)
 
 Settings = dict[str, Any]  # by the names in _KEYS
 
@@ -104,14 +107,22 @@ def _cell(name: str, settings: Settings, results: Path) -> Cell:
     )
     corpus, out = [str(location) for location in _choices(settings["corpus"])], cache.pop("out", None)
     built = CacheConfig(teacher=settings.get("teacher", DEFAULT_TEACHER), **cache)
-    identity = fingerprint([corpus, built.model_dump(exclude={"device"})])[:8]
-    out = out or results / "caches" / f"{Path(built.teacher).name}-{identity}"
+    out = out or _cache_folder(corpus, built, results)
     trained = TrainConfig(from_cache=out, name=name, **train)
     if trained.uses_attention and not built.attention:
         raise TeacherCacheError(f"the cell {name} distils attention, and its cache keeps none. Set cache.attention.")
     if trained.alpha_hidden and not built.exact:
         raise TeacherCacheError(f"the cell {name} distils hidden states, and its cache keeps none. Set cache.exact.")
     return Cell(name, corpus, built, trained, EvalConfig(**scoring) if scoring else None)
+
+
+def _cache_folder(corpus: list[str], config: CacheConfig, results: Path) -> Path:
+    """Name a cache for its inputs. One that an earlier release built, without the later options, is used as it is."""
+    released, current = (
+        results / "caches" / f"{Path(config.teacher).name}-{fingerprint([corpus, each.identity(Role.RUNTIME)])[:8]}"
+        for each in (config.continuing({}), config)
+    )
+    return released if released.exists() and not current.exists() else current
 
 
 def _tables(content: dict[str, Any], key: str) -> list[dict[str, Any]]:

@@ -6,26 +6,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from teachercache.build import build_cache
-from teachercache.cache import TeacherCache, is_cache
-from teachercache.evaluate.benchmarks import find_benchmarks
-from teachercache.evaluate.config import EvalConfig
-from teachercache.hardware import choose_device
-from teachercache.results import RunFolder
-from teachercache.sizing import estimate_cache
-from teachercache.terminal import say
-from teachercache.train.config import TrainConfig
-from teachercache.train.data import Data
-from teachercache.train.ranks import Ranks
-from teachercache.train.resolving import resolve
-from teachercache.train.step import Learner
-from teachercache.train.student import make_student
+from teachercache.cache.build import build_cache
+from teachercache.cache.reader import TeacherCache, is_cache
+from teachercache.cache.sizing import estimate_cache
+from teachercache.evaluate.eval_options import EvalConfig
+from teachercache.evaluate.pairs.benchmarks import find_benchmarks
+from teachercache.options import Role
+from teachercache.results.run_folder import RunFolder
+from teachercache.runtime.devices import choose_device
+from teachercache.runtime.ranks import Ranks
+from teachercache.runtime.terminal import say
+from teachercache.train.run.data import Data
+from teachercache.train.run.resolving import resolve
+from teachercache.train.run.step import Learner
+from teachercache.train.students.student import make_student
 from teachercache.train.sweeps.cells import Cell
+from teachercache.train.train_options import ResolvedConfig
 
 TRIAL_SENTENCES, TRIAL_SECONDS = 128, 2.0
 FORWARD_SHARE = 1 / 3  # of a training step, for a token that is only validated or scored
 CHARACTERS = 4  # in a token, roughly
-_SPEED = {"from_cache", "student", "kd", "tail", "batch_size", "precision", "device"}  # what a step's time depends on
 
 
 @dataclass(frozen=True)
@@ -52,20 +52,20 @@ def estimate(cells: Sequence[Cell], results: Path) -> list[Cost]:
             if record and record["status"] == "finished":
                 costs.append(Cost(cell.name, 0, 0))
                 continue
-            if (kind := config.model_dump_json(include=_SPEED)) not in speeds:
+            if (kind := config.model_dump_json(include=config.names(Role.STEP_TIME))) not in speeds:
                 speeds[kind] = _trial(cell, Path(scratch, str(list(sizes).index(str(config.from_cache)))))
             if (scoring := str(cell.eval)) not in pair_tokens:
                 pair_tokens[scoring] = _pair_tokens(cell.eval) if cell.eval else 0
             (seconds_a_token, model_bytes), (sentences, tokens) = speeds[kind], sizes[str(config.from_cache)]
-            config = resolve(config, config.sentences or sentences, choose_device(config.device))
-            work = _sentences(config, record["step"] if record else 0) * tokens / sentences
+            config = config.model_copy(update={"teacher": cell.cache.teacher})
+            resolved = resolve(config, config.sentences or sentences, choose_device(config.device))
+            work = _sentences(resolved, record["step"] if record else 0) * tokens / sentences
             costs.append(Cost(cell.name, (work + FORWARD_SHARE * pair_tokens[scoring]) * seconds_a_token, model_bytes))
     return costs
 
 
-def _sentences(config: TrainConfig, done: int) -> float:
-    """Still to train on, with those of validation counted at their share. `config` is resolved."""
-    assert config.steps is not None
+def _sentences(config: ResolvedConfig, done: int) -> float:
+    """The rows still to train on, with those of validation counted at their share."""
     validated = config.validation_sentences / config.validate_every if config.validate_every else 0
     return (config.steps - done) * (config.batch_size + FORWARD_SHARE * validated)
 

@@ -6,27 +6,26 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from teachercache.build import build_shard, parse_shard
-from teachercache.cache import is_cache
-from teachercache.config import CacheConfig
+from teachercache.cache.build import build_shard, parse_shard, plan_for
+from teachercache.cache.build_options import CacheConfig
+from teachercache.cache.reader import is_cache
+from teachercache.cache.store.destination import Destination
+from teachercache.cache.store.parts import missing_parts
 from teachercache.errors import TeacherCacheError, gist
-from teachercache.evaluate.benchmarks import find_benchmarks
-from teachercache.evaluate.config import EvalConfig
+from teachercache.evaluate.eval_options import EvalConfig
 from teachercache.evaluate.evaluation import evaluate
-from teachercache.hardware import choose_device
-from teachercache.launch import launched
-from teachercache.models import load_config
+from teachercache.evaluate.pairs.benchmarks import find_benchmarks
+from teachercache.model.loading import load_config
 from teachercache.options import Options
-from teachercache.plan import Plan
-from teachercache.store.destination import Destination
-from teachercache.store.parts import missing_parts
-from teachercache.tables import find_sources
-from teachercache.terminal import say
-from teachercache.train.resolving import check_together
+from teachercache.runtime.devices import choose_device
+from teachercache.runtime.launch import launched
+from teachercache.runtime.terminal import say
+from teachercache.text.tables import find_sources
+from teachercache.train.run.resolving import check_together
+from teachercache.train.run.training import train
 from teachercache.train.sweeps.cells import Cell, read_cells
 from teachercache.train.sweeps.estimates import Cost, estimate
 from teachercache.train.sweeps.workers import run_workers
-from teachercache.train.training import train
 
 Config = TypeVar("Config", bound=Options)
 
@@ -37,7 +36,7 @@ class Outcome:
     error: str | None
 
 
-class _Teacher(NamedTuple):
+class _TeacherScoring(NamedTuple):
     name: str
     scoring: EvalConfig
 
@@ -51,7 +50,7 @@ def sweep(
     if len(devices) > 1:
         return [Outcome(**row) for row in run_workers(devices, file, results, index, shards)]
     on = partial(_on, devices[0] if devices else None)
-    every: list[Cell | _Teacher] = [*cells, *_teachers(cells)]
+    every: list[Cell | _TeacherScoring] = [*cells, *_teachers(cells)]
     jobs = every[index::shards]
     faults = {job.name: _attempt(job.name, _check_cell, job) for job in jobs if isinstance(job, Cell)}
     built: dict[str, str | None] = {}
@@ -84,12 +83,12 @@ def estimate_sweep(file: str | Path, results: str | Path = "results", shard: str
     return estimate(cells, Path(results))
 
 
-def _teachers(cells: Sequence[Cell]) -> list[_Teacher]:
+def _teachers(cells: Sequence[Cell]) -> list[_TeacherScoring]:
     """Each teacher, once for each way in which its students are scored."""
     teachers = {}
     for cache, scoring in ((cell.cache, cell.eval) for cell in cells if cell.eval):
         own = {"alignment": False, "teacher": None, "revision": cache.revision, "allow_pickle": cache.allow_pickle}
-        teacher = _Teacher(cache.teacher, scoring.model_copy(update=own))
+        teacher = _TeacherScoring(cache.teacher, scoring.model_copy(update=own))
         teachers[str([cache.teacher, cache.revision, scoring])] = teacher
     return list(teachers.values())
 
@@ -122,8 +121,7 @@ def _check_cell(cell: Cell) -> None:
 def _build(corpus: list[str], out: str, config: CacheConfig, index: int, shards: int) -> None:
     """This shard's parts first, then any that the other shards have not got to."""
     destination = Destination(out)
-    destination.check_ours()
-    plan = Plan(corpus, config)
+    plan = plan_for(destination, corpus, config)
     build_shard(destination, plan, index, shards)
     if missing_parts(destination.folder, plan.manifest):
         build_shard(destination, plan)

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from teachercache.terminal import say
+from teachercache.runtime.terminal import say
 
 
 def run_workers(

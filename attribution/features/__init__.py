@@ -1,0 +1,1 @@
+"""Models' answers, and what is extracted from them."""

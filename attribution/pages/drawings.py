@@ -1,0 +1,118 @@
+"""The figures of reports and studies."""
+
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import ParamSpec
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from teachercache.attribution.methods.verdict import Evidence
+from teachercache.results.rendering import BLUE, GREY, ORANGE, plot_style, render
+
+_P = ParamSpec("_P")
+
+
+def _svg(draw: Callable[_P, Figure]) -> Callable[_P, bytes]:
+    @wraps(draw)
+    def drawn(*args: _P.args, **kwargs: _P.kwargs) -> bytes:
+        with plot_style():
+            return render(draw(*args, **kwargs), "svg")
+
+    return drawn
+
+
+@_svg
+def leads(evidence: Sequence[Evidence], margin: float) -> Figure:
+    """A panel for each test, with each candidate's lead and its interval."""
+    tests = list(dict.fromkeys(row.test for row in evidence))
+    last = sorted((row for row in evidence if row.test == tests[-1]), key=lambda row: row.lead)
+    names = [row.candidate for row in last]
+    figure = Figure((9, 1.1 + 0.38 * len(names)))
+    for test, panel in zip(
+        tests, figure.subplots(1, len(tests), sharey=True, sharex=True, squeeze=False)[0], strict=True
+    ):
+        for row in (row for row in evidence if row.test == test):
+            height, colour = names.index(row.candidate), BLUE if row.low > 0 and row.lead > margin else GREY
+            panel.hlines(height, row.low, row.high, colour, linewidth=2)
+            panel.plot(row.lead, height, "o", color=colour, markersize=4)
+        panel.axvline(0, color="black", linewidth=0.6)
+        if margin:
+            panel.axvline(margin, color=ORANGE, linestyle="--", linewidth=1)
+        panel.set(title=test, ylim=(-0.5, len(names) - 0.5))
+        panel.set_yticks(range(len(names)), _short(names))
+    figure.supxlabel("lead over the best other candidate", fontsize=9)
+    return figure
+
+
+@_svg
+def grids(panels: Mapping[str, np.ndarray], rows: Sequence[str], columns: Sequence[str], label: str) -> Figure:
+    """Matrices of figures from 0 to 1, with the same rows and columns."""
+    across = min(len(panels), 3)
+    down = -(-len(panels) // across)
+    figure = Figure((2 + across * (0.4 + 0.42 * len(columns)), 1.6 + down * (0.4 + 0.36 * len(rows))))
+    for number, (title, values) in enumerate(panels.items()):
+        panel = figure.add_subplot(down, across, number + 1, title=title)
+        panel.pcolormesh(values, cmap="Blues", vmin=0, vmax=1)
+        for (row, column), value in np.ndenumerate(values):
+            colour = "white" if value > 0.6 else "black"
+            panel.text(column + 0.5, row + 0.5, f"{value:.2f}", ha="center", va="center", color=colour, fontsize=8)
+        panel.set_xticks(
+            np.arange(len(columns)) + 0.5, _short(columns), rotation=40, ha="right", rotation_mode="anchor"
+        )
+        panel.set_yticks(np.arange(len(rows)) + 0.5, _short(rows))
+        panel.tick_params(length=0, labelleft=number % across == 0, labelbottom=number + across >= len(panels))
+        panel.spines[:].set_visible(False)
+        panel.invert_yaxis()
+    figure.supxlabel(label, fontsize=9)
+    return figure
+
+
+@_svg
+def perplexities(students: Mapping[str, tuple[str, np.ndarray]], models: Sequence[str]) -> Figure:
+    """Figure 2. Each student has its true teacher, and (answers, models) perplexities."""
+    figure = Figure((9, 0.8 + len(students) * (0.45 + 0.25 * len(models))))
+    panels = figure.subplots(len(students), sharex=True, squeeze=False)[:, 0]
+    for panel, (student, (teacher, values)) in zip(panels, students.items(), strict=True):
+        options = {"orientation": "horizontal", "showfliers": False, "patch_artist": True, "widths": 0.6}
+        boxes = panel.boxplot(values, tick_labels=_short(models), medianprops={"color": "white"}, **options)
+        for box, model in zip(boxes["boxes"], models, strict=True):
+            box.set(facecolor=BLUE if model == teacher else GREY, linewidth=0)
+        panel.set_title(f"answers of {student}", loc="left", fontsize=9)
+        panel.invert_yaxis()
+    panels[-1].set(xlabel="perplexity of an answer under each candidate", xlim=(1, None))
+    return figure
+
+
+@_svg
+def roc_curves(panels: Mapping[str, Mapping[str, tuple[np.ndarray, np.ndarray, float]]]) -> Figure:
+    """Figure 3. For each measure and teacher: the false and the true positive rates, and the area."""
+    figure = Figure((4.4 * len(panels), 3.8))
+    for panel, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        lines = [panel.plot(false, true, linewidth=1.2)[0] for false, true, _ in curves.values()]
+        labels = [f"{name}: {area:.2f}" for name, (*_, area) in zip(_short(list(curves)), curves.values(), strict=True)]
+        panel.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=0.8)
+        panel.legend(lines, labels, title="area under the curve", frameon=False, fontsize=8, loc="lower right")
+        panel.set(title=title, xlabel="false positive rate", ylabel="true positive rate")
+    return figure
+
+
+@_svg
+def true_and_other(students: Mapping[str, tuple[float, float]]) -> Figure:
+    """Figure 5. Each student's mean cosine with its teacher, and with the other candidates."""
+    figure = Figure((9, 1 + 0.5 * len(students)))
+    panel, heights = figure.add_subplot(xlabel="mean cosine between bags of words"), np.arange(len(students))
+    true, other = zip(*students.values(), strict=True)
+    panel.bar_label(panel.barh(heights - 0.2, true, 0.4, color=BLUE, label="its teacher"), fmt="%.3f", padding=3)
+    panel.bar_label(panel.barh(heights + 0.2, other, 0.4, color=GREY, label="the others"), fmt="%.3f", padding=3)
+    panel.set_yticks(heights, _short(list(students)))
+    panel.invert_yaxis()
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    return figure
+
+
+def _short(names: Sequence[str]) -> list[str]:
+    """SVG cannot hold control characters, and a long name would leave no room for the plot."""
+    plain = ("".join(char if char.isprintable() else " " for char in name) for name in names)
+    return [textwrap.fill(name if len(name) <= 60 else name[:59] + "…", 30) for name in plain]

@@ -1,0 +1,1 @@
+"""Minimal pairs: the benchmarks, their scores and the accuracies."""

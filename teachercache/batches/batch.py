@@ -1,0 +1,115 @@
+"""Sentences packed end to end, with whatever the teacher said about them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from teachercache.batches.ragged import TokenSequence, counting, offsets, runs_within, triangle
+from teachercache.batches.token_arrays import STORAGE, TokenTargets, split_columns
+from teachercache.runtime.transfers import send
+
+NO_TARGET = -100
+_PER_POSITION = ("input_ids", "position_ids", "labels", *STORAGE)
+
+
+class TeacherHead(Protocol):
+    """What turns the teacher's (T, d) hidden states into its (T, V) logits."""
+
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+    def to(self, where: torch.device) -> Self: ...
+
+
+@dataclass(frozen=True)
+class TeacherShape:
+    vocab_size: int
+    layers: int
+    attention_layers: tuple[int, ...]  # those whose attention maps are kept
+    top_k: int = 0
+
+
+@dataclass(frozen=True)
+class Batch(TokenTargets):
+    """B sequences as one row of T positions. Targets that were not read are None.
+
+    `attention` holds the lower triangle of each sequence's attention map, row by row, one sequence after another:
+    C = Σ n(n + 1)/2 cells, of one attention weight each.
+    """
+
+    indices: Tensor  # (B,) which records these are; stays on the CPU
+    lengths: Tensor  # (B,) positions in each; stays on the CPU
+    input_ids: Tensor  # (1, T)
+    position_ids: Tensor  # (1, T) from 0 in each sequence
+    labels: Tensor  # (1, T) the token that each position predicts, already shifted; -100 in a prompt
+    head: TeacherHead | None = None
+    attention: Tensor | None = None  # (C, layers, heads)
+    teacher: TeacherShape | None = None
+    padded_cells: int | None = None  # C, in a batch that `padded` made
+
+    def tensors(self) -> dict[str, Any]:
+        """The tensors that go to the device, by name."""
+        return {name: tensor for name in (*_PER_POSITION, "attention") if (tensor := getattr(self, name)) is not None}
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
+        """Move to a device. `non_blocking` copies to CUDA through pinned memory, without waiting."""
+        where = torch.device(device)
+        moved: dict[str, Any] = {
+            name: send(x, where) if non_blocking else x.to(where) for name, x in self.tensors().items()
+        }
+        return replace(self, head=self.head and self.head.to(where), **moved)
+
+    def padded(self, tokens: int, cells: int) -> "Batch":
+        """Pad to a fixed shape with sequences of one token and no target, so that its losses stay the same."""
+        spare = tokens - self.input_ids.shape[1]
+
+        def pad(name: str, tensor: Tensor) -> Tensor:
+            if name == "attention":
+                return F.pad(tensor, (0, 0, 0, 0, 0, cells - len(tensor)))
+            return F.pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, spare), value=NO_TARGET if name == "labels" else 0)
+
+        filled: dict[str, Any] = {name: pad(name, tensor) for name, tensor in self.tensors().items()}
+        indices, lengths = F.pad(self.indices, (0, spare), value=-1), F.pad(self.lengths, (0, spare), value=1)
+        return replace(self, indices=indices, lengths=lengths, padded_cells=cells, **filled)
+
+    def split(self, max_tokens: int) -> Iterator["Batch"]:
+        """Micro-batches of whole sequences and at most `max_tokens` positions. A longer sequence goes alone."""
+        lengths = self.lengths.numpy()
+        tokens, cells = offsets(lengths), offsets(triangle(lengths))
+        for run in runs_within(lengths, max_tokens):
+            pieces: dict[str, Any] = {
+                name: tensor[:, tokens[run.start] : tokens[run.stop]]
+                for name in _PER_POSITION
+                if (tensor := getattr(self, name)) is not None
+            }
+            attention = None if self.attention is None else self.attention[cells[run.start] : cells[run.stop]]
+            yield replace(self, indices=self.indices[run], lengths=self.lengths[run], attention=attention, **pieces)
+
+
+def collate(
+    sequences: Sequence[TokenSequence], teacher: TeacherShape | None = None, head: TeacherHead | None = None
+) -> Batch:
+    tokens = [sequence.arrays["input_ids"] for sequence in sequences] or [np.zeros(1, np.int64)]
+    lengths = np.array([sequence.length for sequence in sequences], np.int64)
+    positions = counting(lengths)
+    ids, places = np.concatenate(tokens, dtype=np.int64), np.arange(len(positions))
+    places += np.repeat(np.arange(len(lengths)), lengths)  # each sequence has one token more than positions
+    labels = ids[places + 1]
+    labels[positions < np.repeat([sequence.target_start for sequence in sequences], lengths)] = NO_TARGET
+    names = sequences[0].arrays.keys() - {"input_ids"} if sequences else ()
+    stored = {name: np.concatenate([sequence.arrays[name] for sequence in sequences]) for name in names}
+    arrays = {
+        "indices": np.array([sequence.record for sequence in sequences], np.int64),
+        "lengths": lengths,
+        "input_ids": ids[None, places],
+        "position_ids": positions[None],
+        "labels": labels[None],
+        "attention": stored.get("attention"),
+        **split_columns(stored, teacher.top_k if teacher else 0),
+    }
+    tensors: dict[str, Any] = {name: torch.from_numpy(x) for name, x in arrays.items() if x is not None}
+    return Batch(teacher=teacher, head=head, **tensors)

@@ -1,0 +1,105 @@
+"""One shuffled epoch of packed batches, read a block at a time and ahead of need."""
+
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import chain, count, islice
+from typing import Protocol
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from teachercache.batches.batch import Batch, TeacherHead, TeacherShape, collate
+from teachercache.batches.order import STREAMS, epoch_order
+from teachercache.batches.ragged import TokenSequence
+from teachercache.errors import TeacherCacheError
+
+READERS = 4  # threads, so that requests to a store overlap
+
+
+class SequenceSource(Protocol):
+    """A cache or a corpus."""
+
+    @property
+    def block_size(self) -> int: ...
+
+    @property
+    def teacher(self) -> TeacherShape | None: ...
+
+    def __len__(self) -> int: ...
+
+    def read(self, start: int, stop: int, arrays: Collection[str]) -> Sequence[TokenSequence]: ...
+
+
+@dataclass(eq=False)
+class Loader(IterableDataset[Batch]):
+    """Also a data set for `DataLoader(loader, batch_size=None)`, whose workers take the batches in turn."""
+
+    source: SequenceSource
+    size: int  # the epoch covers the first `size` sequences
+    batch_size: int
+    seed: int = 0
+    epoch: int = 0
+    start: int = 0
+    rank: int = 0
+    ranks: int = 1
+    arrays: Collection[str] = ()
+    head: TeacherHead | None = None
+    endless: bool = False  # go on into the later epochs, reading ahead across their ends
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1 or not 0 <= self.rank < self.ranks or min(self.start, self.seed, self.epoch) < 0:
+            raise TeacherCacheError(
+                "A loader needs batch_size ≥ 1, 0 ≤ rank < ranks, and a seed, epoch and start of 0 or more."
+            )
+
+    def __len__(self) -> int:
+        return max(-(-self.size // self.batch_size) - self.start, 0)
+
+    def __iter__(self) -> Iterator[Batch]:
+        order: Iterator[list[int]] = chain.from_iterable(
+            map(self._order, count(self.epoch) if self.endless else [self.epoch])
+        )
+        if worker := get_worker_info():
+            order = islice(order, worker.id, None, worker.num_workers)
+        return (collate(sequences, self.source.teacher, self.head) for sequences in self._read(order))
+
+    def _order(self, epoch: int) -> Iterator[list[int]]:
+        start = self.start if epoch == self.epoch else 0
+        return epoch_order(
+            self.size, self.source.block_size, self.batch_size, self.seed, epoch, start, self.rank, self.ranks
+        )
+
+    def _read(self, order: Iterator[list[int]]) -> Iterator[list[TokenSequence]]:
+        """Asks for a block when its stream is halfway through the one before, and drops it after its last use."""
+        size = self.source.block_size
+        ahead = -(-STREAMS * size // (2 * self.batch_size))  # batches
+        readers = ThreadPoolExecutor(READERS, thread_name_prefix="teachercache-loader")
+        blocks: dict[int, Future[Sequence[TokenSequence]]] = {}
+        uses: Counter[int] = Counter()  # by the batches that wait
+        waiting: deque[tuple[list[int], set[int]]] = deque()
+
+        def take() -> list[TokenSequence]:
+            indices, numbers = waiting.popleft()
+            ready = {number: blocks[number].result() for number in numbers}
+            for number in numbers:
+                uses[number] -= 1
+                if not uses[number]:
+                    del blocks[number], uses[number]
+            return [ready[i // size][i % size] for i in indices]
+
+        try:
+            for indices in order:
+                waiting.append((indices, numbers := {i // size for i in indices}))
+                uses.update(numbers)
+                for number in numbers - blocks.keys():
+                    stop = min((number + 1) * size, self.size)
+                    blocks[number] = readers.submit(self.source.read, number * size, stop, self.arrays)
+                if len(waiting) > ahead:
+                    yield take()
+            while waiting:
+                yield take()
+        finally:
+            for future in blocks.values():  # shutdown's own cancel_futures fails while the interpreter exits
+                future.cancel()
+            readers.shutdown(wait=False)

@@ -1,0 +1,1 @@
+"""Building, reading and repairing a cache of a teacher's targets."""

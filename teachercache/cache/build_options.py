@@ -1,0 +1,36 @@
+"""The options of building and repairing a cache."""
+
+from typing import Literal
+
+from teachercache.model.model_options import DEFAULT_TEACHER, DeviceOptions, ModelOptions
+from teachercache.options import Location, Locations, Options, Role, Seed, option
+from teachercache.text.text_options import EncodingOptions, TextOptions
+
+LOCAL_COPY_GB = 50.0
+
+
+class _Targets(Options):
+    """The teacher, and what to keep of it"""
+
+    teacher: Location = option(DEFAULT_TEACHER, "A Hub id or a folder.", Role.MODEL)
+    top_k: int = option(32, "How many of the most likely tokens to keep at each position.", ge=1)
+    samples: int = option(32, "How many of the other tokens to sample. 0 keeps only their total mass.", ge=0)
+    exact: bool = option(False, "Also keep the last hidden state and the head, which give the whole distribution.")
+    attention: bool = option(True, "Keep attention maps. They grow with the square of a row's length.")
+    layers: str | None = option(None, "Keep the attention maps of these layers only, from 0, as in 0,5,11.")
+    limit: int | None = option(None, "Cache a seeded sample of this many rows.", ge=1)
+    seed: Seed = option(0, "Fixes the shuffle, the sample of rows and the sample of tail tokens.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "auto", "The precision of the teacher's layers; its head is always fp32. auto follows the checkpoint."
+    )
+
+
+class CacheConfig(ModelOptions, TextOptions, _Targets):
+    """Everything that `tc cache build` takes but the corpus, the destination and the shard."""
+
+
+class RepairConfig(DeviceOptions, EncodingOptions):
+    """With --repair"""
+
+    corpus: Locations | None = option(None, "Where the corpus is now. Default: where it was. Repeatable.", Role.DATA)
+    teacher: Location | None = option(None, "Where the teacher is now. Default: where it was.", Role.MODEL)

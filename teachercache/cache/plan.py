@@ -1,0 +1,108 @@
+"""What a build will store, worked out before any of it is written."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from teachercache import __version__
+from teachercache.cache.build_options import CacheConfig
+from teachercache.cache.store.manifest import Fingerprints, Manifest, TeacherSummary, array_encodings
+from teachercache.cache.teacher_pass import TeacherPass
+from teachercache.errors import TeacherCacheError
+from teachercache.model.finding import ModelSource
+from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint
+from teachercache.model.head import Head
+from teachercache.model.loading import check_fit
+from teachercache.model.teacher import LocalTeacher, Teacher
+from teachercache.runtime.devices import choose_device
+from teachercache.runtime.terminal import announce
+from teachercache.text.corpus import Corpus
+
+MIN_PART_BLOCKS = 8
+MOST_PARTS_BUILT = 256  # of at most 16 files each
+
+Sources = str | Path | Sequence[str | Path]
+
+
+@dataclass
+class Plan:
+    source: ModelSource  # of the teacher's config and tokenizer
+    corpus: Corpus
+    teacher_pass: TeacherPass
+    manifest: Manifest
+
+
+def plan_build(locations: Sources, config: CacheConfig) -> Plan:
+    """Tokenise the corpus and load the teacher. What can be refused without them is refused first."""
+    device, source = choose_device(config.device), ModelSource(config.teacher, config.revision, config.allow_pickle)
+    architecture = source.config.get_text_config()
+    layers = _attention_layers(config, architecture.num_hidden_layers)
+    _check_top_k(config.top_k, architecture.vocab_size)
+    paths = [locations] if isinstance(locations, str | Path) else locations
+    corpus = Corpus(paths, source.tokenizer, config, config.limit, config.seed)
+    announce(corpus.describe())
+    check_fit(source.config, "teacher", corpus.longest, corpus.largest_id)
+    return plan_with(LocalTeacher(source, device, config.precision, layers), source, corpus, config)
+
+
+def plan_with(teacher: Teacher, source: ModelSource, corpus: Corpus, config: CacheConfig) -> Plan:
+    """The plan for caching any teacher on a corpus."""
+    shape, head = teacher.shape, teacher.head
+    _check_top_k(config.top_k, shape.vocab_size)
+    samples, layers = min(config.samples, shape.vocab_size - config.top_k), ",".join(map(str, shape.attention_layers))
+    config = config.model_copy(update={"samples": samples, "precision": teacher.precision, "layers": layers})
+    teacher_pass = TeacherPass(teacher, config)
+    manifest = Manifest(
+        written_by=f"teachercache {__version__}",
+        options=config.identity(),
+        teacher=TeacherSummary(
+            name=config.teacher,
+            revision=getattr(source.config, "_commit_hash", None) or config.revision,
+            vocab_size=shape.vocab_size,
+            layers=shape.layers,
+            attention_layers=shape.attention_layers,
+            logit_scale=head.scale if head else 1.0,
+            logit_softcap=head.softcap if head else None,
+        ),
+        fingerprints=Fingerprints(
+            teacher_weights=teacher.fingerprint,
+            teacher_config=config_fingerprint(source.name, source.revision),
+            tokenizer=tokenizer_fingerprint(source.tokenizer),
+            tokens=corpus.fingerprint,
+        ),
+        sources=corpus.sources,
+        rows=corpus.counts,
+        sentences=len(corpus),
+        tokens=int(corpus.lengths.sum()),
+        longest=corpus.longest,
+        block_size=corpus.block_size,
+        part_size=part_size(len(corpus), corpus.block_size),
+        arrays=array_encodings(shape.vocab_size, teacher_pass.row_shapes()),
+    )
+    return Plan(source, corpus, teacher_pass, manifest)
+
+
+def stored_head(plan: Plan) -> Head | None:
+    """The teacher's head as an exact cache stores it, in the precision of its weights. None for any other cache."""
+    teacher = plan.teacher_pass.teacher
+    return teacher.head.to(teacher.weights_dtype) if teacher.head and "hidden" in plan.manifest.arrays else None
+
+
+def part_size(records: int, block_size: int) -> int:
+    return block_size * max(MIN_PART_BLOCKS, -(-records // (block_size * MOST_PARTS_BUILT)))
+
+
+def _check_top_k(top_k: int, vocab_size: int) -> None:
+    if top_k > vocab_size:
+        raise TeacherCacheError(f"--top-k {top_k} is more than the teacher's {vocab_size:,} tokens. Lower it.")
+
+
+def _attention_layers(config: CacheConfig, depth: int) -> tuple[int, ...]:
+    if config.layers is None:
+        return tuple(range(depth if config.attention else 0))
+    if not config.attention:
+        raise TeacherCacheError("--layers chooses attention maps, and --no-attention keeps none. Give only one.")
+    names = [name.strip() for name in config.layers.split(",")]
+    if not all(name.isdecimal() and int(name) < depth for name in names):
+        raise TeacherCacheError(f"--layers {config.layers}: list layers from 0 to {depth - 1}, as in 0,{depth - 1}.")
+    return tuple(sorted(set(map(int, names))))

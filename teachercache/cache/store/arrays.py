@@ -1,0 +1,183 @@
+"""A flat array as one Zarr v3 shard: compressed chunks of whole rows, end to end, then an index of them.
+
+Zarr writes the metadata, and plain `zarr.open` reads the result. The chunks are written and read here for three
+reasons: Zarr holds a whole shard in memory to write it, reads a missing chunk as zeros, and cannot check a chunk's
+hash against a manifest.
+"""
+
+import math
+import struct
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numcodecs import Blosc, blosc
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+
+from teachercache.cache.store.folder import DamagedError, Folder
+from teachercache.runtime.hashes import digest
+
+CHUNK_BYTES = 2**14, 2**19  # the least and the most, before compression
+INDEX_ENTRY = 16  # bytes: a chunk's offset and size, as two uint64
+MAX_READ = 2**33  # bytes of one array in one block of records, decompressed
+Map = Callable[[Callable[[np.ndarray], bytes], Iterable[np.ndarray]], Iterable[bytes]]
+
+
+class Encoding(BaseModel):
+    """What one row of an array holds."""
+
+    dtype: Literal["uint16", "uint32", "int64", "float16", "float32"]
+    row_shape: tuple[PositiveInt, ...] = Field((), max_length=2)
+    codec: Literal["blosc"] = "blosc"
+
+    @property
+    def row_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize * math.prod(self.row_shape)
+
+
+class StoredArray(BaseModel):
+    """An array's entry in its part's manifest. The hashes cover every byte of both of its files."""
+
+    rows: PositiveInt
+    chunk_rows: PositiveInt
+    bytes: NonNegativeInt
+    metadata_hash: str
+    index_hash: str
+    chunk_hashes: str  # 16 hex digits for each chunk
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.rows // self.chunk_rows)
+
+    def fits(self, encoding: Encoding) -> bool:
+        """Whether a writer could have made this entry."""
+        most = max(CHUNK_BYTES[1], encoding.row_bytes)
+        return (
+            self.chunk_rows * encoding.row_bytes <= most
+            and len(self.chunk_hashes) == 16 * self.chunks
+            and INDEX_ENTRY * self.chunks < self.bytes <= 2 * most * self.chunks
+        )
+
+
+def shard_name(encoding: Encoding) -> str:
+    return "c" + "/0" * (1 + len(encoding.row_shape))
+
+
+class ArrayWriter:
+    """Takes rows in order and holds back less than one chunk of them. `each` maps the compression over chunks."""
+
+    def __init__(self, folder: Path, encoding: Encoding, rows: int, rows_per_read: float, each: Map = map) -> None:
+        self._folder, self._encoding, self._rows, self._each = folder, encoding, rows, each
+        # A read wastes about one chunk at its two ends, so a chunk is a quarter of the usual read.
+        chunk_bytes = np.clip(rows_per_read * encoding.row_bytes / 4, *CHUNK_BYTES)
+        chunk_rows = int(np.clip(chunk_bytes // encoding.row_bytes, 1, rows))
+        self._chunk = np.zeros((chunk_rows, *encoding.row_shape), np.dtype(encoding.dtype).newbyteorder("<"))
+        self._filled = 0
+        self._sizes: list[int] = []
+        self._hashes: list[str] = []
+        self._write_metadata()
+        self._shard = folder / shard_name(encoding)
+        self._shard.parent.mkdir(parents=True)
+
+    def append(self, rows: np.ndarray) -> None:
+        size = len(self._chunk)
+        first, rows = np.split(np.ascontiguousarray(rows, self._chunk.dtype), [size - self._filled])
+        self._chunk[self._filled : self._filled + len(first)] = first
+        self._filled += len(first)
+        if self._filled == size:
+            *whole, rest = np.split(rows, range(size, len(rows) + 1, size))
+            self._write_chunks([self._chunk, *whole])
+            self._chunk[: len(rest)], self._filled = rest, len(rest)
+
+    def finish(self) -> StoredArray:
+        assert len(self._sizes) * len(self._chunk) + self._filled == self._rows
+        if self._filled:
+            self._chunk[self._filled :] = 0
+            self._write_chunks([self._chunk])
+        sizes = np.array(self._sizes)
+        index = np.stack([sizes.cumsum() - sizes, sizes], 1).astype("<u8").tobytes()
+        self._write(index)
+        return StoredArray(
+            rows=self._rows,
+            chunk_rows=len(self._chunk),
+            bytes=sum(self._sizes) + len(index),
+            metadata_hash=digest((self._folder / "zarr.json").read_bytes()),
+            index_hash=digest(index),
+            chunk_hashes="".join(self._hashes),
+        )
+
+    def _write_chunks(self, chunks: list[np.ndarray]) -> None:
+        for data in self._each(Blosc("zstd", 1, Blosc.SHUFFLE).encode, chunks):
+            self._write(data)
+            self._sizes.append(len(data))
+            self._hashes.append(digest(data))
+
+    def _write(self, data: bytes) -> None:
+        with self._shard.open("ab") as file:
+            file.write(data)
+
+    def _write_metadata(self) -> None:
+        import zarr  # readers do without it
+        from zarr.codecs import BloscCodec, BytesCodec, ShardingCodec
+
+        row_shape, chunk_rows = self._encoding.row_shape, len(self._chunk)
+        codecs = BytesCodec(), BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
+        zarr.create_array(
+            self._folder,
+            shape=(self._rows, *row_shape),
+            dtype=self._encoding.dtype,
+            chunks=(-(-self._rows // chunk_rows) * chunk_rows, *row_shape),
+            serializer=ShardingCodec(chunk_shape=self._chunk.shape, codecs=codecs, index_codecs=[BytesCodec()]),
+            compressors=None,
+            zarr_format=3,
+        )
+
+
+class ArrayReader:
+    """Reads a run of rows with one request, and checks each chunk before it is decoded."""
+
+    def __init__(self, folder: Folder, name: str, encoding: Encoding, stored: StoredArray) -> None:
+        self._folder, self._name, self._encoding, self._stored = folder, name, encoding, stored
+        self._shard = f"{name}/{shard_name(encoding)}"
+        end = stored.bytes - INDEX_ENTRY * stored.chunks
+        index = folder.checked(self._shard, stored.index_hash, end, stored.bytes + 1)  # a byte more shows a longer file
+        sizes = np.frombuffer(index[: len(index) // 8 * 8], "<u8")[1::2].clip(max=end).astype(np.int64)
+        if len(sizes) != stored.chunks or sizes.sum() != end:
+            raise self.misshapen()
+        self._bounds = np.append(0, sizes.cumsum())
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        encoding, chunk_rows = self._encoding, self._stored.chunk_rows
+        if not 0 <= start < stop <= self._stored.rows or (stop - start) * encoding.row_bytes > MAX_READ:
+            raise self.misshapen()
+        first, end = start // chunk_rows, (stop - 1) // chunk_rows + 1
+        bounds, hashes = self._bounds[first : end + 1].tolist(), self._stored.chunk_hashes[16 * first : 16 * end]
+
+        def decode(data: bytes) -> np.ndarray:
+            rows = np.empty((end - first, chunk_rows, *encoding.row_shape), np.dtype(encoding.dtype).newbyteorder("<"))
+            for i, into in enumerate(rows):
+                chunk = memoryview(data)[bounds[i] - bounds[0] : bounds[i + 1] - bounds[0]]
+                self._folder.check(self._shard, chunk, hashes[16 * i : 16 * (i + 1)])
+                self._decompress(chunk, into)
+            return rows.reshape(-1, *encoding.row_shape)[start - first * chunk_rows : stop - first * chunk_rows]
+
+        return self._folder.decoded(self._shard, bounds[0], bounds[-1], hashes, decode)
+
+    def misshapen(self) -> DamagedError:
+        return DamagedError(self._folder.name(self._shard), "does not hold what its manifest says")
+
+    def _decompress(self, chunk: memoryview, into: np.ndarray) -> None:
+        """Blosc believes the two sizes in a chunk's header, whatever the buffers are."""
+        if len(chunk) < 16 or struct.unpack_from("<4xI4xI", chunk) != (into.nbytes, len(chunk)):
+            raise self.misshapen()
+        try:
+            blosc.decompress(chunk, into)
+        except RuntimeError:
+            raise self.misshapen() from None
+
+    def verify(self) -> None:
+        self._folder.checked(f"{self._name}/zarr.json", self._stored.metadata_hash)
+        step = 16 * self._stored.chunk_rows
+        for start in range(0, self._stored.rows, step):
+            self.read(start, min(start + step, self._stored.rows))

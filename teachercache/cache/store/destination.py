@@ -1,0 +1,45 @@
+"""Where a cache is written, by any number of processes at once. A reader sees each piece whole or not at all."""
+
+import re
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from teachercache.cache.store.folder import Folder
+from teachercache.cache.store.manifest import MANIFEST
+from teachercache.errors import TeacherCacheError
+
+LOCKS = ".locks"  # also marks a folder as ours before it has a manifest
+MAX_SHARDS = 10**6
+
+
+class Destination:
+    def __init__(self, location: str | Path) -> None:
+        self.folder = Folder(location)
+        self._store = self.folder.store
+
+    def check_ours(self) -> None:
+        if self._store.is_file() or ((entries := self._store.list("")) and not {MANIFEST, LOCKS} & set(entries)):
+            raise TeacherCacheError(
+                f"{self.folder.location} exists and is not a cache. Choose a new or empty folder for --out."
+            )
+
+    def free_bytes(self) -> int | None:
+        return self._store.free_bytes()
+
+    def locked(self, name: str) -> AbstractContextManager[None]:
+        """Take a lock, waiting for any other holder. A holder that dies lets go."""
+        return self._store.locked(f"{LOCKS}/{name}")
+
+    def draft(self, name: str) -> AbstractContextManager[Path]:
+        """A local path for a file or a folder, which replaces `name` when the block ends. The caller holds a lock."""
+        return self._store.draft(name, MANIFEST)
+
+    def note_shards(self, shards: int) -> None:
+        self._store.touch(f"{LOCKS}/shards-{shards}")
+
+
+def missing_shards(folder: Folder, parts: list[int]) -> list[str]:
+    """The I/N that would write these parts, for the largest N that was used. Empty for a build that had no shards."""
+    notes = (re.fullmatch(r"shards-([1-9]\d{0,6})", name) for name in folder.store.list(LOCKS)) if parts else ()
+    shards = max((int(note[1]) for note in notes if note), default=0)
+    return [f"{index}/{shards}" for index in sorted({number % shards for number in parts})] if shards else []

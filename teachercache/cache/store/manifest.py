@@ -1,0 +1,177 @@
+"""A cache's manifest says what it will hold. Each part's manifest says what that part holds."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    Field,
+    PositiveInt,
+    StrictBool,
+    StrictInt,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
+
+from teachercache.batches.order import MAX_BLOCK
+from teachercache.batches.token_arrays import IDS, TOKEN_ARRAYS
+from teachercache.cache.store.arrays import Encoding, StoredArray
+from teachercache.cache.store.folder import DamagedError, Folder
+from teachercache.errors import TeacherCacheError
+from teachercache.runtime.hashes import fingerprint
+from teachercache.text.tallies import RowCounts, SourceSummary
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+# What a manifest may claim. A reader sizes its memory and its work by these before it has seen any data.
+MAX_BYTES, MAX_VOCAB, MAX_LAYERS, MAX_POSITIONS, MAX_WIDTH = 2**26, 2**22, 2**10, 2**24, 2**20
+MAX_BLOCKS, MAX_PARTS, MAX_FILES = 2**26, 2**12, 2**8
+
+RECORD_COLUMNS = ("start", "length", "cell_start", "target_start", "source_row")
+# No step of the path starts with a dot, so none leads out of the cache.
+FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
+
+
+class TeacherSummary(BaseModel):
+    name: str
+    revision: str | None
+    vocab_size: PositiveInt = Field(le=MAX_VOCAB)
+    layers: PositiveInt = Field(le=MAX_LAYERS)
+    attention_layers: tuple[int, ...] = Field(max_length=MAX_LAYERS)
+    logit_scale: float
+    logit_softcap: float | None
+
+
+class Fingerprints(BaseModel):
+    teacher_weights: str
+    teacher_config: str
+    tokenizer: str
+    tokens: str
+
+
+class _TargetOptions(BaseModel):
+    """The options that the arrays must agree with."""
+
+    top_k: StrictInt
+    samples: StrictInt
+    exact: StrictBool
+
+
+class Manifest(BaseModel):
+    format: Literal["teachercache"] = "teachercache"
+    format_version: int = FORMAT_VERSION
+    written_by: str
+    options: dict[str, Any]  # the identity of the build's options, resolved
+    teacher: TeacherSummary
+    fingerprints: Fingerprints
+    sources: list[SourceSummary]
+    rows: RowCounts
+    sentences: PositiveInt
+    tokens: PositiveInt
+    longest: PositiveInt = Field(le=MAX_POSITIONS)
+    block_size: PositiveInt = Field(le=MAX_BLOCK)
+    part_size: PositiveInt
+    arrays: dict[str, Encoding]
+    files: dict[FileName, str] = Field({}, max_length=MAX_FILES)  # the hashes of all files outside the parts
+
+    @model_validator(mode="after")
+    def _check_claims(self) -> Self:
+        if self.parts > MAX_PARTS or self.sentences > MAX_BLOCKS * self.block_size or self.part_size % self.block_size:
+            raise ValueError(f"it may have {MAX_PARTS:,} parts of whole blocks, and {MAX_BLOCKS:,} blocks in all")
+        options, teacher = _TargetOptions(**self.options), self.teacher
+        slots, layers = options.top_k + options.samples, teacher.attention_layers
+        widths = {name: array.row_shape[-1] for name, array in self.arrays.items() if array.row_shape}
+        shapes: dict[str, tuple[int, ...]] = {name: (widths[name],) for name in TOKEN_ARRAYS if name in widths}
+        shapes |= {"slot_ids": (slots,), "slot_logprobs": (slots,), "tail": (2,)}
+        if layers:
+            shapes["attention"] = len(layers), widths.get("attention", 1)
+        expected = array_encodings(teacher.vocab_size, shapes) if options.exact == ("hidden" in shapes) else None
+        if self.arrays != expected or slots > teacher.vocab_size or not set(layers) <= set(range(teacher.layers)):
+            raise ValueError("its arrays do not agree with its options and its teacher")
+        if (
+            any(widths.get(name, 0) > max(MAX_WIDTH, slots) for name in TOKEN_ARRAYS)
+            or widths.get("attention", 0) > MAX_LAYERS
+        ):
+            raise ValueError(f"a teacher may have a width of {MAX_WIDTH:,} and {MAX_LAYERS:,} heads")
+        return self
+
+    @property
+    def parts(self) -> int:
+        return -(-self.sentences // self.part_size)
+
+    @property
+    def identity(self) -> str:
+        """Equal for caches that hold the same records, wherever they and their inputs lie."""
+        return fingerprint([self.options, self.fingerprints.model_dump(), [source.hash for source in self.sources]])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The corpus and the options, by their keys in a sweep's file."""
+        corpus = "+".join(Path(source.name).name for source in self.sources)
+        return {"corpus": corpus} | {f"cache.{name}": value for name, value in self.options.items()}
+
+    def records_of(self, part: int) -> range:
+        return range(part * self.part_size, min((part + 1) * self.part_size, self.sentences))
+
+
+class PartManifest(BaseModel):
+    cache: str  # the identity of the cache that it belongs to
+    part: int
+    top_mass: float  # summed over its positions
+    group_hash: str
+    arrays: dict[str, StoredArray]
+
+
+def array_encodings(vocab_size: int, row_shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Encoding]:
+    """The arrays of a cache whose targets have these row shapes."""
+    dtypes = {"records": "int64", "input_ids": IDS, **TOKEN_ARRAYS, "attention": "float16"}
+    shapes = {"records": (len(RECORD_COLUMNS),), "input_ids": (), **row_shapes}
+    ids = "uint16" if vocab_size <= 2**16 else "uint32"
+    return {
+        name: Encoding.model_validate({"dtype": ids if dtype == IDS else dtype, "row_shape": shapes[name]})
+        for name, dtype in dtypes.items()
+        if name in shapes
+    }
+
+
+Kind = TypeVar("Kind", Manifest, PartManifest)
+
+
+def write_manifest(path: Path, manifest: Manifest | PartManifest) -> None:
+    content = manifest.model_dump(mode="json")
+    path.write_text(json.dumps(content | {"hash": fingerprint(content)}, indent=1) + "\n", encoding="utf-8")
+
+
+def read_manifest(folder: Folder, file: str, kind: type[Kind]) -> Kind:
+    def damaged(fault: str) -> DamagedError:
+        if kind is Manifest:  # a repair needs it
+            return DamagedError(folder.name(file), fault, "Delete it and run the same `tc cache build` again")
+        return DamagedError(folder.name(file), fault)
+
+    def parse(data: bytes) -> Kind:
+        if len(data) > MAX_BYTES:
+            raise damaged(f"is over {MAX_BYTES:,} bytes, which no manifest is")
+        try:
+            content = json.loads(data)
+            if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+                raise TeacherCacheError(
+                    f"{folder.location} has format version {content['format_version']}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade teachercache."
+                )
+            intact = content.pop("hash", None) == fingerprint(content)
+        except (ValueError, AttributeError, TypeError, RecursionError):
+            raise damaged("is damaged: it is not a cache's manifest") from None
+        if not intact:
+            raise damaged("is damaged: it does not match its hash")
+        try:
+            return kind.model_validate(content)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            claim = ".".join(map(str, fault["loc"]))[:80]
+            reason = f"{claim}: {fault['msg']}" if claim else fault["msg"].removeprefix("Value error, ")
+            raise damaged(f"claims what no cache can hold ({reason})") from None
+
+    return folder.decoded(file, 0, MAX_BYTES + 1, None, parse)

@@ -1,0 +1,1 @@
+"""Flags made from options, and the core's commands."""

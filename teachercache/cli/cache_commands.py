@@ -1,0 +1,165 @@
+"""`tc cache`. Each command imports its library function when it runs, to keep `--help` quick."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.filesize import decimal
+
+from teachercache.cache.build_options import CacheConfig, RepairConfig
+from teachercache.cli.flags import Json, flags_from
+from teachercache.errors import TeacherCacheError
+from teachercache.runtime.launch import launched
+from teachercache.runtime.terminal import count, duration, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from teachercache.cache.reader import TeacherCache
+
+app = typer.Typer(help="Build, inspect and verify a teacher's cache.", no_args_is_help=True)
+Cache = Annotated[str, typer.Argument(metavar="CACHE", help="A cache's folder or URL.")]
+
+
+@app.command()
+@flags_from(CacheConfig)
+def build(
+    corpus: Annotated[list[str], typer.Argument(help="Files, folders, or Hub data sets as OWNER/NAME:SPLIT.")],
+    out: Annotated[str, typer.Option(metavar="CACHE", help="The folder or URL to build in.")],
+    config: CacheConfig,
+    shard: Annotated[str, typer.Option(metavar="I/N", help="Build only this share of the parts, from 0.")] = "0/1",
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", metavar="", help="Estimate size and time, and write nothing.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Run the teacher over a corpus and store its targets. The same command again resumes.
+
+    Example: tc cache build corpus.txt --out cache --limit 5000
+    """
+    from teachercache.text.tables import find_sources
+
+    for location in corpus:  # a misspelt path is told before torch is loaded
+        find_sources(location)
+    from teachercache.cache.build import build_cache
+    from teachercache.cache.sizing import estimate_cache
+    from teachercache.cache.store.destination import Destination
+
+    if not dry_run:
+        cache = build_cache(corpus, out, config, shard)
+        if launched().rank == 0:
+            _print_info(cache, json)
+        return
+    estimate, free = estimate_cache(corpus, config), Destination(out).free_bytes()
+    if json:
+        print_json(asdict(estimate) | {"free_bytes": free})
+        return
+    room = "" if free is None else f"; {'only ' if estimate.bytes > free else ''}{decimal(free)} free"
+    rows = [
+        ("sequences", f"{estimate.sentences:,} with {count(estimate.tokens, 'token')}"),
+        ("size", f"about {decimal(estimate.bytes)}{room}"),
+        ("time", f"about {duration(estimate.seconds)}, in {count(estimate.parts, 'part')}"),
+    ]
+    print_table(["", ""], rows)
+
+
+@app.command()
+def info(cache: Cache, json: Json = False) -> None:
+    """Show a cache's teacher, sizes, bytes a token, and the mass that its top k holds.
+
+    Example: tc cache info cache
+    """
+    from teachercache.cache.reader import TeacherCache
+
+    _print_info(TeacherCache.open(cache, allow_incomplete=True), json)
+
+
+@app.command()
+@flags_from(RepairConfig)
+def verify(
+    cache: Cache,
+    config: RepairConfig,
+    repair: Annotated[
+        bool, typer.Option("--repair", metavar="", help="Run the teacher again for each damaged part.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Check every byte of a cache against its hashes, and name each file that fails.
+
+    Example: tc cache verify cache --repair
+    """
+    from teachercache.cache.reader import TeacherCache
+
+    faults: dict[str, str] = {}
+    repaired: dict[str, str] = {}
+    if repair:
+        from teachercache.cache.repair import repair_cache
+
+        repaired = repair_cache(cache, config)
+    else:
+        faults = TeacherCache.open(cache, allow_incomplete=True).verify()
+    if json:
+        print_json({"cache": cache, "ok": not faults, "faults": faults, "repaired": repaired})
+    else:
+        print_table(["", ""], faults.items() or [*((file, "was rebuilt") for file in repaired), (cache, "is whole")])
+    if faults:
+        raise TeacherCacheError(
+            f"{cache} has {count(len(faults), 'faulty file')}, starting with {next(iter(faults))}. "
+            "Run this again with --repair to rebuild only what is damaged, or restore a copy."
+        )
+
+
+@app.command()
+def show(
+    cache: Cache,
+    index: Annotated[int, typer.Argument(min=0, help="Which record, from 0.")],
+    top: Annotated[int, typer.Option(metavar="N", min=1, help="How many predictions to show at each position.")] = 5,
+    json: Json = False,
+) -> None:
+    """Show one record with the teacher's predictions.
+
+    Example: tc cache show cache 0
+    """
+    from teachercache.cache.reader import TeacherCache
+
+    shown = TeacherCache.open(cache).show(index, top)
+    if json:
+        print_json(shown)
+        return
+    say(f"Record {index} is row {shown['source_row']:,} of the corpus, counted from 0.")
+    print_table([""], [[shown["text"]]])
+    rows = [
+        (
+            repr(position["token"]),
+            repr(position["next"]) + ("" if position["target"] else " (prompt)"),
+            "  ".join(f"{guess['token']!r} {guess['probability']:.1%}" for guess in position["predictions"]),
+        )
+        for position in shown["positions"]
+    ]
+    print_table(["token", "next token", "the teacher expects"], rows)
+
+
+def _print_info(cache: "TeacherCache", json: bool) -> None:
+    info = cache.info()
+    if json:
+        print_json(info)
+        return
+    options, rows, missing = info["options"], info["rows"], len(info["missing_parts"])
+    tail = f"{options['samples']} samples of the tail" if options["samples"] else "a bucket for the rest"
+    summary = [
+        ("cache", f"{info['cache']} (format {info['format_version']})"),
+        ("teacher", f"{info['teacher']['name']} in {options['precision']}"),
+        ("sequences", f"{info['sentences']:,} with {count(info['tokens'], 'token')}"),
+        ("rows", f"{rows['read']:,} read, {rows['empty']:,} empty, {rows['cut']:,} cut"),
+        ("parts", f"{info['parts']}" + (f", with {missing} still to build" if missing else "")),
+        ("targets", f"the top {options['top_k']} and {tail}" + ("; also exact" if options["exact"] else "")),
+        ("attention", f"layers {options['layers']}" if options["layers"] else "none"),
+    ]
+    if info["missing_shards"]:
+        summary.append(("missing shards", "--shard " + ", ".join(info["missing_shards"])))
+    if missing < info["parts"]:
+        summary.append(("top-k mass", f"{info['top_k_mass']:.1%}"))
+        summary.append(("size", f"{decimal(info['bytes'])}, {info['bytes_per_token']:,.0f} bytes a token"))
+        for name, array in info["arrays"].items():
+            summary.append((f"  {name}", f"{decimal(array['bytes'])}, {array['bytes_per_token']:,.1f} a token"))
+        fixed = info["bytes"] - sum(array["bytes"] for array in info["arrays"].values())
+        summary.append(("  teacher", f"{decimal(fixed)}, whatever the number of tokens"))
+    print_table(["", ""], summary)

@@ -1,0 +1,55 @@
+"""The options of generation."""
+
+from typing import Literal
+
+from teachercache.model.model_options import DeviceOptions
+from teachercache.options import Options, Role, Seed, option
+from teachercache.text.text_options import EncodingOptions
+
+Preset = Literal["cnn-dailymail", "sumpubmed", "rotten-tomatoes", "commonsenseqa", "openbookqa", "quarel", "alpaca"]
+
+
+class _Prompts(Options):
+    """The prompts"""
+
+    prompt_column: str | None = option(None, "Default: instruction, prompt or text, whichever is there.", Role.READING)
+    preset: Preset | None = option(None, "Make prompts from one of the data sets of Wadhwa et al.", Role.READING)
+    explain: bool = option(
+        True, "Have a teacher explain a preset question's right answer. Switch it off to test a student.", Role.READING
+    )
+    document_words: int = option(450, "Cut what a preset summarises to this many words.", Role.READING, ge=1)
+    limit: int | None = option(None, "Answer a sample of this many, the same for every model.", Role.READING, ge=1)
+
+
+class _Sampling(Options):
+    """Sampling"""
+
+    max_new_tokens: int = option(256, "The most tokens in an answer.", ge=1)
+    temperature: float = option(0.7, "0 always takes the most likely token.", ge=0)
+    top_p: float = option(1.0, "Sample from the most likely tokens that hold this mass.", gt=0, le=1)
+    seed: Seed = option(0, "Fixes the samples.")
+    name: str | None = option(None, "Store the answers under this name. Default: made from the inputs.", Role.RUNTIME)
+
+
+class _Local(DeviceOptions):
+    """Loading and running models"""
+
+    revision: str | None = option(None, "The model's branch, tag or commit on the Hub.", Role.READING)
+    batch_size: int = option(32, "Prompts that are answered together. Lower it to save memory.", Role.RUNTIME, ge=1)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "auto", "auto is fp32 on a CPU, and elsewhere that of the checkpoint.", Role.READING
+    )
+
+
+class _Endpoint(Options):
+    """An OpenAI-compatible endpoint"""
+
+    endpoint: str | None = option(None, "Its base URL, as in http://localhost:8000/v1.", Role.RUNTIME)
+    api_key_env: str = option("OPENAI_API_KEY", "The environment variable that holds its key, if any.", Role.RUNTIME)
+    concurrency: int = option(4, "The most requests in flight.", Role.RUNTIME, ge=1, le=1000)
+    requests_per_minute: float | None = option(None, "Space the requests to stay under this rate.", Role.RUNTIME, gt=0)
+    retries: int = option(8, "Of a request that meets a rate limit, a timeout or a server's fault.", Role.RUNTIME, ge=0)
+
+
+class GenerateConfig(_Endpoint, _Local, _Sampling, EncodingOptions, _Prompts):
+    """Everything that `tc generate` takes but the model, the prompts, the destination and the results folder."""

@@ -1,0 +1,89 @@
+"""fp32 matmuls through oneDNN, on the CPUs where torch's default wastes half of the hardware.
+
+torch gives them to MKL, which uses AVX-512 only on Intel's CPUs. oneDNN ships in the same wheel and uses it on AMD's
+too. On AMD's without AVX-512, oneDNN wins only at an output as wide as a vocabulary.
+`torch.backends.mkldnn.enabled = False` switches this off.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from teachercache.model.cpu import tricks_enabled
+
+MIN_WEIGHTS = 2**16  # oneDNN compiles a kernel for each new shape, which a smaller matmul does not repay
+WIDE = 2**14  # outputs
+ALIGNMENT = 64  # elements
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, by the faster library."""
+    suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and weight.numel() >= MIN_WEIGHTS
+    plain = {type(x), type(weight)} <= {Tensor, nn.Parameter}  # not quantised, sharded or fake
+    return _Linear.apply(x, weight, bias) if suits and plain and _pays(len(weight)) else F.linear(x, weight, bias)
+
+
+def aligned_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Multiply (T, d) by (V, d)ᵀ into a (T, V or a little more) output, without gradient.
+
+    A vocabulary's size is often odd, so that no row of logits after the first starts on a cache line. Where oneDNN
+    takes every matmul, it makes its own output, and there are no spare columns. The caller fills any.
+    """
+    if len(weight) % ALIGNMENT == 0 or (x.is_cpu and _pays(0)):
+        return linear(x, weight)
+    output = x.new_empty(len(x), aligned(len(weight)))
+    torch.mm(x, weight.T, out=output[:, : len(weight)])
+    return output
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _pays(outputs: int) -> bool:
+    enabled = tricks_enabled() and torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu")
+    return bool(enabled) and outputs >= _min_outputs()
+
+
+@cache
+def _min_outputs() -> float:
+    """The narrowest output at which oneDNN beats MKL on this CPU."""
+    features = torch.cpu.get_capabilities()
+    if "AMD" not in features.get("cpu_name", "") or not _onednn_works():
+        return math.inf
+    return 0 if features.get("avx512_f") else WIDE
+
+
+def _onednn_works() -> bool:
+    """Whether torch's private oneDNN call exists and is right. A release may change or remove it."""
+    x = torch.arange(6.0, dtype=torch.float32, device="cpu").view(2, 3)
+    try:
+        return torch.equal(_onednn_linear(x, x, None), F.linear(x, x))
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        if not (weight.is_contiguous() or weight.T.is_contiguous()):
+            weight = weight.contiguous()  # oneDNN's code for other strides is a hundred times slower
+        return _onednn_linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (wants_x, wants_weight, wants_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        inputs, d_rows = x.reshape(-1, x.shape[-1]), d_output.reshape(-1, len(weight))
+        d_weight = None
+        if wants_weight:  # laid out like the weight, or autograd would copy it
+            d_weight = linear(d_rows.T, inputs.T) if weight.is_contiguous() else linear(inputs.T, d_rows.T).T
+        return linear(d_output, weight.T) if wants_x else None, d_weight, d_rows.sum(0) if wants_bias else None

@@ -1,0 +1,54 @@
+"""A model's output layer as plain tensors, so that logits can be made a few tokens at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from teachercache.model.cpu.matmul import aligned_linear, linear
+
+CHUNK_LOGITS = 2**25  # 128 MB in fp32: 667 tokens of GPT-2. Smaller chunks read the head's weights more often.
+
+
+@dataclass(frozen=True)
+class Head:
+    """logits = softcap · tanh(scale · (hidden · weightᵀ + bias) / softcap); with no cap, no tanh."""
+
+    weight: Tensor  # (V, d)
+    bias: Tensor | None = None  # (V,)
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The (T, V) fp32 logits of (T, d) states. The matmul is in the weight's precision, whatever autocast says."""
+        with torch.autocast(hidden.device.type, enabled=False):
+            logits = linear(hidden.to(self.weight.dtype), self.weight, self.bias)
+        return self.finish(logits.float())
+
+    def aligned_logits(self, hidden: Tensor, matrix: Tensor | None = None) -> Tensor:
+        """As `logits` but faster, without gradient, and with spare columns of minus infinity, which no softmax sees.
+
+        `matrix` stands in for the weight. It may have another precision, and spare rows.
+        """
+        matrix, size = self.weight if matrix is None else matrix, len(self.weight)
+        logits = aligned_linear(hidden.to(matrix.dtype), matrix).float()
+        if self.bias is not None:
+            logits[:, :size] += self.bias
+        logits = self.finish(logits)
+        logits[:, size:].fill_(-torch.inf)
+        return logits
+
+    def finish(self, logits: Tensor) -> Tensor:
+        """Scale and cap the linear layer's output, which is overwritten."""
+        if self.softcap is not None:
+            return logits.mul_(self.scale / self.softcap).tanh_() * self.softcap
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def chunks(self, tokens: int) -> Iterator[slice]:
+        """Split the tokens into equal chunks whose logits fit in CHUNK_LOGITS."""
+        number = -(-tokens // max(CHUNK_LOGITS // len(self.weight), 1))
+        return (slice(tokens * i // number, tokens * (i + 1) // number) for i in range(number))
+
+    def to(self, where: torch.device | torch.dtype) -> "Head":
+        return replace(self, weight=self.weight.to(where), bias=None if self.bias is None else self.bias.to(where))

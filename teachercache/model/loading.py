@@ -1,0 +1,180 @@
+"""The one way to load a model, its config and its tokenizer. No remote code runs, and no pickle loads unasked."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.activations import NewGELUActivation
+from transformers.utils import logging
+
+from teachercache.errors import TeacherCacheError, gist
+
+
+def load_config(name: str, revision: str | None = None) -> PreTrainedConfig:
+    """The config of a causal language model. `name` is a Hub id, a folder or a config's JSON file."""
+    with _loading("model", name):
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise TeacherCacheError(
+            f"{name} is a {config.model_type} model. Choose a causal language model, such as GPT-2."
+        )
+    return config
+
+
+def find_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenizerBase | None:
+    """The tokenizer, or None if `name` has none. transformers would fail, or make one of special tokens alone."""
+    path = Path(name)
+    if path.is_file() or (path.is_dir() and not [*path.glob("tokenizer*"), *path.glob("vocab.*")]):
+        return None
+    with _loading("tokenizer of", name):
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+
+def load_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenizerBase:
+    tokenizer = find_tokenizer(name, revision)
+    if tokenizer is None:
+        raise TeacherCacheError(f"{name} has no tokenizer. Put one beside the model with tokenizer.save_pretrained().")
+    return tokenizer
+
+
+def load_model(name: str, revision: str | None = None, allow_pickle: bool = False, **options: Any) -> PreTrainedModel:
+    """Load a causal model, in the precision of its checkpoint unless the `from_pretrained` options give a `dtype`."""
+    with _loading("weights of", name), quietly(logging.WARNING):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            revision=revision,
+            use_safetensors=None if allow_pickle else True,
+            trust_remote_code=False,
+            attn_implementation="eager",
+            output_loading_info=True,
+            **{"dtype": "auto"} | options,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise TeacherCacheError(
+            f"{name} lacks {len(missing)} of a causal model's weights, such as {missing[0]}; they would be random. "
+            "Choose a checkpoint that was saved with its language-model head."
+        )
+    return _fuse_gelu(model)
+
+
+def load_encoder(name: str, allow_pickle: bool = False, labels: int | None = None) -> PreTrainedModel:
+    """A model such as BERT, in fp32. With `labels`, it gets a fresh head that tells so many classes apart."""
+    kind, head = (AutoModelForSequenceClassification, {"num_labels": labels}) if labels else (AutoModel, {})
+    with _loading("encoder", name), quietly():  # or it reports the head that it drops and the one that it adds
+        return kind.from_pretrained(
+            name,
+            use_safetensors=None if allow_pickle else True,
+            trust_remote_code=False,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            **head,
+        )
+
+
+def fresh_model(config: PreTrainedConfig) -> PreTrainedModel:
+    with _loading("architecture", config.model_type):
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+        )
+    return _fuse_gelu(model)
+
+
+def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    with quietly(logging.WARNING):
+        model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def check_fit(config: PreTrainedConfig, role: str, positions: int, largest_id: int) -> None:
+    """Refuse text that would index past one of a model's embeddings."""
+    if largest_id >= (rows := config.get_text_config().vocab_size):
+        raise TeacherCacheError(
+            f"The tokenizer gives ids up to {largest_id:,}, but the {role} has only {rows:,} embedding rows. "
+            "Use the tokenizer that it was trained with."
+        )
+    if (limit := context_length(config)) and positions > limit:
+        raise TeacherCacheError(
+            f"The longest row has {positions:,} positions, but the {role} takes {limit:,}. Use --max-length {limit}."
+        )
+
+
+def check_same_tokens(name: str, student: PreTrainedTokenizerBase, teacher: PreTrainedTokenizerBase, fix: str) -> None:
+    """Refuse a student that gives any of the teacher's tokens another id. It may have more tokens."""
+    ours = student.get_vocab()
+    if wrong := sorted((index, token) for token, index in teacher.get_vocab().items() if ours.get(token) != index):
+        index, token = wrong[0]
+        raise TeacherCacheError(
+            f"The tokenizer of {name} differs from the teacher's in {len(wrong):,} tokens: {token!r} is id {index} for "
+            f"the teacher and {ours.get(token, 'missing')} for the student. {fix}"
+        )
+
+
+def _fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:
+    """Replace GPT-2's GELU, which is eight operations that each save an activation, by torch's single one."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, NewGELUActivation):
+                setattr(module, name, nn.GELU(approximate="tanh"))
+    return model
+
+
+@contextmanager
+def quietly(verbosity: int = logging.ERROR) -> Iterator[None]:
+    """Hide transformers' progress bars, and its messages below `verbosity`."""
+    shown, before = logging.is_progress_bar_enabled(), logging.get_verbosity()
+    logging.disable_progress_bar()
+    logging.set_verbosity(max(verbosity, before))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)
+        if shown:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def _loading(what: str, name: str) -> Iterator[None]:
+    try:
+        # Otherwise transformers asks the Hub to open a pull request that converts a model's pickled weights.
+        with _environment_default("DISABLE_SAFETENSORS_CONVERSION", "1"):
+            yield
+    except Exception as error:  # transformers, tokenizers, safetensors and the Hub's client share no base class
+        cause, fix = gist(error), "Give a folder made by save_pretrained, or a Hub id such as openai-community/gpt2."
+        if "trust_remote_code" in str(error):
+            cause, fix = "it needs code of its own", "Choose an architecture that transformers has built in."
+        elif "model.safetensors" in cause:
+            cause, fix = "it has no safetensors file", "If you trust its pytorch_model.bin, pass --allow-pickle."
+        elif what == "model" and not Path(name).exists():
+            cause = f"there is no such folder, and the Hub does not give it ({cause})"
+        raise TeacherCacheError(f"Cannot load the {what} {name}: {cause}. {fix}") from None
+
+
+@contextmanager
+def _environment_default(name: str, value: str) -> Iterator[None]:
+    unset = name not in os.environ
+    os.environ.setdefault(name, value)
+    try:
+        yield
+    finally:
+        if unset:
+            os.environ.pop(name, None)

@@ -1,0 +1,195 @@
+"""Runs any Hugging Face causal model on a packed batch, and stops short of its head."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+
+from teachercache.batches.batch import Batch
+from teachercache.batches.ragged import counting
+from teachercache.errors import TeacherCacheError
+from teachercache.model.attention import Pass, packed_attention
+from teachercache.model.cpu.kernels import fast_kernels
+from teachercache.model.head import Head
+from teachercache.model.layouts import Layout, MaskedRow
+from teachercache.model.loading import quietly
+
+IMPLEMENTATION = "teachercache_packed"
+AttentionInterface.register(IMPLEMENTATION, packed_attention)
+
+
+@dataclass(frozen=True)
+class Output:
+    hidden: Tensor  # (1, T, d) what the head reads
+    head: Head
+    maps: dict[int, Tensor]  # (C, heads) attention weights of each layer that was asked for, as in `Batch.attention`
+    layers: int  # how many the model has
+    dtype: torch.dtype  # for the head's matmuls: autocast's, if the pass ran under it
+
+    @property
+    def logits(self) -> Tensor:
+        """All (1, T, V) logits at once. The losses never need that much memory."""
+        return self.head.logits(self.hidden[0])[None]
+
+
+class PackedModel(nn.Module):
+    """Wraps a model, which stays usable as it was: `PackedModel(model)(batch)`.
+
+    Architectures differ too much to trust a list, so each is probed once against its own eager forward pass. One that
+    cannot take a packed row (ALiBi, state-space layers, attention sinks) runs on padded rectangles of similar length.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+        self.layers: int = model.config.get_text_config().num_hidden_layers
+        if not isinstance(model.get_output_embeddings(), nn.Linear):
+            raise TeacherCacheError(f"{type(model).__name__} has no linear head. Choose a causal language model.")
+        was_training = model.training
+        model.eval()
+        with torch.no_grad(), quietly():
+            self._scale, self._softcap = self._probe_head()
+            self.packs = self._probe_packing()
+            self._check_causal()
+        model.train(was_training)
+
+    @property
+    def head(self) -> Head:
+        linear = self.model.get_output_embeddings()
+        return Head(linear.weight, linear.bias, self._scale, self._softcap)
+
+    def forward(self, batch: Batch, attention: bool | Collection[int] = False) -> Output:
+        """Run the model up to its head. `attention` asks for the attention maps of all layers, or of those listed."""
+        keep = range(self.layers if attention else 0) if isinstance(attention, bool) else attention
+        layout: Layout | MaskedRow
+        if batch.padded_cells is not None and self.packs:
+            layout = MaskedRow(batch.position_ids[0], batch.padded_cells)
+        else:
+            layout = Layout(batch.lengths.numpy(), batch.input_ids.device)
+        hidden, maps = self.run(batch.input_ids[0], batch.position_ids[0], layout, keep)
+        head, kind = self.head, hidden.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
+        return Output(hidden[None], head, maps, self.layers, dtype)
+
+    def run(
+        self, input_ids: Tensor, position_ids: Tensor, layout: Layout | MaskedRow, keep: Collection[int] = ()
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Give the (T, d) hidden states of a row of T tokens, and the attention maps of the layers in `keep`."""
+        state = Pass(layout, keep)
+        hidden = self._packed(input_ids, position_ids, state) if self.packs else self._padded(input_ids, state)
+        return hidden, state.maps
+
+    @torch.no_grad()
+    def gives_maps(self) -> bool:
+        ids = torch.ones(1, 2, dtype=torch.int64, device=self.model.device)
+        return self.packs or _has_maps(self._body("eager", ids, output_attentions=True)[1], self.layers)
+
+    def _packed(self, input_ids: Tensor, position_ids: Tensor, state: Pass) -> Tensor:
+        hidden, _ = self._body(IMPLEMENTATION, input_ids[None], position_ids=position_ids[None], packed=state)
+        return hidden.squeeze(0)
+
+    def _padded(self, input_ids: Tensor, state: Pass) -> Tensor:
+        layout, options = state.layout, {"output_attentions": True} if state.keep else {}
+        hidden, outputs = zip(*(self._body("eager", ids, **options) for ids in layout.gather(input_ids)), strict=True)
+        if state.keep and not _has_maps(outputs[0], self.layers):
+            raise TeacherCacheError(
+                f"{type(self.model).__name__} does not give an attention map for each layer. "
+                "Build with --no-attention, and train with --kd logits."
+            )
+        for layer in state.keep:
+            state.maps[layer] = layout.cells([output.attentions[layer].float() for output in outputs])
+        return layout.scatter(hidden)
+
+    def _body(self, implementation: str, input_ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
+        """Give the head's input. All of the model runs, as some alter that after their layers, but not the head."""
+        hidden = []
+
+        def intercept(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+            hidden.append(arguments[0])
+            return arguments[0][:, :0]
+
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(intercept), self._using(implementation), fast_kernels(input_ids.device):
+            output = self.model(input_ids=input_ids, use_cache=False, **inputs)
+        return hidden[0], output
+
+    @contextmanager
+    def _using(self, implementation: str) -> Iterator[None]:
+        before = self.model.config._attn_implementation  # transformers has a public setter, and no getter
+        self.model.set_attn_implementation(implementation)
+        try:
+            yield
+        finally:
+            self.model.set_attn_implementation(before)
+
+    def _probe_head(self) -> tuple[float, float | None]:
+        """Find what the model does to its head's output, by putting known values in that output's place."""
+        inputs = torch.tensor([2.0**-12, 2.0**30, -40, -3, 7], device=self.model.device)
+        linear = self.model.get_output_embeddings()
+
+        def substitute(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+            return inputs[None, :, None].expand(output.shape).clone()
+
+        with linear.register_forward_hook(substitute), self._using("eager"):
+            ids = torch.ones(1, len(inputs), dtype=torch.int64, device=inputs.device)
+            logits = self.model(input_ids=ids, use_cache=False).logits[0].float()
+        scale, limit = (logits[0, 0] / inputs[0]).item(), logits[1, 0].item()
+        softcap = limit if limit < scale * 2.0**29 else None
+        expected = Head(linear.weight, None, scale, softcap).finish(inputs)[:, None].expand(-1, len(linear.weight))
+        if logits.shape != expected.shape or not torch.allclose(logits, expected, rtol=1e-4):
+            raise TeacherCacheError(
+                f"{type(self.model).__name__} does more to its logits than scale and cap them, so its targets "
+                "would be wrong. Choose another model."
+            )
+        return scale, softcap
+
+    def _probe_packing(self) -> bool:
+        """Whether a packed row gives what its sequences give alone, with nothing leaking from one to the next."""
+        plain, _ = self._probe(range(1, 7), range(7, 15), packs=False)
+        try:
+            packed, state = self._probe(range(1, 7), range(7, 15))
+            changed, _ = self._probe(range(15, 21), range(7, 15))
+        except Exception:  # a model that does not know the attention interface can fail in any way
+            return False
+        return (
+            len(state.maps) == self.layers
+            and not _masks_long_rows(self.model.config.get_text_config(), state.windowed)
+            and _close(packed, plain, 1e-4 if self.model.dtype == torch.float32 else 5e-2)
+            and _close(changed[6:], packed[6:], 1e-5)
+        )
+
+    def _check_causal(self) -> None:
+        """Refuse a model that sees later tokens. transformers also loads encoders such as BERT as causal models."""
+        first, _, second, _ = self._probe([1, 2], [1, 3], packs=False)[0]
+        if not _close(first, second, 1e-4 if self.model.dtype == torch.float32 else 2e-2):
+            raise TeacherCacheError(
+                f"{type(self.model).__name__} looks at later tokens. Choose a causal language model."
+            )
+
+    def _probe(self, *rows: Sequence[int], packs: bool = True) -> tuple[Tensor, Pass]:
+        lengths, device = np.array([len(row) for row in rows]), self.model.device
+        ids = torch.tensor([token for row in rows for token in row], device=device) % len(self.head.weight)
+        state = Pass(Layout(lengths, device), range(self.layers if packs else 0))
+        positions = torch.from_numpy(counting(lengths)).to(device)
+        return (self._packed(ids, positions, state) if packs else self._padded(ids, state)), state
+
+
+def _close(a: Tensor, b: Tensor, tolerance: float) -> bool:
+    return not (a.float() - b.float()).norm() > tolerance * b.float().norm()  # NaN gets its own message later
+
+
+def _masks_long_rows(config: PreTrainedConfig, windowed: bool) -> bool:
+    """Whether the model has a mask that its attention function is not told of, and that no short probe would show."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    slides = getattr(config, "sliding_window", None) and "sliding_attention" in kinds
+    return bool(getattr(config, "attention_chunk_size", None) or (slides and not windowed))
+
+
+def _has_maps(output: Any, layers: int) -> bool:
+    maps = getattr(output, "attentions", None) or ()
+    return len(maps) == layers and all(isinstance(x, Tensor) and x.ndim == 4 for x in maps)

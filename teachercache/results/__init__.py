@@ -1,0 +1,1 @@
+"""The results folder: Parquet tables for each run, SQL views over them, and HTML pages."""

@@ -1,0 +1,129 @@
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import tiny
+import writers
+from teachercache import TeacherCacheError, sql
+from teachercache.attribution import GenerateConfig, generate
+from teachercache.generation.local import LocalModel, _NextToken
+from teachercache.generation.prompts import read_prompts
+from teachercache.train import TrainConfig, train
+
+PROMPTS = tiny.LINES[:9]
+
+
+def answer(model, out="out.jsonl", prompts=PROMPTS, **options):
+    config = GenerateConfig(**{"max_new_tokens": 8, "device": "cpu"} | options)
+    generate(model, tiny.write_lines(Path("prompts.txt"), prompts), out, config, f"{out}-results")
+    return [json.loads(line) for line in Path(out).read_bytes().splitlines()]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_a_padded_batch_continues_each_prompt_as_the_model_does(kind):
+    model, tokenizer = tiny.load(folder := tiny.save(Path("model"), kind)), tiny.tokenizer()
+    for row, prompt in zip(answer(folder, temperature=0), PROMPTS, strict=True):
+        ids, new = [0, *tokenizer.encode(f"{prompt}\n")], []
+        while len(new) < 8 and (token := int(tiny.alone(model, ids + new)[0][-1].argmax())):
+            new.append(token)
+        assert row == {"instruction": prompt, "output": tokenizer.decode(new).strip()}
+
+
+def test_samples_depend_on_the_seed_and_not_on_the_batch(teacher):
+    rows = answer(teacher)
+    assert answer(teacher, "b.jsonl", batch_size=2) == rows != answer(teacher, "c.jsonl", seed=1)
+    some = answer(teacher, "d.jsonl", limit=4)
+    assert len(some) == 4 and some == [row for row in rows if row in some]
+    first, second = answer(teacher, "e.jsonl", ["Again"] * 2)
+    assert first != second
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({"temperature": 1}, [0.1, 0, 0.3, 0.6]), ({"temperature": 0.5}, [1 / 46, 0, 9 / 46, 36 / 46]),
+     ({"temperature": 1, "top_p": 0.8}, [0, 0, 1 / 3, 2 / 3])],
+)  # fmt: skip
+def test_tokens_are_drawn_from_the_tempered_distribution(options, expected):
+    sampler = _NextToken(np.arange(8000, dtype=np.uint64), 1, GenerateConfig(**options))
+    chosen = sampler(torch.zeros(8000, 1), torch.tensor([0.1, 0, 0.3, 0.6]).log().repeat(8000, 1)).argmax(1)
+    assert (chosen.bincount() / 8000).tolist() == pytest.approx(expected, abs=0.02)
+
+
+def test_a_broken_generation_resumes_and_overwrites_nothing(teacher, monkeypatch):
+    monkeypatch.setattr("teachercache.generation.answering.SEGMENT", 4)
+    unbroken, batches, proceed = answer(teacher, "whole.jsonl", batch_size=2), [], LocalModel._continue
+
+    def failing(model, keys, rows):
+        batches.append(keys)
+        return 1 / 0 if len(batches) == 4 else proceed(model, keys, rows)
+
+    monkeypatch.setattr(LocalModel, "_continue", failing)
+    with pytest.raises(ZeroDivisionError):
+        answer(teacher, batch_size=2)
+    assert not Path("out.jsonl").exists()
+    assert answer(teacher, batch_size=2) == answer(teacher, batch_size=2) == unbroken
+    assert len(batches) == 6 and sql("FROM generations", "out.jsonl-results").num_rows == 9
+    with pytest.raises(TeacherCacheError, match="holds other text"):
+        answer(teacher, seed=5)
+
+
+@pytest.mark.parametrize("template", [None, "{% for m in messages %}[{{ m.content }}]{% endfor %}"])
+def test_a_run_answers_as_it_was_taught(tc, teacher, template):
+    tiny.tokenizer(chat_template=template).save_pretrained(shutil.copytree(teacher, "start"))
+    taught = [{"instruction": "The cat", "output": "sleeps."}, {"instruction": "A dog", "output": "ran home."}]
+    columns = {"prompt_column": "instruction", "completion_column": "output", "separator": " =>"}
+    options = {"kd": "none", "steps": 60, "lr": 1e-2, "dropout": 0, "precision": "fp32", "name": "pupil"}
+    train(TrainConfig(corpus=writers.save(Path("taught.jsonl"), taught), teacher="start", **columns, **options))
+    assert tc("generate", "taught.jsonl", "--model=pupil", "--out=said.jsonl", "--temperature=0", "--json").json
+    said = [json.loads(line)["output"] for line in Path("said.jsonl").read_text().splitlines()]
+    assert said == (["[sleeps.]", "[ran home.]"] if template else ["sleeps.", "ran home."])
+
+
+def test_a_prompt_that_leaves_no_room_is_named(teacher):
+    with pytest.raises(TeacherCacheError, match=r"prompts.txt, line 2: .*--max-new-tokens"):
+        answer(teacher, prompts=["a", "x " * 600])
+    assert not Path("out.jsonl-results").exists()
+
+
+CHOICES = {"choices": {"label": ["A", "B"], "text": ["sea", "sky"]}, "answerKey": "B"}
+
+
+@pytest.mark.parametrize(
+    ("preset", "row", "instruction", "ending"),
+    [
+        ("cnn-dailymail", {"article": "one two\nthree four"}, "few sentences.\n\none two\nthree", ""),
+        ("sumpubmed", {"text": "cells divide"}, "article.\n\ncells divide", ""),
+        ("commonsenseqa", {"question": "Where?"} | CHOICES, "Where?\n(A) sea\n(B) sky", "\nAnswer: (B) sky"),
+        ("openbookqa", {"question_stem": "Where?"} | CHOICES, "Where?\n(A) sea\n(B) sky", "\nAnswer: (B) sky"),
+        ("quarel", {"question": "Which? (A) ice (B) sand", "answer_index": 0}, "(B) sand", "\nAnswer: (A)"),
+        ("alpaca", {"instruction": "Translate.", "input": "Hola", "output": "Hello"}, "Translate.\n\nHola", ""),
+    ],
+)
+def test_presets_make_prompts_and_only_a_teacher_sees_the_answer(preset, row, instruction, ending):
+    file = str(writers.save(Path("set.jsonl"), [row]))
+    [prompt] = read_prompts(file, GenerateConfig(preset=preset, document_words=3)).values()
+    assert prompt.instruction.endswith(instruction) and prompt.ending == ending
+    assert (f"right answer is {ending[9:]}" in prompt.request) == bool(ending)
+    [plain] = read_prompts(file, GenerateConfig(preset=preset, document_words=3, explain=False)).values()
+    assert (plain.request, plain.ending) == (prompt.instruction, "")
+
+
+def test_rotten_tomatoes_joins_its_two_tables():
+    Path("rt").mkdir()
+    Path("rt/movies.csv").write_text("rotten_tomatoes_link,critics_consensus\nm/a,Good\nm/b,\nm/c,Dull\n")
+    Path("rt/reviews.csv").write_text("rotten_tomatoes_link,review_content\nm/a,Fun.\nm/b,Bad.\nm/a,\nm/a,Witty.\n")
+    [prompt] = read_prompts("rt", GenerateConfig(preset="rotten-tomatoes")).values()
+    assert prompt.instruction.endswith("\n\nFun.\nWitty.")
+
+
+def test_alpaca_is_cut_to_ten_thousand_rows_without_code():
+    rows = [{"instruction": f"Name river {i}.", "input": "", "output": "The Nile."} for i in range(10_050)]
+    code = ["def add(a, b):", "```\nls\n```", "int x = 1;", "Use Python for it.", "<p>Hi</p>"]
+    rows += [{"instruction": f"Code {i}.", "input": "", "output": text} for i in range(20) for text in code]
+    prompts = read_prompts(str(writers.save(Path("alpaca.jsonl"), rows)), GenerateConfig(preset="alpaca"))
+    assert Counter(prompt.instruction[:4] for prompt in prompts.values()) == {"Name": 10_000}

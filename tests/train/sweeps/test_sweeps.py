@@ -1,0 +1,141 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import tiny
+from teachercache import TeacherCacheError, sql
+from teachercache.train import sweep
+from teachercache.train.run.step import Learner
+from teachercache.train.sweeps import estimates
+from teachercache.train.sweeps.cells import read_cells
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+GRID = '[[grid]]\nkd = ["none", "logits"]\nsentences = [20, 40]\n'
+
+
+@pytest.fixture
+def write(corpus, teacher):
+    def sweep_file(rest=GRID, top=""):
+        Path("study").mkdir(exist_ok=True)
+        start = f'corpus = "{corpus}"\nteacher = "{teacher}"\n{top}\n[train]\nsteps = 2\n'
+        Path("study/s.toml").write_text(f'{start}[eval]\npairs = "package:demo-pairs.tsv"\nlimit = 2\n{rest}')
+        return Path("study/s.toml")
+
+    return sweep_file
+
+
+def test_a_sweep_builds_once_scores_all_and_then_does_only_what_is_missing(tc, write, teacher, monkeypatch):
+    done = tc("sweep", write(), "--json").json
+    names = [f"s,kd={kd},sentences={size}" for kd in ("none", "logits") for size in (20, 40)]
+    assert done == [{"name": name, "error": None} for name in [*names, str(teacher)]]
+    assert sorted(sql("SELECT DISTINCT run FROM scores")["run"].to_pylist()) == sorted(row["name"] for row in done)
+    assert len(list(Path("results/caches").iterdir())) == 1
+
+    trained, step = set(), Learner.step
+    monkeypatch.setattr(Learner, "step", lambda self, *rest: trained.add(self._config.name) or step(self, *rest))
+    code, out, err = tc("sweep", write(GRID.replace("40]", "40, 60]")))
+    [accuracy] = sql("SELECT 100 * avg(correct::INT) AS a FROM pair_scores WHERE run = ?", parameters=names[:1])["a"]
+    assert code == 0 and out.splitlines()[2].split() == [names[0], f"{accuracy.as_py():.1f}", "done"]
+    assert "Next: tc report --out report --runs 's,*'" in err
+    assert trained == {"s,kd=none,sentences=60", "s,kd=logits,sentences=60"}
+
+
+def test_a_failed_cell_does_not_stop_the_rest(tc, write):
+    code, out, err = tc("sweep", write("[[grid]]\nsentences = [999, 20]"), "--json")
+    assert code == 1 and "1 cell failed" in err
+    assert [bool(row["error"]) for row in json.loads(out)] == [True, False, False] and "1 to 60 to give" in out
+
+
+def test_a_cell_that_cannot_start_fails_before_its_cache_is_built(write):
+    rest = '[[grid]]\npatience = 2\n[[grid]]\nstudent = "./no/such/student"'
+    clash, lost, teacher = (outcome.error for outcome in sweep(write(rest)))
+    assert "need held-out text" in clash and "no/such/student" in lost and teacher is None
+    assert not Path("results/caches").exists()
+
+
+def test_a_file_as_windows_saves_it_gives_the_same_cells_or_names_the_cause(write):
+    file, results = write(), Path("results")
+    text, cells = file.read_text(), read_cells(file, results)
+    file.write_text(text, "utf-8-sig", newline="\r\n")
+    assert read_cells(file, results) == cells
+    file.write_text(text, "utf-16")
+    with pytest.raises(TeacherCacheError, match="not UTF-8, as TOML must be"):
+        read_cells(file, results)
+
+
+@pytest.mark.parametrize("split", ["shards", "devices"])
+def test_cells_split_without_gap_or_overlap(write, small_parts, split, capsys):
+    file = write()
+    done = (
+        sweep(file, devices=["cpu", "cpu"])
+        if split == "devices"
+        else sweep(file, shard="1/2") + sweep(file, shard="0/2")
+    )
+    assert len({outcome.name for outcome in done}) == len(done) == 5 and not any(outcome.error for outcome in done)
+    assert sql("SELECT count(DISTINCT run) AS n FROM scores")["n"].to_pylist() == [5]
+    assert ("cpu #2: [2/2] s,kd=logits,sentences=40" in capsys.readouterr().err) == (split == "devices")
+
+
+def test_a_dry_run_lists_the_cells_and_writes_nothing(tc, write, monkeypatch):
+    monkeypatch.setattr(estimates, "TRIAL_SECONDS", 0)
+    cache, short, long = tc("sweep", write("[[grid]]\nsteps = [1000, 3000]"), "--dry-run", "--json").json
+    assert not Path("results").exists() and cache["bytes"] > 100_000 and short["name"] == "s,steps=1000"
+    assert long["seconds"] == pytest.approx(3 * short["seconds"], rel=0.01)
+    assert short["bytes"] == sum(parameter.nbytes for parameter in tiny.model().parameters())
+
+
+def test_a_cell_overrides_any_option_and_paths_count_from_the_file(write):
+    rest = '[[grid]]\nseed = [0, 1]\ncache.top_k = [4, 8]\n[[grid]]\nseed = 0\ncache.top-k = 4\nkd = "logits"\n'
+    rest += '[[override]]\nwhen = { seed = 1, cache.top_k = [8] }\nlr = 0.5\ncorpus = "other.txt"\neval.limit = 1\n'
+    *plain, last = read_cells(write(rest), Path("results"))
+    assert [cell.name for cell in plain] == [
+        "s,seed=0,cache.top_k=4",
+        "s,seed=0,cache.top_k=8",
+        "s,seed=1,cache.top_k=4",
+    ]
+    assert (last.train.lr, last.eval.limit, last.corpus) == (0.5, 1, [str(Path("study/other.txt").absolute())])
+    assert {cell.train.lr for cell in plain} == {2e-4} and len({cell.train.from_cache for cell in plain}) == 2
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        ("[[grid]]\nsentense = [1]", "no key 'sentense'. Did you mean train.sentences"),
+        ("[[grid]]\nmax_length = [8]", "Did you mean cache.max_length"),
+        ("[[gird]]\nseed = [1]", "no key 'gird'. Did you mean grid"),
+        ("[cache]\ntopk = 1", "Did you mean cache.top_k"),
+        ('[[grid]]\nkd = ["none", "logit"]', "--kd 'logit'"),
+        ("[[grid]]\nseed = []", "empty list"),
+        ("[[override]]\nwhen = { seed = 7 }\nlr = 1", "matches no cell"),
+        ('[cache]\nattention = false\n[[grid]]\nkd = ["none", "both"]', "its cache keeps none"),
+        ('[[grid]]\nvalidation = ["gone.txt"]', "gone.txt: no such file"),
+        ('[[grid]]\neval.blimp = "$NOT_SET_ANYWHERE/blimp"', "NOT_SET_ANYWHERE is not set"),
+        ("[[grid]\n", "is not TOML"),
+        ("# a corpus\n" * 100_000, "over 1,048,576 bytes"),
+        (
+            "[[grid]]\n" + "".join(f"{key} = {list(range(1, 999))}\n" for key in ("seed", "lr", "steps")),
+            "within 10,000",
+        ),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_fault_is_refused_before_any_work(write, rest, message):
+    with pytest.raises(TeacherCacheError, match=message):
+        sweep(write(rest))
+    assert not Path("results").exists()
+
+
+def test_the_shipped_files_hold_their_studies(monkeypatch):
+    monkeypatch.setenv("DATA", "data")
+    cells = {path.stem: read_cells(path, Path("results")) for path in EXAMPLES.glob("*.toml")}
+    assert {name: len(found) for name, found in cells.items()} == {
+        "smoke": 6,
+        "two-cores": 32,
+        "paper": 75,
+    }
+    assert {(cell.train.sentences == 5_000_000, cell.train.steps) for cell in cells["paper"]} == {
+        (False, 156_250),
+        (True, 312_500),
+    }
+    assert len({cell.train.from_cache for cell in cells["paper"]}) == 1 and Path(cells["smoke"][0].corpus[0]).is_file()

@@ -1,0 +1,1 @@
+"""The losses that a student trains on."""

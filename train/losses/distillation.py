@@ -1,0 +1,118 @@
+"""The losses of Yamakoshi et al. (2025), as functions of a student's output and a batch."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from teachercache.batches.batch import NO_TARGET, Batch
+from teachercache.batches.targets import Target, teacher_target
+from teachercache.errors import TeacherCacheError
+from teachercache.model.attention_loss import squared_error
+from teachercache.model.layouts import cell_positions
+from teachercache.model.packed import Output
+from teachercache.train.losses.fused import TokenLoss
+from teachercache.train.train_options import LossConfig
+
+
+class Counts(NamedTuple):
+    """What the losses are averaged over. Those of a whole step make the losses of its micro-batches add up.
+
+    Each is a number, or in a CUDA graph a scalar tensor.
+    """
+
+    tokens: Any
+    sentences: Any
+    cells: Any
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Counts":
+        counted = batch.labels != NO_TARGET
+        return cls(int(counted.sum()), len(batch.lengths), int((batch.position_ids[counted] + 1).sum()))
+
+
+class Losses(NamedTuple):
+    """The loss and its terms, as scalars. Only `loss` has a gradient, and a term that is not in use is None."""
+
+    loss: Tensor
+    ce: Tensor
+    logit_kl: Tensor | None
+    attention_loss: Tensor | None
+
+
+def term_names(config: LossConfig) -> list[str]:
+    """The fields of `Losses` that are in use."""
+    unused = {"logit_kl": not config.uses_logits, "attention_loss": not config.uses_attention}
+    return [name for name in Losses._fields if not unused.get(name)]
+
+
+def distillation_loss(
+    output: Any, batch: Batch, config: LossConfig | None = None, whole: Batch | Counts | None = None
+) -> Losses:
+    """CE + α · T² · forward KL + α · attention loss, with the terms that `config.kd` names.
+
+    `output` comes from a `PackedModel`, and then the head is fused with the loss, or from a plain Hugging Face model.
+    `whole` is the batch that this one was split from, if any: the losses of its pieces then add up to its own.
+    """
+    config = config or LossConfig()
+    counts = whole if isinstance(whole, Counts) else Counts.of(whole or batch)
+    counts = Counts(*(n.clamp_min(1) if isinstance(n, Tensor) else max(n, 1) for n in counts))
+    loss, ce, kl = _token_losses(output, batch, config, counts)
+    if not config.uses_attention:
+        return Losses(loss, ce, kl, None)
+    attention = _attention_loss(output, batch, config, counts)
+    return Losses(loss + config.alpha_attention * attention, ce, kl, attention.detach())
+
+
+def _token_losses(
+    output: Any, batch: Batch, config: LossConfig, counts: Counts
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    counted = batch.labels[0] != NO_TARGET
+    ce_shares = kl_shares = counted / counts.tokens
+    if config.kl_average == "sentences":
+        sequence = (batch.position_ids[0] == 0).cumsum(0) - 1
+        sizes = torch.zeros_like(sequence).scatter_add_(0, sequence, counted.long())[sequence]
+        kl_shares = counted / (sizes.clamp_min(1) * counts.sentences)
+    # Leaving out the positions without a target saves their logits, but a GPU would have to stop and count them.
+    skips = counted.is_cpu and batch.padded_cells is None
+    positions = counted.nonzero()[:, 0] if skips else torch.arange(len(counted), device=counted.device)
+    ce_shares, kl_shares = ce_shares[positions], kl_shares[positions]
+    fused = isinstance(output, Output)
+    vocab_size = len(output.head.weight) if fused else output.logits.shape[-1]
+
+    def target(run: slice) -> Target:
+        return teacher_target(batch, positions[run], vocab_size, config.temperature, config.tail)
+
+    loss = TokenLoss(
+        labels=batch.labels[0, positions].clamp_min(0),
+        ce_weights=ce_shares,
+        # The factor T² keeps the KL's gradient about as large at any temperature (Hinton et al., 2015).
+        kl_weights=kl_shares * (config.alpha_logits * config.temperature**2 if config.uses_logits else 0),
+        target=target if config.uses_logits else None,
+        temperature=config.temperature,
+    )
+    if fused:
+        total, ce, kl = loss.fused(output.hidden.squeeze(0).index_select(0, positions), output.head, output.dtype)
+    else:
+        total, ce, kl = loss.dense(output.logits[0, positions].float())
+    return total, (ce.detach() * ce_shares).sum(), (kl.detach() * kl_shares).sum() if config.uses_logits else None
+
+
+def _attention_loss(output: Any, batch: Batch, config: LossConfig, counts: Counts) -> Tensor:
+    if batch.attention is None:
+        raise TeacherCacheError(
+            "The batch has no attention maps. Build the cache with them, and let the loader read them."
+        )
+    if isinstance(output, Output):
+        maps, layers = output.maps, output.layers
+    else:
+        query, key = cell_positions(batch.position_ids, len(batch.attention))
+        maps = {layer: square[0, :, query, key].T.float() for layer, square in enumerate(output.attentions or ())}
+        layers = len(maps)
+    if not maps:
+        raise TeacherCacheError(
+            "The student's output has no attention maps. Call a PackedModel with attention=True, "
+            "or a model with eager attention with output_attentions=True."
+        )
+    error, heads = squared_error(maps, layers, batch, config.layer_map, config.head_map)
+    return error / (counts.sentences if config.attention_scale == "sum" else counts.cells * heads)

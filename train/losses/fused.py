@@ -1,0 +1,142 @@
+"""The head and the token losses as one operation, a chunk of tokens at a time.
+
+The gradient of both losses by the logits is softmax minus target. So each chunk's logits become its gradient in place
+during the forward pass, and no (tokens, vocabulary) tensor outlives its chunk.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from teachercache.batches.targets import Sparse, Target
+from teachercache.model.cpu.matmul import aligned, linear
+from teachercache.model.head import Head
+
+
+@dataclass(frozen=True)
+class TokenLoss:
+    """Σ ce_weights · CE + Σ kl_weights · KL, over T tokens. The KL is taken at the temperature."""
+
+    labels: Tensor  # (T,)
+    ce_weights: Tensor  # (T,)
+    kl_weights: Tensor  # (T,)
+    target: Callable[[slice], Target] | None  # None for no KL
+    temperature: float = 1.0
+
+    def dense(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The formula itself, on whole (T, V) logits: the total, and each token's CE and KL."""
+        ce = torch.nn.functional.cross_entropy(logits, self.labels, reduction="none")
+        kl = torch.zeros_like(ce)
+        if self.target is not None:
+            kl = self.target(slice(None)).kl((logits / self.temperature).log_softmax(-1))
+        return self.total(ce, kl), ce, kl
+
+    def fused(self, hidden: Tensor, head: Head, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor, Tensor]:
+        """The same from (T, d) hidden states, with the matmuls taken in `dtype`. Only the total has a gradient."""
+        with torch.autocast(hidden.device.type, enabled=False):
+            return _Fused.apply(hidden, head.weight, head.bias, head, self, dtype, torch.is_grad_enabled())
+
+    def total(self, ce: Tensor, kl: Tensor) -> Tensor:
+        return (self.ce_weights * ce + self.kl_weights * kl).sum()
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: Head,
+        loss: TokenLoss,
+        dtype: torch.dtype,
+        training: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        matrix = _operand(weight, dtype, centre=head.softcap is None)
+        ce, kl = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
+        d_hidden = torch.empty_like(hidden)
+        d_weight = d_bias = None
+        size = len(weight)
+        for run in head.chunks(len(hidden)):
+            logits = head.aligned_logits(hidden[run], matrix)
+            slope = None if head.softcap is None else 1 - (logits[:, :size] / head.softcap).square_()
+            ce[run], kl[run], gradient, scale = _chunk(logits, loss, run, training)
+            if not training:
+                continue
+            # The gradient by the logits is scale · gradient. Scaling the narrow matrices saves a pass.
+            scale = scale * head.scale
+            if slope is not None:
+                gradient[:, :size] *= slope
+            if bias is not None:
+                d_bias = _accumulate(d_bias, gradient[:, :size].T, scale, size)
+            gradient = gradient[:, : len(matrix)].to(dtype)
+            d_hidden[run] = linear(gradient, matrix.T) * scale
+            if ctx.needs_input_grad[1]:
+                d_weight = _accumulate(d_weight, gradient.T, (hidden[run] * scale).to(dtype), size)
+        ctx.gradients = d_hidden, d_weight, None if d_bias is None else d_bias[:, 0]
+        ctx.mark_non_differentiable(ce, kl)
+        return loss.total(ce, kl), ce, kl
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.gradients is None:
+            raise RuntimeError("The fused loss gives its gradients away, so it allows only one backward pass.")
+        gradients, ctx.gradients = ctx.gradients, None  # with no other owner, autograd need not copy them
+        return *(None if gradient is None else gradient.mul_(d_total) for gradient in gradients), *[None] * 4
+
+
+def _chunk(logits: Tensor, loss: TokenLoss, run: slice, training: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Give the CE and KL of (C, V) logits, and overwrite them with the gradient, which has a (C, 1) factor."""
+    labels, temperature = loss.labels[run, None], loss.temperature
+    target = loss.target and loss.target(run)
+    tempered = (logits / temperature).log_softmax(-1) if target and temperature != 1 else None
+    if tempered is None and (target is None or isinstance(target, Sparse)):
+        # Only a few log-probabilities are wanted, so one exponential of each logit does. The likeliest token's
+        # probability cannot underflow, and gives the normaliser.
+        wanted = logits.gather(1, torch.cat([labels, target.ids], 1) if target else labels) - logits.amax(-1, True)
+        q = torch.softmax(logits, -1, out=logits)
+        wanted += q.amax(-1, True).log()
+        ce, kl = -wanted[:, 0], target.kl_of_slots(wanted[:, 1:]) if target else torch.zeros_like(wanted[:, 0])
+    else:
+        assert target is not None
+        log_q = torch.log_softmax(logits, -1, out=logits)
+        ce, kl = -log_q.gather(1, labels)[:, 0], target.kl(log_q if tempered is None else tempered)
+        q = log_q.exp_() if training else log_q
+    pull = loss.kl_weights[run, None] / temperature
+    scale = loss.ce_weights[run, None] + pull
+    if training:
+        share = pull / scale.clamp_min(1e-30)  # of the teacher in the target; a token that does not count has none
+        if target and tempered is None:
+            target.subtract_(q, share)
+        elif target and tempered is not None:
+            target.subtract_(tempered.exp_(), torch.ones_like(pull))
+            q.lerp_(tempered, share)
+        q.scatter_add_(1, labels, share - 1)
+    return ce, kl, q, scale
+
+
+def _operand(weight: Tensor, dtype: torch.dtype, centre: bool) -> Tensor:
+    """The weight in `dtype`. A copy gets spare rows, since tensor cores need a round number of them.
+
+    GPT-2's logits lie near -100, where bf16 moves in steps of 0.5. Taking the mean row out of the head brings them
+    to around 0 and changes no softmax.
+    """
+    if weight.dtype == dtype:
+        return weight
+    matrix = weight.new_empty(aligned(len(weight)), weight.shape[1], dtype=dtype)
+    torch.sub(weight, weight.mean(0) if centre else 0, out=matrix[: len(weight)])
+    matrix[len(weight) :].zero_()
+    return matrix
+
+
+def _accumulate(total: Tensor | None, left: Tensor, right: Tensor, rows: int) -> Tensor:
+    """total + (left · right)[:rows] in fp32, without a temporary of the head's size where the matmul is fp32 too."""
+    if total is None:
+        product = linear(left, right.T)
+        return (product if len(product) == rows else product[:rows]).float()
+    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_((left @ right)[:rows])

@@ -1,0 +1,98 @@
+"""The forward and backward pass of a small micro-batch as a CUDA graph.
+
+A pass over 400 tokens is a thousand short kernels, which take longer to launch than to run. A graph launches them all
+at once, but only on the shapes and addresses that it recorded. So a micro-batch is padded to one of a few shapes and
+copied into that shape's tensors, and its gradients are added to tensors that are never freed.
+"""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from teachercache.batches.batch import Batch
+from teachercache.batches.ragged import triangle
+from teachercache.errors import gist
+from teachercache.runtime.terminal import say
+from teachercache.runtime.transfers import pinned
+from teachercache.train.losses.distillation import Counts
+
+TOKEN_STEP = 128
+MAX_TOKENS = 2048  # beyond it the kernels are long enough to hide their launches, and a masked row costs too much
+MIN_CELLS = 2**13
+
+Work = Callable[[], Tensor]
+# Does the work once. Gives its result and a way to replay it, or None for work that cannot be replayed.
+Recorder = Callable[[Work], tuple[Tensor, Work | None]]
+
+
+class Graphs:
+    def __init__(self, run: Callable[[Batch, Counts], Tensor], device: torch.device, record: Recorder, maps: bool):
+        self._run, self._device, self._record, self._maps = run, device, record, maps
+        self._counts = torch.ones(len(Counts._fields), device=device)
+        self._recorded: dict[tuple[int, int], tuple[Batch, Work]] = {}
+        self._usable = True
+
+    def takes(self, batch: Batch) -> bool:
+        return self._usable and batch.input_ids.shape[1] < MAX_TOKENS
+
+    def __call__(self, batch: Batch, counts: Counts) -> Tensor:
+        """As `run`, for a batch on the host. The result is valid until the next call."""
+        shape = self._shape(batch)
+        batch = batch.padded(*shape)
+        self._counts.copy_(pinned(torch.tensor(counts, dtype=torch.float32), self._device), non_blocking=True)
+        if shape in self._recorded:
+            inputs, replay = self._recorded[shape]
+            for name, tensor in batch.tensors().items():
+                getattr(inputs, name).copy_(pinned(tensor, self._device), non_blocking=True)
+            return replay()
+        inputs = batch.to(self._device)
+        result, recorded = self._record(lambda: self._run(inputs, Counts(*self._counts)))
+        if recorded is None:
+            self._usable = False
+        else:
+            self._recorded[shape] = inputs, recorded
+        return result
+
+    def _shape(self, batch: Batch) -> tuple[int, int]:
+        """Positions, of which at least one is padding, and attention cells."""
+        real = batch.input_ids.shape[1]
+        tokens = (real // TOKEN_STEP + 1) * TOKEN_STEP
+        cells = int(triangle(batch.lengths).sum()) + tokens - real
+        return tokens, max(1 << (cells - 1).bit_length(), MIN_CELLS) if self._maps else 0
+
+
+def cuda_recorder(device: torch.device) -> Recorder:
+    """A recorder of CUDA graphs. They share memory, which is safe as each result is used before the next graph runs."""
+    stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+
+    def record(work: Work) -> tuple[Tensor, Work | None]:
+        # The real pass doubles as the warm-up that a capture needs. The capture itself computes nothing.
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(stream), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                result = work()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.current_stream(device).wait_stream(stream)
+        if any("called a synchronizing" in str(warning.message) for warning in caught):
+            say("Training without CUDA graphs: this model reads values back from the GPU during its pass.")
+            return result, None
+        graph = torch.cuda.CUDAGraph()
+        try:  # a capture that fails does not leave its stream, and NCCL's threads may call CUDA meanwhile
+            with torch.cuda.stream(stream), torch.cuda.graph(graph, pool, stream, "thread_local"):
+                output = work()
+        except RuntimeError as error:
+            say(f"Training without CUDA graphs: {gist(error)}. If the run fails next, pass --no-graphs.")
+            return result, None
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return result, replay
+
+    return record

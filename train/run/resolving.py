@@ -1,0 +1,46 @@
+"""From the options as given to those that a run uses and stores."""
+
+import math
+from typing import Any
+
+import torch
+
+from teachercache.errors import TeacherCacheError
+from teachercache.runtime.devices import has_fast_bf16, token_budget
+from teachercache.train.train_options import ResolvedConfig, TrainConfig
+
+
+def check_together(config: TrainConfig) -> None:
+    """Refuse options that contradict one another, before anything is loaded."""
+    if (config.from_cache is None) == (config.corpus is None):
+        raise TeacherCacheError("Give either --from-cache CACHE or --corpus FILE, and not both.")
+    if config.steps and config.epochs:
+        raise TeacherCacheError("Give --steps or --epochs, and not both.")
+    if not config.validation and (config.patience or config.validate_every):
+        raise TeacherCacheError("--patience and --validate-every need held-out text. Give it with --validation.")
+    if config.eval_every and not _scores_pairs(config):
+        raise TeacherCacheError("--eval-every needs pairs to score. Give --blimp, --zorro, --linzen or --pairs.")
+    if config.student == "tiny" and config.pretrained:
+        raise TeacherCacheError("The tiny student has no weights to start from. Leave out --pretrained.")
+    if config.corpus is not None and config.uses_logits and config.tail not in ("auto", "exact"):
+        raise TeacherCacheError(f"A live teacher is exact. For --tail {config.tail}, train from a cache.")
+
+
+def resolve(config: TrainConfig, sentences: int, device: torch.device, **known: Any) -> ResolvedConfig:
+    """Fill in each option whose default depends on the data or the hardware."""
+    steps = config.steps or (config.epochs or 1) * math.ceil(sentences / config.batch_size)
+    fastest = "bf16" if has_fast_bf16(device) else "fp32"
+    resolved = {
+        "sentences": sentences,
+        "steps": steps,
+        "validate_every": config.validate_every or min(math.ceil(steps / 10), 1000) if config.validation else None,
+        "eval_every": config.eval_every or math.ceil(steps / 10) if _scores_pairs(config) else None,
+        "precision": fastest if config.precision == "auto" else config.precision,
+        "micro_batch_tokens": config.micro_batch_tokens or token_budget(device),
+        "device": str(device),
+    }
+    return ResolvedConfig(**config.model_dump() | resolved | known)
+
+
+def _scores_pairs(config: TrainConfig) -> bool:
+    return any(source is not None for source in (config.blimp, config.zorro, config.linzen, config.pairs))

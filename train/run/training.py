@@ -1,0 +1,94 @@
+"""`tc train` as a function: set a run up, and resume it if it has begun."""
+
+import json
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from teachercache.errors import TeacherCacheError
+from teachercache.model.packed import PackedModel
+from teachercache.results.run_folder import RunFolder
+from teachercache.runtime.ranks import Ranks
+from teachercache.runtime.terminal import announce
+from teachercache.train.run.checkpoints import Checkpoints
+from teachercache.train.run.curves import Curves
+from teachercache.train.run.data import Data
+from teachercache.train.run.journal import Fingerprints, Journal, check_same_run, default_name
+from teachercache.train.run.loop import Loop
+from teachercache.train.run.resolving import check_together, resolve
+from teachercache.train.run.step import Learner
+from teachercache.train.students.student import make_student
+from teachercache.train.train_options import ResolvedConfig, TrainConfig
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    run: str
+    model: Path  # a folder for `from_pretrained`, tokenizer included
+    steps: int  # fewer than planned after an early stop
+    best_step: int | None  # the step of `model`, where there was validation
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class _Setup:
+    config: ResolvedConfig
+    data: Data
+    student: PackedModel
+    curves: Curves
+    fingerprints: Fingerprints
+    folder: RunFolder
+
+
+def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
+    """Train a student, resume its run, or do nothing if that has finished."""
+    check_together(config)
+    ranks = Ranks(config.device)
+    run = _earlier_run(config, ranks, results) or _set_up(config, ranks, results)
+    folder, data = run.folder, run.data
+    learner = Learner(run.student, run.config, data.train, ranks)
+    learner.rehearse(data.train, data.validation)
+    checkpoints = Checkpoints(folder.path, learner, data.tokenizer)
+    with folder.locked() if ranks.is_main else nullcontext():
+        ranks.wait()
+        if folder.scored_model():
+            raise TeacherCacheError(f"The name {folder.name!r} holds another model's scores. Choose another --name.")
+        if record := folder.record():
+            check_same_run(record, run.config, run.fingerprints, auto=config.precision == "auto")
+        if not record or record["status"] != "finished":
+            state = checkpoints.restore()
+            ranks.wait()
+            journal = Journal(folder, run.config, run.fingerprints, learner, state)
+            Loop(run.config, data, learner, run.curves, checkpoints, folder, journal, state).run()
+        else:
+            checkpoints.clear()  # of a run that was killed just as it finished
+            announce(f"Nothing to do: the run {folder.name!r} has finished.")
+        ranks.wait()
+    [record] = folder.read("runs", "run")
+    model = (folder.path / "model").absolute()
+    return TrainResult(folder.name, model, record["step"], record["best_step"], record["tokens_per_second"])
+
+
+def _set_up(config: TrainConfig, ranks: Ranks, results: str | Path) -> _Setup:
+    data = Data(config, ranks)
+    student, made_from = make_student(data)
+    resolved = resolve(data.config, data.train.size, ranks.device, cache=data.cache_settings)
+    curves = Curves(resolved, student, data.tokenizer)
+    fingerprints = data.fingerprints | {"student": made_from, "set of minimal pairs": curves.fingerprint}
+    folder = RunFolder(results, default_name(resolved, fingerprints) if config.name is None else config.name)
+    return _Setup(resolved.model_copy(update={"name": folder.name}), data, student, curves, fingerprints, folder)
+
+
+def _earlier_run(config: TrainConfig, ranks: Ranks, results: str | Path) -> _Setup | None:
+    """Set up this command's run if an earlier release began it, without the options that were added since."""
+    unnamed = [path.name for path in Path(results).expanduser().glob(f"runs/{config.kd}-????????")]
+    stored: dict[str, TrainConfig] = {}
+    for name in unnamed if config.name is None else [config.name]:
+        with suppress(TeacherCacheError):  # another run's damage
+            for record in RunFolder(results, name).read("runs", "run"):
+                stored[name] = config.continuing(json.loads(record["config"]))
+    for then in {each.model_dump_json(): each for each in stored.values() if each != config}.values():
+        with suppress(TeacherCacheError):  # this command needs what that release lacked
+            if stored.get((run := _set_up(then, ranks, results)).folder.name) == then:
+                return run
+    return None

@@ -1,0 +1,79 @@
+"""Making the student, and checking that it can learn from the teacher's tokens."""
+
+import re
+
+import torch
+from transformers import GPT2Config, PreTrainedConfig, PreTrainedTokenizerBase
+
+from teachercache.errors import TeacherCacheError
+from teachercache.model.finding import ModelSource
+from teachercache.model.fingerprints import config_fingerprint, weights_fingerprint
+from teachercache.model.loading import (
+    check_fit,
+    check_same_tokens,
+    find_tokenizer,
+    fresh_model,
+    load_config,
+)
+from teachercache.model.packed import PackedModel
+from teachercache.runtime.terminal import say
+from teachercache.train.run.data import Data
+
+_DROPOUT_RATE = re.compile(r"(dropout|pdrop|dropout_prob|dropout_rate)$")
+
+
+def make_student(data: Data) -> tuple[PackedModel, str]:
+    """The student in fp32 on the CPU, and a fingerprint of what it was made from."""
+    config, name = data.config, data.config.student
+    if name is None or name == "tiny":
+        architecture, identity = data.teacher_config() if name is None else _tiny(data), name or "teacher"
+    else:
+        architecture, identity = _named(name, data), config_fingerprint(name)
+    longest = max(feed.longest for feed in (data.train, data.validation) if feed)
+    check_fit(architecture, "student", longest, data.tokenizer.vocab_size - 1)
+    text = architecture.get_text_config()
+    rates = [key for key, rate in text.to_dict().items() if _DROPOUT_RATE.search(key) and type(rate) in (int, float)]
+    if config.dropout is not None:
+        text.update(dict.fromkeys(rates, config.dropout))
+
+    torch.manual_seed(config.seed)
+    if config.pretrained:
+        source = ModelSource(name, None, config.allow_pickle) if name else data.teacher
+        model = source.load(config=architecture, dtype=torch.float32)
+        identity += f"-{weights_fingerprint(model)}"
+    else:
+        vars(architecture).pop("quantization_config", None)  # describes the teacher's weights, not fresh ones
+        model = fresh_model(architecture)
+    student = PackedModel(model)
+    if config.uses_attention and not student.packs and any(getattr(text, key) for key in rates if "att" in key):
+        raise TeacherCacheError(
+            f"{type(model).__name__} gives its attention maps only after dropout. Pass --dropout 0."
+        )
+    return student, identity
+
+
+def _tiny(data: Data) -> PreTrainedConfig:
+    shape = data.train.shape
+    vocab_size = shape.vocab_size if shape else data.teacher_config().get_text_config().vocab_size
+    positions = max(1024, data.config.max_length)
+    return GPT2Config(
+        vocab_size=vocab_size, n_positions=positions, n_embd=128, n_layer=2, n_head=4, **_special_ids(data.tokenizer)
+    )
+
+
+def _named(name: str, data: Data) -> PreTrainedConfig:
+    architecture, own = load_config(name), find_tokenizer(name)
+    if own is not None:
+        fix = "Choose a student with the teacher's tokenizer, or pass only its config.json, which takes that on."
+        check_same_tokens(name, own, data.tokenizer, fix)
+    elif data.config.pretrained:
+        say(f"Warning: {name} has no tokenizer to check. It must have been trained with the teacher's.")
+    else:  # a bare architecture takes on the teacher's vocabulary
+        text = architecture.get_text_config()
+        text.update({"vocab_size": max(text.vocab_size, len(data.tokenizer)), **_special_ids(data.tokenizer)})
+    return architecture
+
+
+def _special_ids(tokenizer: PreTrainedTokenizerBase) -> dict[str, int | None]:
+    # A padding id would freeze its embedding row, and packed rows have no padding.
+    return {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}

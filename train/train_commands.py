@@ -1,0 +1,165 @@
+"""`tc demo`, `tc train`, `tc sweep` and `tc report`."""
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.filesize import decimal
+
+from teachercache.cli.flags import Json, Results, flags_from
+from teachercache.cli.result_commands import print_query
+from teachercache.errors import TeacherCacheError
+from teachercache.model.cpu.allocator import keep_large_blocks
+from teachercache.runtime.launch import launched
+from teachercache.runtime.terminal import count, duration, print_json, print_table, printable, say
+from teachercache.train.train_options import TrainConfig
+
+if TYPE_CHECKING:
+    from teachercache.train.sweeps.running import Outcome
+
+app = typer.Typer()
+_LOSSES = """
+SELECT name, value FROM metrics WHERE run = ? AND step = ? AND name IN ('loss', 'ce', 'val_loss', 'val_ce')
+ORDER BY name LIKE 'val%', name DESC
+"""
+
+
+@app.command()
+def demo(results: Results = Path("results"), json: Json = False) -> None:
+    """Cache GPT-2 on a small model-written text, then train and score two tiny students.
+
+    Example: tc demo
+    """
+    from teachercache.train.demo import COMPARISON, MODELS, run_demo
+
+    run_demo(results)
+    say("\nEach student at its best step, and their teacher:")
+    print_query(COMPARISON, results, "json" if json else "table", [MODELS])
+    say("\nDistilling pulls a student towards GPT-2, which is not the best fit to a text as narrow as this one.")
+    say(f"Next, try `tc cache show {results / 'demo' / 'train'} 0` and `tc compare demo-logits demo-none`.")
+
+
+@app.command()
+@flags_from(TrainConfig)
+def train(config: TrainConfig, results: Results = Path("results"), json: Json = False) -> None:
+    """Train a student from a cache, or from text and a live teacher. The same command again resumes.
+
+    Example: tc train --from-cache cache --student tiny --kd logits --name first
+    """
+    from teachercache.results.views import sql
+    from teachercache.train.run import training
+
+    keep_large_blocks()
+    result = training.train(config, results)
+    if launched().rank != 0:
+        return
+    if json:
+        print_json(asdict(result))
+    else:
+        rows = asdict(result) | {"tokens_per_second": f"{result.tokens_per_second:,.0f}"}
+        step = result.best_step or result.steps
+        for row in sql(_LOSSES, results, [result.run, step]).to_pylist():
+            rows[f"{row['name']} at step {step:,}"] = row["value"]
+        print_table(["", ""], [(name.replace("_", " "), value) for name, value in rows.items() if value is not None])
+
+
+@app.command()
+def sweep(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A TOML file: a corpus, a teacher and a grid.")],
+    results: Results = Path("results"),
+    shard: Annotated[str, typer.Option(metavar="I/N", help="Run only every Nth cell, from cell I.")] = "0/1",
+    devices: Annotated[str, typer.Option(metavar="LIST", help="Run a process on each, as in cuda:0,cuda:1.")] = "",
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", metavar="", help="List the cells with their time and disk.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Build a cache, train and score a grid of students, and score the teacher. A second call does what is missing.
+
+    Example: tc sweep examples/smoke.toml
+    """
+    from teachercache.train.sweeps.cells import read_cells, run_pattern
+
+    cells = read_cells(file, results)  # a slip in the file is told before torch is loaded
+    from teachercache.train.sweeps import running
+
+    if dry_run:
+        costs = running.estimate_sweep(file, results, shard)
+        if json:
+            print_json([asdict(cost) for cost in costs])
+            return
+        rows = [(x.name, *((duration(x.seconds), decimal(x.bytes)) if x.seconds else ("done", ""))) for x in costs]
+        total = ("in all", duration(sum(x.seconds for x in costs)), decimal(sum(x.bytes for x in costs)))
+        print_table(["cache or cell", "about how long", "about how large"], [*rows, total])
+        return
+    keep_large_blocks()
+    outcomes = running.sweep(file, results, shard, devices.replace(",", " ").split())
+    pattern = run_pattern(cells)
+    if json:
+        print_json([asdict(outcome) for outcome in outcomes])
+    else:  # other shards may be halfway through their scores
+        _print_outcomes(outcomes, _scores(results, pattern) if shard == "0/1" else {})
+    if failed := [outcome for outcome in outcomes if outcome.error]:
+        raise TeacherCacheError(f"{count(len(failed), 'cell')} failed. Fix that, and run the same command again.")
+    if not json:
+        where = [] if results == Path("results") else ["--results", str(results)]
+        say(f"Next: {shlex.join(['tc', 'report', '--out', 'report', '--runs', pattern, *where])}")
+
+
+def _scores(results: Path, pattern: str) -> dict[str, dict[str, Decimal]]:
+    """By column and run, as the report will draw them."""
+    from teachercache.train.reports.study import PERPLEXITY, StudyResults
+
+    columns: dict[str, dict[str, Decimal]] = defaultdict(dict)
+    with suppress(TeacherCacheError):  # no run has finished
+        for run, panel, value in StudyResults(results, pattern).overall:
+            title, shown = (panel, value) if panel == PERPLEXITY else (f"{panel} %", 100 * value)
+            columns[title][run] = Decimal(f"{shown:.1f}")
+    return columns
+
+
+def _print_outcomes(outcomes: Sequence["Outcome"], scores: Mapping[str, Mapping[str, Decimal]]) -> None:
+    rows = [(x.name, *(column.get(x.name) for column in scores.values()), x.error or "done") for x in outcomes]
+    print_table(["run", *scores, "status"], rows)
+
+
+@app.command()
+def report(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the page, its images and their tables.")],
+    results: Results = Path("results"),
+    runs: Annotated[
+        str, typer.Option(metavar="PATTERN", help="Use only the runs of these names, as in 'smoke,*'.")
+    ] = "*",
+    target: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=SCORE", help="Find the sentences needed for this, as in blimp=0.6. Repeatable."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Draw the figures of Yamakoshi et al. from the results, and say how many sentences each method needs.
+
+    Example: tc report --out report --target blimp=0.6
+    """
+    from teachercache.train.reports import page
+
+    made = page.report(out, results, runs, dict(map(_target, target or [])))
+    for title, needs in made.missing.items():
+        say(f"Not drawn: {title}. {needs}")
+    if json:
+        print_json(asdict(made))
+        return
+    print(printable(str(made.page)))
+
+
+def _target(text: str) -> tuple[str, float]:
+    name, _, score = text.rpartition("=")
+    if not name or not re.fullmatch(r"\d*\.?\d+", score) or (float(score) > 1 and name != "perplexity"):
+        raise TeacherCacheError(f"--target {text}: give an accuracy from 0 to 1, as in blimp=0.6, or perplexity=200.")
+    return name, float(score)

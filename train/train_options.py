@@ -1,0 +1,135 @@
+"""The options of a run. The defaults are those of Yamakoshi et al. (2025)."""
+
+from typing import Any, Literal
+
+from teachercache.cache.build_options import LOCAL_COPY_GB
+from teachercache.evaluate.eval_options import BenchmarkOptions
+from teachercache.model.model_options import DEFAULT_TEACHER, ModelOptions
+from teachercache.options import Location, Locations, Options, Role, Seed, option
+from teachercache.text.text_options import TextOptions
+
+
+class LossConfig(Options):
+    """The loss: CE + alpha-logits · T² · KL + alpha-attention · attention loss"""
+
+    kd: Literal["none", "logits", "attention", "both"] = option("logits", "What to distil.", Role.STEP_TIME)
+    alpha_logits: float = option(10.0, "The weight of the forward KL.", Role.LOGITS, ge=0)
+    alpha_attention: float = option(1.0, "The weight of the attention loss.", Role.ATTENTION, ge=0)
+    temperature: float = option(1.0, "T, which divides both models' logits in the KL.", Role.LOGITS, gt=0)
+    tail: Literal["auto", "exact", "sampled", "bucket", "drop"] = option(
+        "auto",
+        "How to treat tokens outside the top k. auto picks the most exact way that the cache allows.",
+        Role.LOGITS | Role.STEP_TIME,
+    )
+    kl_average: Literal["tokens", "sentences"] = option(
+        "tokens", "Average the KL over the step's tokens, or first within each row as the paper does.", Role.LOGITS
+    )
+    attention_scale: Literal["sum", "mean"] = option(
+        "sum", "Sum over heads and weights as the paper's code does, or average as its text says.", Role.ATTENTION
+    )
+    layer_map: str = option("spread", "spread, or STUDENT:TEACHER pairs of layers, as in 0:5,1:11.", Role.ATTENTION)
+    head_map: str = option("pool", "pool, mean, similar, or STUDENT:TEACHER pairs, as in 0:3,1:7.", Role.ATTENTION)
+
+    @property
+    def uses_logits(self) -> bool:
+        return self.kd in ("logits", "both")
+
+    @property
+    def uses_attention(self) -> bool:
+        return self.kd in ("attention", "both")
+
+
+class HiddenOptions(Options):
+    """Hidden states"""
+
+    alpha_hidden: float = option(
+        0.0, "The weight of the last hidden state's loss. Needs an exact cache.", absent=0.0, ge=0
+    )
+
+
+class _Inputs(Options):
+    """The data and the student"""
+
+    from_cache: Location | None = option(None, "Train from this cache.", Role.DATA | Role.STEP_TIME)
+    corpus: Locations | None = option(None, "Train on this text, with a live teacher. Repeatable.", Role.DATA)
+    teacher: Location | None = option(None, f"With --corpus. Default: {DEFAULT_TEACHER}.", Role.MODEL)
+    sentences: int | None = option(None, "Train on N rows. A larger N keeps the rows that a smaller one uses.", ge=1)
+    student: Location | None = option(
+        None,
+        "tiny, a Hub id, a folder or a config's JSON file. Default: the teacher's architecture.",
+        Role.MODEL | Role.STEP_TIME,
+    )
+    pretrained: bool = option(False, "Start from the student's weights instead of fresh ones.")
+    local_copy: Location | None = option(
+        None, "Keep what is read of a remote cache in this folder.", Role.DATA | Role.RUNTIME
+    )
+    local_copy_gb: float = option(LOCAL_COPY_GB, "The most that the local copy may take.", Role.RUNTIME, gt=0)
+    name: str | None = option(None, "The run's name. Default: made from its options and inputs.", Role.RUNTIME)
+
+
+class OptimizerOptions(Options):
+    """Optimisation"""
+
+    lr: float = option(2e-4, "AdamW's learning rate, constant after the warm-up.", ge=0)
+    warmup: float = option(0.01, "The share of the steps over which the rate rises from 0.", ge=0, le=1)
+    weight_decay: float = option(0.01, "AdamW's weight decay.", ge=0)
+    max_grad_norm: float | None = option(None, "Clip the gradient to this norm.", gt=0)
+
+
+class _Schedule(Options):
+    """Optimisation"""
+
+    steps: int | None = option(None, "How many steps to train.", ge=1)
+    epochs: int | None = option(None, "How many epochs to train. Default: one.", Role.READING, ge=1)
+    batch_size: int = option(32, "Rows in a step, over all ranks.", Role.STEP_TIME, ge=1)
+    dropout: float | None = option(None, "Every dropout rate. Default: the student's own.", ge=0, lt=1)
+    seed: Seed = option(0, "Fixes the fresh weights, the order and the dropout.")
+    precision: Literal["auto", "fp32", "bf16"] = option(
+        "auto", "auto is bf16 where the hardware has it.", Role.STEP_TIME
+    )
+    micro_batch_tokens: int | None = option(
+        None, "Tokens in a forward pass. Lower it to save memory. Default: 1024; 8192 on CUDA.", Role.RUNTIME, ge=1
+    )
+    graphs: bool = option(True, "On CUDA, replay each small pass as a graph.", Role.RUNTIME)
+
+
+class _Progress(Options):
+    """Validation and checkpoints"""
+
+    validation: Location | None = option(
+        None, "Held-out text, or a cache of it, which adds its targets.", Role.DATA | Role.MONITORING
+    )
+    validation_sentences: int = option(
+        2000, "Validate on a fixed sample of at most this many rows.", Role.MONITORING, ge=1
+    )
+    validate_every: int | None = option(
+        None, "In steps. Default: a tenth of the run, at most 1000.", Role.MONITORING, ge=1
+    )
+    patience: int | None = option(None, "Stop after this many validations without a new best.", ge=1)
+    checkpoint_every: int | None = option(None, "In steps. Default: every ten minutes.", Role.RUNTIME, ge=1)
+
+
+class _Curves(BenchmarkOptions):
+    """Minimal pairs"""
+
+    eval_every: int | None = option(
+        None, "Score them every N steps. Default: a tenth of the run.", Role.MONITORING, ge=1
+    )
+    eval_limit: int = option(20, "Score the first N pairs of each task.", Role.MONITORING, ge=1)
+
+
+class TrainConfig(
+    ModelOptions, TextOptions, _Curves, _Progress, OptimizerOptions, _Schedule, HiddenOptions, LossConfig, _Inputs
+):
+    """Everything that `tc train` takes but the results folder."""
+
+
+class ResolvedConfig(TrainConfig):
+    """The options as a run uses and stores them: each default that depends on the data or the hardware is filled in."""
+
+    teacher: str
+    sentences: int
+    steps: int
+    precision: Literal["fp32", "bf16"]
+    micro_batch_tokens: int
+    cache: dict[str, Any] | None = option(None, "The corpus and the options of the cache, for reports.", Role.READING)
