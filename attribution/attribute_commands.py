@@ -45,7 +45,7 @@ def attribute(
 
 
 def _print_evidence(finding: "Finding") -> None:
-    """A row for each candidate: its lead in each test, with the interval of the overall one."""
+    """Print a row for each candidate: its lead in each test, and the interval of its overall lead."""
     from teachercache.attribution.methods.verdict import PLAIN_TESTS
 
     leads = {(row.candidate, row.test): row.lead for row in finding.evidence}
@@ -55,7 +55,7 @@ def _print_evidence(finding: "Finding") -> None:
             row.candidate,
             *(f"{leads[row.candidate, test]:6.3f}" for test in tests),
             f"{row.low:6.3f} to {row.high:6.3f}",
-            "yes" * (row.candidate in finding.shortlist),
+            "yes" if row.candidate in finding.shortlist else "",
         )
         for row in sorted(finding.evidence, key=lambda row: -row.lead)
         if row.test == "overall"
@@ -75,7 +75,7 @@ def study(
     config: StudyConfig,
     student: Annotated[list[str], typer.Option(metavar="TEACHER=FILE", help="A student's answers. Repeatable.")],
     teacher: Teachers,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the page, its tables and its figures.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the page, its tables and its plots.")],
     results: Results = Path("results"),
     json: Json = False,
 ) -> None:

@@ -19,7 +19,7 @@ class _Answers(Options):
         None, "The column of prompts. Default: instruction, if it is there.", Role.READING
     )
     limit: int | None = option(None, "Use a sample of this many answers of each file.", Role.READING, ge=1)
-    max_words: int | None = option(None, "Cut every answer, as where the student's were cut short.", Role.READING, ge=1)
+    max_words: int | None = option(None, "Cut every answer to N words, to match a cut-off student.", Role.READING, ge=1)
     tagger: Location = option(
         "en_core_web_sm", "The spaCy pipeline that tags them: a package or a folder.", Role.READING
     )
@@ -33,8 +33,8 @@ class _Models(Options):
         None, "NAME=MODEL gives a candidate's weights, for perplexity. Repeatable."
     )
     bert_model: Location = option("google-bert/bert-base-uncased", "The encoder of bert and bertscore.")
-    bert_tokens: int = option(256, "It reads this many tokens of an answer.", ge=3)
-    seed: Seed = option(0, "Fixes the training of the BERT classifier.")
+    bert_tokens: int = option(256, "The encoder reads at most N tokens of each answer.", ge=3)
+    seed: Seed = option(0, "The seed for training the BERT classifier.")
 
 
 class MethodOptions(DeviceOptions, _Models, EncodingOptions, _Answers):
@@ -44,7 +44,7 @@ class MethodOptions(DeviceOptions, _Models, EncodingOptions, _Answers):
 class _Verdict(Options):
     """The verdict"""
 
-    method: Method = option("combined", "The others are the paper's, and assume that a candidate taught.")
+    method: Method = option("combined", "How to score. All but combined assume the teacher is a candidate.")
     base: Location | None = option(None, "A control: the answers of the model that the student started as.", Role.DATA)
     report: Location | None = option(None, "Where the HTML report goes. Default: in the results folder.", Role.RUNTIME)
 

@@ -39,7 +39,7 @@ def inquire(
     results: str | Path,
     truth: Mapping[str, str] | None = None,
 ) -> Inquiry:
-    """`truth` gives each student's known teacher. It is stored beside the verdicts, and no method sees it."""
+    """Run the methods and store the results. `truth`, each student's known teacher, is stored; no method sees it."""
     for method in methods:
         if fault := obstacle(method, lineup, config):
             raise TeacherCacheError(fault)

@@ -51,7 +51,7 @@ def study(
     config: StudyConfig | None = None,
     results: str | Path = "results",
 ) -> Study:
-    """Each student is its teacher's name and its answers. `out` gets a page, and each table and figure as a file."""
+    """Evaluate the methods on (teacher name, answers file) students. Write a page, tables and plots to `out`."""
     config, page = config or StudyConfig(), Path(out).expanduser().absolute() / "index.html"
     check_replaceable(page)
     if not page.exists() and any(page.parent.glob("*")):
@@ -91,12 +91,13 @@ def _name_students(
         if teacher not in teachers:
             raise TeacherCacheError(f"--student: {teacher!r} is no candidate. Use: {', '.join(teachers)}.")
         siblings = [i for i, (other, _) in enumerate(students) if other == teacher]
-        named[f"student {f'{siblings.index(number) + 1} ' * (len(siblings) > 1)}of {teacher}"] = teacher, file
+        label = f"student {siblings.index(number) + 1}" if len(siblings) > 1 else "student"
+        named[f"{label} of {teacher}"] = teacher, file
     return named
 
 
 class _Outcomes:
-    """A method's scores of all students' answers together, beside the truth."""
+    """Builds a study's tables and plots from all students' scores and their true teachers."""
 
     def __init__(self, inquiry: Inquiry, teachers: list[str]) -> None:
         self._inquiry, self._teachers, self._names = inquiry, teachers, inquiry.lineup.names
@@ -154,7 +155,7 @@ class _Outcomes:
         return np.concatenate([student.keys[scores.places] for student, scores in pairs])
 
     def _hits(self, method: str) -> tuple[np.ndarray, np.ndarray]:
-        """The true teacher's share of each answer's vote, and the prompts. Any first n are a balanced sample."""
+        """Return the true teacher's share of each answer's vote, and the prompt keys. Any prefix is balanced."""
         pairs = zip(self._inquiry.scores[method], self._teachers, strict=True)
         hits = np.concatenate([scores.votes[:, self._names.index(teacher)] for scores, teacher in pairs])
         order = np.argsort(draw(Use.ANSWER_SAMPLE, keys := self._keys(method)), kind="stable")
@@ -165,7 +166,7 @@ class _Outcomes:
         return [method, len(hits), float(hits.mean()), *interval(keyed_weights(keys) @ hits).tolist()]
 
     def _curves(self, method: str) -> dict[str, tuple[np.ndarray, np.ndarray, float]]:
-        """A regression on one feature, the similarity to that teacher, fitted on the other half of the prompts."""
+        """Each teacher's ROC curve, from a regression on similarity to it, fitted on the other half of the prompts."""
         each, half = self._inquiry.scores[method], folds(self._keys(method), 2) == 0
         values = scale(np.concatenate([scores.values for scores in each]))
         truth = np.repeat(self._teachers, [len(scores.places) for scores in each])

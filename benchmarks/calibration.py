@@ -78,8 +78,8 @@ def calibrate(trials: Trials, mode: str, size: int) -> Thresholds:
             sure.append(sure_leads(tests(signals)).max())
             flat.append(prominence(signals)[0])
             far.append(signals.distances[0, 0, 1:].min())
-    figures = np.quantile(sure, 1 - FALSE_NAMES[mode]), np.median(flat), np.median(far), min(far)
-    return Thresholds(*(round(float(figure), 3) for figure in figures))
+    limits = np.quantile(sure, 1 - FALSE_NAMES[mode]), np.median(flat), np.median(far), min(far)
+    return Thresholds(*(round(float(limit), 3) for limit in limits))
 
 
 def outcomes(trials: Trials, mode: str, size: int, limits: Thresholds) -> Iterator[tuple[str, list[float]]]:
@@ -88,7 +88,7 @@ def outcomes(trials: Trials, mode: str, size: int, limits: Thresholds) -> Iterat
         seen: Counter[str] = Counter()
         for student, teacher in TEACHERS.items():
             for others in lineups([name for name in MAKER if name != teacher], size - present):
-                names = [teacher] * present + list(others)
+                names = [teacher, *others] if present else list(others)
                 finding = judge(trials.run(mode, student, names), names, limits)
                 seen.update(["all", "right" if finding.verdict == teacher else finding.outcome])
                 seen["listed"] += teacher in finding.shortlist

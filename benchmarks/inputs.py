@@ -56,7 +56,7 @@ class Inputs:
 
 
 def enlarge(source: Path, out: Path, sentences: int) -> Path:
-    """A cache of any size without a teacher pass: a small one's records, over and over, through the real writer."""
+    """Make a cache of any size without running the teacher, by repeating a small one's records via the real writer."""
     if (out / MANIFEST).exists():
         return out
     cache = TeacherCache.open(source)

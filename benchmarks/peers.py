@@ -45,7 +45,7 @@ def recipe(inputs: Inputs, cache: Path, clock: Clock) -> None:
 
 
 def trl(inputs: Inputs, cache: Path, clock: Clock) -> None:
-    """On our batches, each padded to its longest."""
+    """Train with TRL on our batches, each padded to its longest sequence."""
     opened = TeacherCache.open(cache)
     batches = [[opened[i].input_ids for i in batch.indices] for batch in opened.loader(BATCH_SIZE, attention=False)]
     _run_trl(inputs, batches, clock, {}, {})

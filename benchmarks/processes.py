@@ -42,7 +42,7 @@ def peak_bytes() -> int:
 
 
 class Clock:
-    """A side calls `tick` after each piece of work. A turn is `ticks` of them, and the first turn is a warm-up."""
+    """Times one side, which calls `tick` after each piece of work. A turn is `ticks` calls; the first is a warm-up."""
 
     def __init__(self, driver: Connection, ticks: int) -> None:
         self._driver, self._ticks = driver, ticks
@@ -76,7 +76,7 @@ class Timing:
 
     @property
     def seconds(self) -> float:
-        """Of a turn."""
+        """The mean duration of a turn."""
         return float(np.mean(self.turns, 0)[0])
 
     @property
@@ -100,7 +100,7 @@ Side = Callable[[Clock], None]  # goes on until it is stopped
 def take_turns(
     sides: Mapping[str, Side], turns: int, ticks: int = 1, every: Mapping[str, int] = {}
 ) -> dict[str, Timing]:
-    """A side that is named in `every` takes only every so many turns."""
+    """Time the sides in alternation. A side with an entry N in `every` runs only every Nth turn."""
     tune_torch()
     timings, pipes, processes = {name: Timing() for name in sides}, {}, []
     try:
@@ -114,11 +114,11 @@ def take_turns(
                 for name in (name for name in sides if turn % every.get(name, 1) == 0):
                     pipes[name].send(None)
                     try:
-                        *figures, timings[name].peak = pipes[name].recv()
+                        *values, timings[name].peak = pipes[name].recv()
                     except (EOFError, ConnectionError):
                         sys.exit(f"The side {name!r} died. If there is no traceback above, it ran out of memory.")
                     if turn:
-                        timings[name].turns.append(tuple(figures))
+                        timings[name].turns.append(tuple(values))
                 advance(1)
     finally:
         for pipe, process in zip(pipes.values(), processes, strict=False):

@@ -74,7 +74,7 @@ def main() -> None:
     [blimp] = find_benchmarks(EvalConfig(blimp=options.blimp), "utf-8")
     pairs = list(blimp.first(options.limit))
     sides = {
-        f"minicons, batch {size}{', sorted by length' * by_length}": (minicons, pairs, size, by_length)
+        f"minicons, batch {size}{', sorted by length' if by_length else ''}": (minicons, pairs, size, by_length)
         for by_length in (False, True)
         for size in options.batch_sizes
     } | {"teachercache, oneDNN off": (ours, pairs, False), "teachercache": (ours, pairs, True)}

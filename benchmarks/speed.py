@@ -27,9 +27,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (work := options.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         inputs = apart(Inputs.of, options.corpus, work)
-        facts = apart(describe_hardware, choose_device("auto")) | {
-            name: version(name) for name in ("torch", "transformers")
-        }
+        facts = apart(describe_hardware, choose_device("auto"))
+        facts |= {name: version(name) for name in ("torch", "transformers")}
         print_table(["", ""], [*facts.items(), ("teacher", inputs.teacher if options.corpus else "random weights")])
         runners = [partial(steps.against_peers, plot=options.plot), steps.modes, steps.tiny]
         runners += [storage.build, storage.read, storage.scale, storage.views]

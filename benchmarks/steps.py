@@ -32,7 +32,7 @@ from teachercache.train.students.student import make_student
 
 REPEATS, TURNS = 4, BATCHES - 1
 TICKS = 2 * BATCHES if torch.cuda.is_available() else 1  # steps in a turn: a GPU must run ahead of the host
-PRODUCTS = 1 if torch.cuda.is_available() else 5
+MATMULS = 1 if torch.cuda.is_available() else 5
 OURS = "teachercache"
 
 
@@ -49,28 +49,29 @@ def ours(clock: Clock, dense: bool = False, **options: Any) -> None:
         started = time.perf_counter()
         batch = next(batches)
         waited = time.perf_counter() - started
-        figures = learner.step(number, batch)
-        earlier()  # as `tc train` does on a GPU, a step's figures are read once the next has been launched
-        earlier = figures
+        metrics = learner.step(number, batch)
+        earlier()  # as `tc train` does on a GPU, a step's metrics are read once the next has been launched
+        earlier = metrics
         clock.tick(batch.labels.numel(), waited)
 
 
-def products(clock: Clock) -> None:
-    """Large square products in fp32, by the fastest library on hand."""
+def matmuls(clock: Clock) -> None:
+    """Time large square fp32 matmuls with the fastest library available."""
     device = choose_device("auto")
     size = 8192 if device.type == "cuda" else 2048
     x = torch.randn(size, size, device=device)
     ways = [lambda: (x @ x)[0, 0].item(), lambda: linear(x, x)[0, 0].item()]
-    ways += [lambda: x.numpy() @ x.numpy()] * (device.type == "cpu")
+    if device.type == "cpu":
+        ways.append(lambda: x.numpy() @ x.numpy())
     fastest = min(ways, key=lambda way: min(timeit.repeat(way, number=1, repeat=5)))
     while True:
-        for _ in range(PRODUCTS):
+        for _ in range(MATMULS):
             fastest()
-        clock.tick(PRODUCTS * 2 * size**3)
+        clock.tick(MATMULS * 2 * size**3)
 
 
 def flops_a_token(path: Path) -> float:
-    """Of the products that the mathematics needs, forward and backward: none for padding or masked cells."""
+    """Count the matmul FLOPs that a token needs, forward and backward, without padding or masked attention cells."""
     cache = TeacherCache.open(path)
     config, lengths = cache.teacher_config(), torch.cat([batch.lengths for batch in cache.loader(attention=False)])
     width, layers, cells = config.n_embd, config.n_layer, float(triangle(lengths).sum() / lengths.sum())
@@ -97,9 +98,9 @@ def against_peers(inputs: Inputs, plot: Path | None) -> None:
     own = Timing(
         [turn for pair in pairs.values() for turn in pair[OURS].turns], max(p[OURS].peak for p in pairs.values())
     )
-    rows = [(name, *_figures(pair[name]), ratio(pair[OURS], pair[name], REPEATS)) for name, pair in pairs.items()]
+    rows = [(name, *_metrics(pair[name]), ratio(pair[OURS], pair[name], REPEATS)) for name, pair in pairs.items()]
     header = ["side", "seconds a step", "tokens a second", "peak GB", "ours in fp32 is this many times as fast"]
-    print_table(header, [*rows, (OURS, *_figures(own), "")])
+    print_table(header, [*rows, (OURS, *_metrics(own), "")])
     if plot:
         speeds = {name: pair[name].rate / pair[OURS].rate for name, pair in pairs.items()} | {OURS: 1.0}
         _draw(speeds, {name: pair[name].peak for name, pair in pairs.items()} | {OURS: own.peak}, plot)
@@ -109,17 +110,17 @@ def modes(inputs: Inputs) -> None:
     cached = partial(ours, from_cache=apart(inputs.cache, "sampled"))
     exact = apart(partial(inputs.cache, "exact", exact=True, attention=False))
     sides = {f"--kd {kd}": partial(cached, kd=kd) for kd in ("none", "logits", "attention")}
-    sides |= {"--kd logits, exact": partial(ours, from_cache=exact), "products": products}
+    sides |= {"--kd logits, exact": partial(ours, from_cache=exact), "matmuls": matmuls}
     timed = take_turns(sides, TURNS, TICKS)
-    peak = timed.pop("products")
+    peak = timed.pop("matmuls")
     rows = [
-        (name, *_figures(timing), ratio(timed["--kd none"], timing, REPEATS), f"{timing.waiting:.2%}")
+        (name, *_metrics(timing), ratio(timed["--kd none"], timing, REPEATS), f"{timing.waiting:.2%}")
         for name, timing in timed.items()
     ]
     print_table(["mode", "seconds a step", "tokens a second", "peak GB", "times the time", "waits for data"], rows)
     useful, best = timed["--kd logits"].rate * flops_a_token(inputs.cache("sampled")), peak.rates(TURNS).max()
     print(
-        f"Useful work with logits: {useful / 1e9:,.0f} GFLOPS. Matrix products reached {peak.rate / 1e9:,.0f} in the "
+        f"Useful work with logits: {useful / 1e9:,.0f} GFLOPS. Matmuls reached {peak.rate / 1e9:,.0f} in the "
         f"same minutes, and {best / 1e9:,.0f} at best. So that is {useful / peak.rate:.0%} and {useful / best:.0%}."
     )
 
@@ -129,13 +130,13 @@ def tiny(inputs: Inputs) -> None:
     sides = {"tiny": fused, "tiny, dense head and loss": partial(fused, dense=True, graphs=False)}
     timed = take_turns(sides | {"tiny, --kd both": partial(fused, kd="both")}, 4 * TURNS, TICKS)
     rows = [
-        (name, *_figures(timing), ratio(timed["tiny"], timing, REPEATS), f"{timing.waiting:.2%}")
+        (name, *_metrics(timing), ratio(timed["tiny"], timing, REPEATS), f"{timing.waiting:.2%}")
         for name, timing in timed.items()
     ]
     print_table(["student", "seconds a step", "tokens a second", "peak GB", "times the time", "waits for data"], rows)
 
 
-def _figures(timing: Timing) -> tuple[float, float, float]:
+def _metrics(timing: Timing) -> tuple[float, float, float]:
     return timing.seconds / TICKS, timing.rate, timing.peak / 1e9
 
 

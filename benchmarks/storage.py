@@ -26,7 +26,7 @@ from teachercache.runtime.files import staged
 from teachercache.runtime.terminal import print_table
 
 REPEATS = 4
-PART = 8192 if torch.cuda.is_available() else 128  # sentences in a turn of the build
+PART = 8192 if torch.cuda.is_available() else 128  # sequences in a turn of the build
 RUNS, STEPS = 50, 156_250
 QUERIES = {
     "the last and the best loss of each run": "SELECT run, arg_max(value, step) FILTER (name = 'loss'), "
@@ -37,13 +37,13 @@ QUERIES = {
 
 
 def forward(inputs: Inputs, head: bool, clock: Clock) -> None:
-    """The teacher on packed rows, keeping nothing."""
+    """Time the teacher's forward pass on packed rows, storing nothing."""
     plan = plan_build(inputs.corpus, CacheConfig(teacher=inputs.teacher, limit=PART, attention=False))
     teacher, whole = plan.teacher_pass.teacher, collate(plan.corpus.read(0, PART))
     while True:
         for batch in whole.split(token_budget(teacher.device)):
             hidden = teacher.targets(batch).hidden[0]
-            for run in teacher.head.chunks(len(hidden) * head):
+            for run in teacher.head.chunks(len(hidden) if head else 0):
                 teacher.head.aligned_logits(hidden[run])
         clock.tick(whole.labels.numel())
 
@@ -73,7 +73,7 @@ def shuffled(path: Path, clock: Clock) -> None:
 
 
 def in_order(path: Path, plain_zarr: bool, clock: Clock) -> None:
-    """Each array of each part in one read, making no sentences or batches of it."""
+    """Read each array of each part in one call, without making sequences or batches."""
     manifest, folder = TeacherCache.open(path).manifest, Folder(path)
     while True:
         for number in range(manifest.parts):

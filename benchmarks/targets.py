@@ -52,7 +52,7 @@ def sizes_and_angles(corpus: list[str], work: Path) -> list[tuple[float, float]]
 
 
 def as_stored(batch: Batch, sampler: Sampler, logits: torch.Tensor) -> Batch:
-    """What a cache of that setting would hold, without a teacher pass for each setting."""
+    """Return the batch as a cache with this sampler would store it, without a teacher pass for each setting."""
     kept = {name: x[None] for name, x in sampler.choose(logits.clone(), sampler.windows(batch)).items()}
     rounded = {name: kept[name].half().float() for name in ("top_logprobs", "tail_logprobs")}
     return replace(batch, hidden=None, **kept | rounded)
@@ -95,8 +95,8 @@ def main() -> None:
         measured = apart(sizes_and_angles, options.corpus, work)
         divergences = apart(students_kl, options.corpus, work, options.steps)
     rows = [
-        ("{} + {}".format(*setting) if setting else "exact", *figures, kl)
-        for setting, figures, kl in zip(SETTINGS, measured, divergences, strict=True)
+        ("{} + {}".format(*setting) if setting else "exact", *values, kl)
+        for setting, values, kl in zip(SETTINGS, measured, divergences, strict=True)
     ]
     print_table(["top k + samples", "bytes a token", "degrees from the exact gradient", "a student's KL"], rows)
 

@@ -1,4 +1,4 @@
-"""Measures of a model: its grammar, its perplexity, and how well it matches its teacher."""
+"""Evaluate a model: its grammar, its perplexity, and how well it matches its teacher."""
 
 import lazy_loader
 

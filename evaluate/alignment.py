@@ -1,4 +1,4 @@
-"""How like its teacher a student is on sentences that neither trained on: Figure S2 of Yamakoshi et al."""
+"""How closely a student matches its teacher on sentences that neither trained on (Figure S2 of Yamakoshi et al.)."""
 
 import heapq
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ ITEMS_PER_TASK = 3
 
 
 class AlignmentJob:
-    """Making it loads the teacher, so a wrong one fails before any work."""
+    """Measures a student's alignment. The teacher is loaded on construction, so a wrong one fails before any work."""
 
     def __init__(self, blimp: Benchmark, config: EvalConfig, subject: Subject) -> None:
         self._config, self._subject, self._pairs = config, subject, sample(blimp)
@@ -78,7 +78,7 @@ class AlignmentJob:
 
 
 def sample(benchmark: Benchmark) -> list[Pair]:
-    """The same random places in every task, for every model."""
+    """Sample a few pairs of each task, at the same random indices for every task and every model."""
     tasks = groupby(benchmark.read(), lambda pair: pair.task)
     return [pair for _, pairs in tasks for pair in heapq.nsmallest(ITEMS_PER_TASK, pairs, _lot)]
 
@@ -89,7 +89,7 @@ def _lot(pair: Pair) -> int:
 
 @torch.no_grad()
 def _distances(student: Scorer, batch: Batch, rules: Mapping[str, str]) -> np.ndarray:
-    """The KL, the attention loss, and that loss between maps averaged over layers and heads; each summed."""
+    """Return the summed KL, attention loss, and attention loss after averaging over layers and heads."""
     with autocast(student.device, student.precision):
         output = student.model(batch, attention=batch.attention is not None)
     kl = 0.0

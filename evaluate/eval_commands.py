@@ -24,7 +24,7 @@ Model = Annotated[str, typer.Argument(help="A run's name, a folder or a Hub id."
 @app.command("eval")
 @flags_from(EvalConfig)
 def evaluate(model: Model, config: EvalConfig, results: Results = Path("results"), json: Json = False) -> None:
-    """Score a model's grammar, perplexity and likeness to its teacher. The same command again resumes.
+    """Score a model's grammar, perplexity and similarity to its teacher. Run the command again to resume.
 
     Example: tc eval first --blimp "$(tc data fetch blimp)" --limit 100
     """
@@ -43,13 +43,13 @@ def evaluate(model: Model, config: EvalConfig, results: Results = Path("results"
     for title, measure in (("perplexity on", result.perplexity), ("alignment with", result.alignment)):
         if measure:
             print()
-            print_table([title, measure.get("data") or measure["teacher"]], _figures(measure))
+            print_table([title, measure.get("data") or measure["teacher"]], _metric_rows(measure))
 
 
 @app.command()
 @flags_from(CompareConfig)
 def compare(a: Model, b: Model, config: CompareConfig, results: Results = Path("results"), json: Json = False) -> None:
-    """Give A's accuracy less B's on the same pairs. With no benchmark named, use all that both have scores for.
+    """Compare two models' accuracy on the same pairs (A − B). By default, use every benchmark both were scored on.
 
     Example: tc compare first openai-community/gpt2 --pairs pairs.csv
     """
@@ -101,6 +101,6 @@ def _interval(row: "Score | Difference") -> str:
     return f"{100 * row.low:6.1f} to {100 * row.high:5.1f}"
 
 
-def _figures(measure: dict[str, Any]) -> list[tuple[str, Any]]:
+def _metric_rows(measure: dict[str, Any]) -> list[tuple[str, Any]]:
     shown = measure.keys() - {"run", "step", "convention", "data", "data_hash", "teacher"}
     return [(name.replace("_", " "), value) for name, value in measure.items() if name in shown and value is not None]

@@ -54,7 +54,7 @@ def evaluate(model: str | Path, config: EvalConfig, results: str | Path = "resul
 def compare(
     a: str | Path, b: str | Path, config: CompareConfig | None = None, results: str | Path = "results"
 ) -> Comparison:
-    """A's accuracy less B's. Benchmarks that the config names are scored first; with none, stored scores are used."""
+    """Compare two models' accuracy (A − B). Score the config's benchmarks first; with none, use stored scores."""
     config = config or CompareConfig()
     benchmarks = find_benchmarks(config, config.encoding)
     first, second = subjects = [Subject(str(model), config, results) for model in (a, b)]

@@ -1,4 +1,4 @@
-"""Which held-out texts a run trained on. It keeps 8 bytes for each sentence, so its data may move or be deleted."""
+"""Detect held-out texts that a run trained on. The run keeps an 8-byte hash of each row, so its data is not needed."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class TrainingSentences:
         return cls(safetensors.numpy.load_file(file)["hashes"], start, subject.source.options["max_length"])
 
     def count_among(self, rows: Sequence[list[int]]) -> int:
-        """How many of these texts' token ids, cut as in training, are a training sentence."""
+        """Count the texts whose token ids, truncated as in training, equal a training sequence."""
         hashes = _hashes((self.start + ids)[: self.max_length] for ids in rows)
         return int((self.hashes.take(np.searchsorted(self.hashes, hashes), mode="clip") == hashes).sum())
 

@@ -25,7 +25,7 @@ _COLUMN_FIX = "Name the column with --text-column."
 
 
 class PerplexityJob:
-    """Making it reads the whole text, so bad input fails before any work."""
+    """Measures perplexity on one text. It is read in full on construction, so bad input fails before any work."""
 
     def __init__(self, location: str, config: EvalConfig, subject: Subject) -> None:
         self._location, self._config, self._subject = location, config, subject

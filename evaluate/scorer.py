@@ -29,7 +29,7 @@ class Span(NamedTuple):
 
 @dataclass
 class _Trie:
-    """A node is a prefix that some text goes on from. A text's last token needs none."""
+    """A prefix tree of spans. Each node is a prefix with a next token, so a span's last token needs no node."""
 
     spans: list[Span] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # the last of each node
@@ -38,7 +38,7 @@ class _Trie:
     positions: int = 0
 
     def shared(self, span: Span) -> int:
-        """How many of a span's nodes are here already. In sorted order, no span shares more than the one before."""
+        """Count a span's nodes that exist already. Spans come sorted, so only the previous one needs checking."""
         before = self.spans[-1].ids[:-1] if self.spans else ()
         depth = min(len(before), len(span.ids) - 1)
         return next((i for i in range(depth) if before[i] != span.ids[i]), depth)
@@ -66,7 +66,7 @@ def _tries(spans: Sequence[Span], budget: int) -> Iterator[_Trie]:
 
 
 class Scorer:
-    """`precision` is autocast's, for the body. The head runs in fp32, and the sums in fp64."""
+    """Scores spans under a model. The body autocasts to `precision`; the head runs in fp32 and the sums in fp64."""
 
     def __init__(
         self, model: PackedModel, tokenizer: PreTrainedTokenizerBase, precision: str = "fp32", budget: int | None = None
@@ -85,7 +85,7 @@ class Scorer:
 
     @torch.no_grad()
     def logprobs(self, spans: Sequence[Span], advance: Callable[[float], None] = lambda _: None) -> list[float]:
-        """The sum over each span's scored tokens. Equal spans get equal sums. `advance` is told each share done."""
+        """Sum each span's scored log-probs. Equal spans get equal sums. `advance` gets each fraction completed."""
         self.model.eval()
         distinct = sorted({span for span in spans if span.start < len(span.ids)})
         if distinct and (largest := max(max(span.ids) for span in distinct)) >= len(self.head.weight):

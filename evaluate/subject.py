@@ -42,7 +42,7 @@ class Subject:
         return Scorer.frozen(self._weights, self.source.tokenizer, self._config.device, self.precision)
 
     def identify(self) -> dict[str, Any] | None:
-        """Check that the name is free or this model's, and give its row of `models`. A run's own name needs none."""
+        """Check that the name is free or this model's, and return its `models` row (None for a run's own name)."""
         source = self.source
         if source.run and source.run.name == self.folder.name and self.precision == "fp32":
             return None

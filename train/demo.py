@@ -1,4 +1,4 @@
-"""The main job in miniature, on the model-written text that ships with the package."""
+"""A small end-to-end distillation, on the model-written text that ships with the package."""
 
 from importlib.resources import as_file, files
 from pathlib import Path

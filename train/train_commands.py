@@ -49,7 +49,7 @@ def demo(results: Results = Path("results"), json: Json = False) -> None:
 @app.command()
 @flags_from(TrainConfig)
 def train(config: TrainConfig, results: Results = Path("results"), json: Json = False) -> None:
-    """Train a student from a cache, or from text and a live teacher. The same command again resumes.
+    """Train a student from a cache, or from text and a live teacher. Run the command again to resume.
 
     Example: tc train --from-cache cache --student tiny --kd logits --name first
     """
@@ -75,19 +75,19 @@ def sweep(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A TOML file: a corpus, a teacher and a grid.")],
     results: Results = Path("results"),
     shard: Annotated[str, typer.Option(metavar="I/N", help="Run only every Nth cell, from cell I.")] = "0/1",
-    devices: Annotated[str, typer.Option(metavar="LIST", help="Run a process on each, as in cuda:0,cuda:1.")] = "",
+    devices: Annotated[str, typer.Option(metavar="LIST", help="Run a process per device, as in cuda:0,cuda:1.")] = "",
     dry_run: Annotated[
         bool, typer.Option("--dry-run", metavar="", help="List the cells with their time and disk.")
     ] = False,
     json: Json = False,
 ) -> None:
-    """Build a cache, train and score a grid of students, and score the teacher. A second call does what is missing.
+    """Build a cache, train and score a grid of students, and score the teacher. Run it again to resume.
 
     Example: tc sweep examples/smoke.toml
     """
     from teachercache.train.sweeps.cells import read_cells, run_pattern
 
-    cells = read_cells(file, results)  # a slip in the file is told before torch is loaded
+    cells = read_cells(file, results)  # reports mistakes in the file before torch is imported
     from teachercache.train.sweeps import running
 
     if dry_run:
@@ -114,7 +114,7 @@ def sweep(
 
 
 def _scores(results: Path, pattern: str) -> dict[str, dict[str, Decimal]]:
-    """By column and run, as the report will draw them."""
+    """Return the scores that the report will plot, by column and run."""
     from teachercache.train.reports.study import PERPLEXITY, StudyResults
 
     columns: dict[str, dict[str, Decimal]] = defaultdict(dict)
@@ -139,7 +139,7 @@ def report(
     ] = "*",
     target: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=SCORE", help="Find the sentences needed for this, as in blimp=0.6. Repeatable."),
+        typer.Option(metavar="NAME=SCORE", help="Find the corpus size that reaches, say, blimp=0.6. Repeatable."),
     ] = None,
     json: Json = False,
 ) -> None:

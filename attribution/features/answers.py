@@ -53,13 +53,13 @@ class Answers:
 
     @property
     def seems_english(self) -> bool:
-        """Answers that are too short to judge have no say."""
+        """Whether the answers are mostly English. Those too short to judge are ignored."""
         long = [words for text in self.texts if sum(map(len, words := _WORD.findall(text[:1000].lower()))) >= 40]
         foreign = sum(sum(word in _ENGLISH for word in words) < 0.03 * len(words) for words in long)
         return foreign <= len(long) / 2 or len(long) < len(self.rows) / 10
 
     def find(self, keys: Sequence[int]) -> list[int]:
-        """The place in `rows` of the first answer to each of these prompts."""
+        """Return the index in `rows` of the first answer to each of these prompts."""
         places = {row.key: place for place, row in reversed(list(enumerate(self.rows)))}
         return [places[key] for key in keys]
 
@@ -92,7 +92,7 @@ class Lineup:
 
 
 def folds(keys: np.ndarray, number: int) -> np.ndarray:
-    """The fold of each prompt. It depends on the prompt alone, so every model's answer to it is in the same one."""
+    """Assign each prompt to a fold by its key alone, so that all models' answers to it land in the same fold."""
     return draw(Use.FOLD, keys) % number
 
 
@@ -123,7 +123,7 @@ def read_lineup(
 
 
 def _keyed_by_row(answers: Answers) -> Answers:
-    """Files without prompts often list them in one order, so the row is the best guess at the prompt."""
+    """Key answers by row number. Files without prompts often list them in the same order, so it is the best guess."""
     return replace(answers, rows=[row._replace(key=row.item) for row in answers.rows])
 
 

@@ -1,4 +1,4 @@
-"""Parts of speech, and the templates that they form. Tags are kept in the results, so a text is tagged once."""
+"""Part-of-speech tags and their 4-gram templates. Tags are stored in the results, so each text is tagged once."""
 
 import json
 import re
@@ -43,7 +43,7 @@ Tags = Mapping[Answers, Sequence[Tagged]]
 
 
 class Tagger:
-    """Imports spaCy, which takes seconds, only for a text that has no stored tags."""
+    """Tags answers with spaCy. Importing spaCy takes seconds, so it happens only if a text has no stored tags."""
 
     def __init__(self, name: str) -> None:
         self._name, self._folder = name, Path(name).expanduser()
@@ -113,7 +113,7 @@ def count_templates(tagged: Sequence[Tagged]) -> tuple[Counter[str], Counter[str
 
 
 def _tagged(document: Any) -> Tagged:
-    """A line break ends a sentence too, as in a list."""
+    """Convert a spaCy document to `Tagged`. A line break also ends a sentence, as in a list."""
     tagged, starts = Tagged([], [], []), True
     for token in document:
         starts = starts or bool(token.is_sent_start)

@@ -1,4 +1,4 @@
-"""The paper's classifiers: trained on the candidates' answers, and asked about the students'."""
+"""The classifiers of Wadhwa et al.: trained on the candidates' answers, then applied to the students'."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ Classifier = Callable[[Sequence[Any], np.ndarray, Sequence[Any]], np.ndarray]
 def splits(
     train_keys: np.ndarray, labels: np.ndarray, test_keys: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Places in the training and the test answers. Each test answer comes once, and no prompt is on both sides."""
+    """Yield (train, test) indices. Each test answer appears once, and no prompt is on both sides of a split."""
     apart, sizes = ~np.isin(train_keys, test_keys), np.bincount(labels)
     if (np.bincount(labels[apart], minlength=len(sizes)) >= np.maximum(sizes / FOLDS, MIN_ANSWERS)).all():
         yield np.flatnonzero(apart), np.arange(len(test_keys))
@@ -50,7 +50,7 @@ def classify(
 
 
 def by_templates(train: Sequence[Tagged], labels: np.ndarray, test: Sequence[Tagged]) -> np.ndarray:
-    """Whether an answer holds each of the 50 commonest templates of the training answers."""
+    """Classify by whether an answer contains each of the 50 most common templates of the training answers."""
     counts = Counter(template for tagged in train for template in tagged.templates())
     common = sorted(counts, key=lambda template: (-counts[template], template))[:TOP_TEMPLATES]
     vectorizer = CountVectorizer(analyzer=Tagged.templates, vocabulary=common, binary=True, lowercase=False)
@@ -58,7 +58,7 @@ def by_templates(train: Sequence[Tagged], labels: np.ndarray, test: Sequence[Tag
 
 
 def by_words(longest: int, train: Sequence[str], labels: np.ndarray, test: Sequence[str]) -> np.ndarray:
-    """Counts of n-grams. One that a single answer holds teaches nothing, and those are most of them."""
+    """Classify by n-gram counts. Most n-grams occur in only one answer and carry no signal, so those are dropped."""
     return _regress(CountVectorizer(ngram_range=(1, longest), min_df=2), train, labels, test)
 
 

@@ -1,4 +1,4 @@
-"""The paper's methods that run a model: a BERT classifier, BERTScore, and perplexity under a candidate."""
+"""The methods of Wadhwa et al. that run a model: a BERT classifier, BERTScore, and perplexity under a candidate."""
 
 import math
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ class _Encoder:
 
 
 def by_bert(config: MethodOptions, train: Sequence[str], labels: np.ndarray, test: Sequence[str]) -> np.ndarray:
-    """Fine-tunes the whole encoder, with AdamW at a rate that falls to 0."""
+    """Classify by fine-tuning the whole encoder, with AdamW and a learning rate that decays linearly to 0."""
     torch.manual_seed(config.seed)
     encoder = _Encoder(config, int(labels.max()) + 1)
     model, device = encoder.model, encoder.device
@@ -85,13 +85,13 @@ def bertscores(config: MethodOptions, groups: Sequence[tuple[Sequence[str], Sequ
 
 
 def _f1(cosines: Tensor) -> float:
-    """The first and last tokens are the encoder's own. They can be matched, but are not scored."""
+    """BERTScore F1 from token cosines. The special first and last tokens can be matched, but are not scored."""
     precision, recall = cosines[1:-1].amax(1).mean(), cosines[:, 1:-1].amax(0).mean()
     return float((2 * precision * recall / (precision + recall)).nan_to_num())
 
 
 def mean_logprobs(model: str, texts: Sequence[str], config: MethodOptions, results: str | Path) -> np.ndarray:
-    """Each text's log-probability for a token, without its prompt: minus the log of its perplexity."""
+    """Each text's mean log-probability per token, without its prompt. This is minus the log of its perplexity."""
     source = find_model(model, results, allow_pickle=config.allow_pickle)
     scorer = Scorer.frozen(source.load(), source.tokenizer, config.device)
     start, window = start_token(scorer.tokenizer), min(scorer.context or DEFAULT_WINDOW, DEFAULT_WINDOW)

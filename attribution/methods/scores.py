@@ -1,4 +1,4 @@
-"""Each of the paper's methods as one thing: a score for each of a student's answers under each candidate."""
+"""One interface to the methods of Wadhwa et al.: each scores every student answer under every candidate."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Scores:
 
 
 def obstacle(method: str, lineup: Lineup, config: MethodOptions) -> str | None:
-    """Why the method cannot run on these inputs, and what would let it."""
+    """Return why the method cannot run on these inputs and how to fix that, or None if it can run."""
     models = teacher_models(lineup, config)
     if method == "perplexity" and not models:
         return "--method perplexity needs the candidates' weights. Give each as --teacher-model NAME=MODEL."
@@ -53,7 +53,7 @@ def teacher_models(lineup: Lineup, config: MethodOptions) -> dict[str, str]:
 
 
 def score(method: str, lineup: Lineup, tags: Tags, config: MethodOptions, results: str | Path) -> list[Scores]:
-    """For each student. Only the methods that need torch import it."""
+    """Score each student's answers with one method. Only the methods that need torch import it."""
     if method in SIMILARITIES:
         return _similarities(method, lineup, config)
     texts, names = [text for student in lineup.students for text in student.texts], lineup.names
@@ -84,7 +84,7 @@ def _classifier(method: str, config: MethodOptions) -> Classifier:
 
 
 def _similarities(method: str, lineup: Lineup, config: MethodOptions) -> list[Scores]:
-    """Prompt by prompt, so that a candidate's answer is embedded once for all students."""
+    """Score by cosine or BERTScore, prompt by prompt, so a candidate's answer is embedded once for all students."""
     asked: dict[int, list[tuple[int, int]]] = defaultdict(list)  # a prompt's students, and places in their rows
     for number, student in enumerate(lineup.students):
         shared = set(lineup.shared_keys(student))
@@ -105,6 +105,6 @@ def _similarities(method: str, lineup: Lineup, config: MethodOptions) -> list[Sc
 
 
 def _cosines(ours: list[str], theirs: tuple[str, ...]) -> np.ndarray:
-    """Between counts of words. The last text keeps the vocabulary from being empty."""
+    """Cosine similarities of word counts. An extra dummy text keeps the vocabulary from being empty."""
     counts = normalize(CountVectorizer().fit_transform([*ours, *theirs, "word"]))
     return (counts[: len(ours)] @ counts[len(ours) : -1].T).toarray()

@@ -1,4 +1,4 @@
-"""How like each candidate a student writes, by the tests of the default method. docs/attribution.md explains them.
+"""The default method's tests of how similar a student's text is to each candidate's. See docs/attribution.md.
 
 Scores are logarithms, so a difference between two is a ratio. Their first axis is that of `keyed_weights`.
 """
@@ -81,7 +81,7 @@ def _runs(tokens: Sequence[str], length: int) -> set[str]:
 def _same_prompt_scores(
     files: Sequence[Answers], keys: list[int], found: Mapping[Answers, Patterns]
 ) -> dict[str, np.ndarray]:
-    """The first of the files is the student's."""
+    """Compute the echo and affinity scores on shared prompts. `files[0]` is the student."""
     resamples, others = keyed_weights(np.array(keys, np.uint64)), len(files) - 2
 
     def likeness(pairs: Iterable[tuple[sparse.csr_array, sparse.csr_array]]) -> np.ndarray:
@@ -104,7 +104,7 @@ def _same_prompt_scores(
 def _style_distances(files: Sequence[Answers], found: Mapping[Answers, Patterns]) -> np.ndarray:
     """1 − the cosine between the files' rates of common patterns, each scaled by how much such a rate varies.
 
-    Each product is between two disjoint halves of the prompts, so neither noise nor a shared prompt adds to it.
+    Each dot product is between two disjoint halves of the prompts, so neither noise nor a shared prompt adds to it.
     """
     halves = [[np.flatnonzero(folds(each.keys, 2) == half) for half in (0, 1)] for each in files]
     resamples = [[keyed_weights(each.keys[rows]) for rows in both] for each, both in zip(files, halves, strict=True)]
@@ -122,7 +122,7 @@ def _style_distances(files: Sequence[Answers], found: Mapping[Answers, Patterns]
 
 
 def _common_columns(matrices: Sequence[sparse.csr_array]) -> list[sparse.csr_array]:
-    """Only the patterns that recur, with each answer scaled to unit length."""
+    """Keep only the columns of recurring patterns, with each answer scaled to unit length."""
     whole = sparse.vstack(matrices, format="csr")
     _, columns, counts = np.unique(whole.indices, return_inverse=True, return_counts=True)
     sizes = np.diff(whole.indptr)

@@ -1,4 +1,4 @@
-"""From scores to a verdict. The thresholds say how far models of unrelated makers get; see thresholds.json."""
+"""Turn scores into a verdict. The thresholds (thresholds.json) are the scores that unrelated models reach."""
 
 import json
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ PLAIN_TESTS = ("echo", "style")  # correct for nothing. The others can overcorre
 
 
 class Thresholds(NamedTuple):
-    """benchmarks/calibration.py measures them, for each number of candidates, with and without shared prompts."""
+    """The limits of a verdict. benchmarks/calibration.py measures them by number of candidates and prompt sharing."""
 
     margin: float  # the lead that a stranger seldom reaches
     flat: float  # how far a stranger's best candidate usually stands above its middle one
@@ -53,13 +53,13 @@ class Finding:
 
 
 def leads(scores: np.ndarray) -> np.ndarray:
-    """Each score less the best of the others, along the last axis."""
+    """Each score minus the best of the others, along the last axis."""
     second, best = np.moveaxis(np.sort(scores)[..., -2:, None], -2, 0)
     return scores - np.where(scores == best, second, best)
 
 
 def tests(signals: Signals) -> dict[str, np.ndarray]:
-    """Each candidate's lead in each test, and as `overall` the least of those."""
+    """Each candidate's lead in each test, plus `overall`, the minimum of those leads."""
     each = {test: leads(scores) for test, scores in signals.scores.items()}
     if not signals.shared:
         between = signals.distances[:, 1:, 1:] + np.diag(np.full(signals.distances.shape[1] - 1, np.inf))
@@ -73,7 +73,7 @@ def sure_leads(each: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def prominence(signals: Signals) -> np.ndarray:
-    """How far the best candidate stands above the middle one of the others."""
+    """How far the best candidate's score is above the median of the others."""
     scores = _plain(signals)
     above = [scores[..., i] - np.median(np.delete(scores, i, -1), -1) for i in range(scores.shape[-1])]
     return np.max(np.min(above, 1), 0)
@@ -111,7 +111,7 @@ def judge(signals: Signals, names: Sequence[str], limits: Thresholds) -> Finding
 
 
 def judge_closed_set(scores: np.ndarray, scored: Sequence[str], names: Sequence[str]) -> Finding:
-    """For the paper's methods: the best mean score, if its lead is sure. A candidate with no score stays possible."""
+    """Name the candidate with the best mean score, if its lead is significant. Unscored ones stay shortlisted."""
     evidence = _evidence({"overall": leads(scores)}, scored) if len(scored) > 1 else []
     shortlist = _unbeaten(scores[None], scored, 0) + [name for name in names if name not in scored]
     if len(shortlist) > 1:
@@ -135,9 +135,9 @@ def _unbeaten(scores: np.ndarray, names: Sequence[str], margin: float) -> list[s
 
 def _evidence(each: dict[str, np.ndarray], names: Sequence[str]) -> list[Evidence]:
     return [
-        Evidence(test, name, *figures)
+        Evidence(test, name, *estimate)
         for test, values in each.items()
-        for name, figures in zip(names, np.vstack([values[0], interval(values)]).T.tolist(), strict=True)
+        for name, estimate in zip(names, np.vstack([values[0], interval(values)]).T.tolist(), strict=True)
     ]
 
 

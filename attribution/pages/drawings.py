@@ -1,4 +1,4 @@
-"""The figures of reports and studies."""
+"""The plots of attribution reports and studies."""
 
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -30,9 +30,8 @@ def leads(evidence: Sequence[Evidence], margin: float) -> Figure:
     last = sorted((row for row in evidence if row.test == tests[-1]), key=lambda row: row.lead)
     names = [row.candidate for row in last]
     figure = Figure((9, 1.1 + 0.38 * len(names)))
-    for test, panel in zip(
-        tests, figure.subplots(1, len(tests), sharey=True, sharex=True, squeeze=False)[0], strict=True
-    ):
+    panels = figure.subplots(1, len(tests), sharey=True, sharex=True, squeeze=False)[0]
+    for test, panel in zip(tests, panels, strict=True):
         for row in (row for row in evidence if row.test == test):
             height, colour = names.index(row.candidate), BLUE if row.low > 0 and row.lead > margin else GREY
             panel.hlines(height, row.low, row.high, colour, linewidth=2)
@@ -48,7 +47,7 @@ def leads(evidence: Sequence[Evidence], margin: float) -> Figure:
 
 @_svg
 def grids(panels: Mapping[str, np.ndarray], rows: Sequence[str], columns: Sequence[str], label: str) -> Figure:
-    """Matrices of figures from 0 to 1, with the same rows and columns."""
+    """Plot heatmaps of values from 0 to 1, all with the same rows and columns."""
     across = min(len(panels), 3)
     down = -(-len(panels) // across)
     figure = Figure((2 + across * (0.4 + 0.42 * len(columns)), 1.6 + down * (0.4 + 0.36 * len(rows))))
@@ -58,9 +57,8 @@ def grids(panels: Mapping[str, np.ndarray], rows: Sequence[str], columns: Sequen
         for (row, column), value in np.ndenumerate(values):
             colour = "white" if value > 0.6 else "black"
             panel.text(column + 0.5, row + 0.5, f"{value:.2f}", ha="center", va="center", color=colour, fontsize=8)
-        panel.set_xticks(
-            np.arange(len(columns)) + 0.5, _short(columns), rotation=40, ha="right", rotation_mode="anchor"
-        )
+        ticks = np.arange(len(columns)) + 0.5
+        panel.set_xticks(ticks, _short(columns), rotation=40, ha="right", rotation_mode="anchor")
         panel.set_yticks(np.arange(len(rows)) + 0.5, _short(rows))
         panel.tick_params(length=0, labelleft=number % across == 0, labelbottom=number + across >= len(panels))
         panel.spines[:].set_visible(False)
@@ -71,7 +69,7 @@ def grids(panels: Mapping[str, np.ndarray], rows: Sequence[str], columns: Sequen
 
 @_svg
 def perplexities(students: Mapping[str, tuple[str, np.ndarray]], models: Sequence[str]) -> Figure:
-    """Figure 2. Each student has its true teacher, and (answers, models) perplexities."""
+    """Box plots of perplexity (Figure 2). `students` gives each one's true teacher and (answers, models) values."""
     figure = Figure((9, 0.8 + len(students) * (0.45 + 0.25 * len(models))))
     panels = figure.subplots(len(students), sharex=True, squeeze=False)[:, 0]
     for panel, (student, (teacher, values)) in zip(panels, students.items(), strict=True):
@@ -87,7 +85,7 @@ def perplexities(students: Mapping[str, tuple[str, np.ndarray]], models: Sequenc
 
 @_svg
 def roc_curves(panels: Mapping[str, Mapping[str, tuple[np.ndarray, np.ndarray, float]]]) -> Figure:
-    """Figure 3. For each measure and teacher: the false and the true positive rates, and the area."""
+    """ROC curves (Figure 3). For each measure and teacher, `panels` has the false and true positive rates and AUC."""
     figure = Figure((4.4 * len(panels), 3.8))
     for panel, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         lines = [panel.plot(false, true, linewidth=1.2)[0] for false, true, _ in curves.values()]
@@ -100,7 +98,7 @@ def roc_curves(panels: Mapping[str, Mapping[str, tuple[np.ndarray, np.ndarray, f
 
 @_svg
 def true_and_other(students: Mapping[str, tuple[float, float]]) -> Figure:
-    """Figure 5. Each student's mean cosine with its teacher, and with the other candidates."""
+    """Bar chart (Figure 5) of each student's mean cosine with its teacher and with the other candidates."""
     figure = Figure((9, 1 + 0.5 * len(students)))
     panel, heights = figure.add_subplot(xlabel="mean cosine between bags of words"), np.arange(len(students))
     true, other = zip(*students.values(), strict=True)
@@ -113,6 +111,6 @@ def true_and_other(students: Mapping[str, tuple[float, float]]) -> Figure:
 
 
 def _short(names: Sequence[str]) -> list[str]:
-    """SVG cannot hold control characters, and a long name would leave no room for the plot."""
+    """Shorten names to leave room for the plot, and blank out control characters, which SVG cannot hold."""
     plain = ("".join(char if char.isprintable() else " " for char in name) for name in names)
     return [textwrap.fill(name if len(name) <= 60 else name[:59] + "…", 30) for name in plain]

@@ -27,7 +27,7 @@ class SharedTemplate(NamedTuple):
 
 
 def shared_templates(inquiry: Inquiry, student: Answers, candidate: Answers) -> list[SharedTemplate]:
-    """Those that both use most beyond any other candidate. Rates are compared, since answers differ in length."""
+    """Find the templates that both use far more than any other candidate, by rate, since answers differ in length."""
     counts, rivals = inquiry.templates, [each for each in inquiry.lineup.candidates if each is not candidate]
     totals = {answers: max(each.total(), 1) for answers, each in counts.items()}
 
@@ -52,7 +52,7 @@ def shared_templates(inquiry: Inquiry, student: Answers, candidate: Answers) -> 
 
 
 def _is_readable(template: str) -> bool:
-    """Mostly words, since runs of markup make dull examples."""
+    """Whether a template is mostly words. Runs of markup make poor examples."""
     return sum(tag[:1].isalpha() and tag not in _NOT_WORDS for tag in template.split()) >= TEMPLATE_LENGTH - 1
 
 
@@ -63,8 +63,9 @@ def _excerpts(answers: Sequence[Tagged], tags: list[str]) -> Iterator[Excerpt]:
                 if each.tags[first : (last := first + len(tags))] == tags:
                     left, right = max(start, first - WORDS_AROUND), min(stop, last + WORDS_AROUND)
                     match = "".join(each.words[first:last])
+                    space = " " if match.endswith(" ") else ""
                     yield Excerpt(
-                        "… " * (left > start) + "".join(each.words[left:first]),
+                        ("… " if left > start else "") + "".join(each.words[left:first]),
                         match.rstrip(),
-                        " " * match.endswith(" ") + "".join(each.words[last:right]) + "…" * (right < stop),
+                        space + "".join(each.words[last:right]) + ("…" if right < stop else ""),
                     )

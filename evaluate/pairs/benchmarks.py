@@ -38,7 +38,7 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class Benchmark:
-    """Holds no pairs: each use reads the files again."""
+    """A named stream of minimal pairs. It holds none in memory: each use reads the files again."""
 
     name: str
     read: Callable[[], Iterator[Pair]]
@@ -61,7 +61,7 @@ def find_benchmarks(options: BenchmarkOptions, encoding: str) -> list[Benchmark]
     }
     for source in (source for location in options.pairs or () for source in find_sources(location)):
         name = _stem(source) if isinstance(source, Path) else str(source)
-        name += "-pairs" * (name in PUBLISHED)
+        name = f"{name}-pairs" if name in PUBLISHED else name
         if name in found:
             raise TeacherCacheError(f"{source} and another file would both be the benchmark {name!r}. Rename one.")
         found[name] = Benchmark(name, partial(_own, source, name, encoding))
@@ -168,7 +168,7 @@ def _label(row: Row, column: str) -> str:
 
 
 def _sentences(row: Row) -> tuple[str, str]:
-    """Without the space around them, which would change the tokens of one side only."""
+    """Return a row's good and bad sentence, stripped: stray whitespace would change the tokens of one side only."""
     good, bad = sentences = [row.text(column, _COLUMN_FIX).strip() for column in _SENTENCES]
     for column, sentence in zip(_SENTENCES, sentences, strict=True):
         if not sentence:
@@ -177,7 +177,7 @@ def _sentences(row: Row) -> tuple[str, str]:
 
 
 def _filled_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    """Numbered lines. A line's place gives its meaning in these files, so only the last ones may be blank."""
+    """Yield numbered non-blank lines. Line position has meaning in these files, so only the last may be blank."""
     filled = 0
     for number, line in enumerate(read_lines(path, encoding), 1):
         if line.strip():

@@ -16,7 +16,7 @@ def is_right(good: float, bad: float, convention: Convention) -> bool:
 
 
 def encode_pairs(scorer: Scorer, pairs: Sequence[Pair], benchmark: str, convention: Convention) -> list[Span]:
-    """The good and the bad sentence of each pair, in turn."""
+    """Tokenise the pairs into spans, alternating good and bad sentences."""
     sentences = [(sentence, pair) for pair in pairs for sentence in (pair.good, pair.bad)]
     if convention == "paper":
         spans = _as_in_the_paper(scorer.tokenizer, sentences, benchmark)
@@ -37,7 +37,7 @@ def encode_pairs(scorer: Scorer, pairs: Sequence[Pair], benchmark: str, conventi
 def _as_in_the_paper(
     tokenizer: PreTrainedTokenizerBase, sentences: Sequence[tuple[str, Pair]], benchmark: str
 ) -> list[Span]:
-    """No BOS. The authors' code scores only the verb in Linzen, and keeps the line break of a Zorro sentence."""
+    """Tokenise as Yamakoshi et al. do: no BOS, only the verb scored in Linzen, and Zorro's line break kept."""
     if benchmark != "linzen":
         end = "\n" if benchmark == "zorro" else ""
         return [Span(tuple(ids)) for ids in token_ids(tokenizer, [text + end for text, _ in sentences])]

@@ -21,7 +21,7 @@ _TABLE = "pair_scores"
 
 
 class PairJob:
-    """One benchmark, for one step of one model. Making it reads every pair, so bad input fails before any work.
+    """Scores one benchmark at one step of one model. Construction reads every pair, so bad input fails early.
 
     A task's stored pairs are always its first ones, so a count for each task says what is left to do.
     """
@@ -53,13 +53,13 @@ class PairJob:
         self.size = whole_size(benchmark.name, sizes)
 
     def check(self, scorer: Scorer) -> None:
-        """Refuse a pair that is too long. A token takes a byte or more, so few need tokenising for that."""
+        """Refuse pairs that exceed the context. A token is at least a byte, so only long pairs are tokenised."""
         for pair in self._pending() if scorer.context else ():
             if max(len(pair.good.encode()), len(pair.bad.encode())) + 4 > (scorer.context or 0):
                 encode_pairs(scorer, [pair], self.benchmark.name, self.convention)
 
     def run(self, scorer: Scorer) -> None:
-        """The caller holds the folder's lock."""
+        """Score and store the missing pairs. The caller holds the folder's lock."""
         while self._stale and self._files:
             self._files.pop().unlink()
         pending, number = self._pending(), len(self._files)
@@ -102,7 +102,7 @@ class PairJob:
 
 
 def whole_size(benchmark: str, sizes: Counter[str]) -> int:
-    """How many pairs a score must cover if it is not to be partial."""
+    """The number of pairs that a score must cover to count as complete."""
     return max(sizes.total(), PUBLISHED[benchmark].pairs if benchmark in PUBLISHED else 0)
 
 
@@ -113,7 +113,7 @@ def score_pairs(
     convention: Convention,
     advance: Callable[[float], None] = lambda _: None,
 ) -> list[dict[str, Any]]:
-    """Rows of `pair_scores`."""
+    """Score the pairs and return their rows of `pair_scores`."""
     spans = encode_pairs(scorer, pairs, benchmark, convention)
     logprobs = scorer.logprobs(spans, lambda share: advance(share * len(pairs)))
     return [
@@ -125,13 +125,13 @@ def score_pairs(
 
 
 def store_scores(folder: RunFolder, step: int, number: int, rows: Sequence[dict[str, Any]], size: int) -> None:
-    """As file `number` of their benchmark, which has `size` pairs in all."""
+    """Write the rows as file `number` of their benchmark, which has `size` pairs in all."""
     stem = f"{_prefix(step, rows[0]['convention'], rows[0]['benchmark'])}-{number:06d}"
     folder.write(_TABLE, stem, [row | {"step": step, "benchmark_pairs": size} for row in rows])
 
 
 def forget_scores(folder: RunFolder, after_step: int) -> None:
-    """For a run that goes back to a checkpoint."""
+    """Delete the scores after a step, when a run resumes from an earlier checkpoint."""
     for file in folder.files(_TABLE):
         if int(file.name.partition("-")[0]) > after_step:
             file.unlink()

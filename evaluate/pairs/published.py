@@ -64,7 +64,7 @@ PUBLISHED = {
 
 
 def fetch_benchmark(name: str, out: str | Path | None = None, mirror: str | None = None) -> Path:
-    """Download the files that are missing or damaged, and give their folder. `mirror` is a URL that ends in theirs."""
+    """Download missing or damaged files and return their folder. `mirror` is the URL of a folder with the files."""
     import pooch
 
     if name not in PUBLISHED:

@@ -56,7 +56,7 @@ class Difference:
 
 
 def accuracies(subject: Subject, job: PairJob, results: str | Path) -> list[Score]:
-    """Of the pairs that the job asked for, though more may be stored."""
+    """Compute accuracies over only the pairs that the job asked for, even if more are stored."""
     name, asked = job.benchmark.name, [list(job.last_items), list(job.last_items.values())]
     rows = sql(_ACCURACY, results, [subject.folder.name, subject.step, job.convention, name, *asked]).to_pylist()
     partial = rows[-1]["n"] < job.size
@@ -69,7 +69,7 @@ def accuracies(subject: Subject, job: PairJob, results: str | Path) -> list[Scor
 def differences(
     a: Subject, b: Subject, convention: str, limit: int | None, results: str | Path, job: PairJob | None = None
 ) -> list[Difference]:
-    """On the pairs that both have scores for: those of the job's tasks, or without one, all."""
+    """Compute A − B on the pairs that both have scores for, limited to the job's tasks if a job is given."""
     only = [job.benchmark.name, list(job.last_items)] if job else [None, None]
     parameters = [a.folder.name, a.step, b.folder.name, b.step, convention, *only, limit or 2**62]
     rows = sql(_PAIRED, results, parameters).to_pylist()

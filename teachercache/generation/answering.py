@@ -77,7 +77,7 @@ def generate(
 
 
 def _writer(model: str, config: GenerateConfig, results: str | Path) -> _Writer:
-    """Import only the one that is needed: torch for a local model, or OpenAI's client."""
+    """Create the local or endpoint backend, importing only what it needs: torch, or OpenAI's client."""
     if config.endpoint is not None:
         from teachercache.generation.endpoint import Endpoint
 

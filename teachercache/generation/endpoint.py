@@ -40,10 +40,10 @@ class Endpoint:
         self.identity = [model]  # a server may move between two calls
 
     def check(self, prompts: Mapping[int, Prompt]) -> None:
-        """Only the server knows what fits its model."""
+        """Do nothing: only the server knows which prompts fit its model."""
 
     def answer(self, prompts: Mapping[int, Prompt], done: set[int]) -> Generator[dict[int, str], None, None]:
-        """As they arrive. After a fault no request starts, and those in flight, which are paid for, are still given."""
+        """Yield answers as they arrive. After an error no request starts, but those in flight (paid for) finish."""
         faults: list[BaseException] = []
 
         def ask(key: int) -> dict[int, str]:
@@ -86,7 +86,7 @@ class Endpoint:
         raise TeacherCacheError(f"{self._url} {cause[:600]}. {fix} {_AGAIN}")
 
     def _pace(self, _: object) -> None:
-        """Called before each request, so retries count against the rate too."""
+        """Wait until the rate limit allows a request. It runs before every HTTP request, so retries count too."""
         if rate := self.config.requests_per_minute:
             with self._turn:
                 time.sleep(max(self._next_start - time.monotonic(), 0))

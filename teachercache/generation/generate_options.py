@@ -12,13 +12,13 @@ Preset = Literal["cnn-dailymail", "sumpubmed", "rotten-tomatoes", "commonsenseqa
 class _Prompts(Options):
     """The prompts"""
 
-    prompt_column: str | None = option(None, "Default: instruction, prompt or text, whichever is there.", Role.READING)
+    prompt_column: str | None = option(None, "The prompt column. Default: instruction, prompt or text.", Role.READING)
     preset: Preset | None = option(None, "Make prompts from one of the data sets of Wadhwa et al.", Role.READING)
     explain: bool = option(
         True, "Have a teacher explain a preset question's right answer. Switch it off to test a student.", Role.READING
     )
-    document_words: int = option(450, "Cut what a preset summarises to this many words.", Role.READING, ge=1)
-    limit: int | None = option(None, "Answer a sample of this many, the same for every model.", Role.READING, ge=1)
+    document_words: int = option(450, "Cut the documents that a preset summarises to N words.", Role.READING, ge=1)
+    limit: int | None = option(None, "Answer a sample of N prompts, the same for every model.", Role.READING, ge=1)
 
 
 class _Sampling(Options):
@@ -27,7 +27,7 @@ class _Sampling(Options):
     max_new_tokens: int = option(256, "The most tokens in an answer.", ge=1)
     temperature: float = option(0.7, "0 always takes the most likely token.", ge=0)
     top_p: float = option(1.0, "Sample from the most likely tokens that hold this mass.", gt=0, le=1)
-    seed: Seed = option(0, "Fixes the samples.")
+    seed: Seed = option(0, "The seed for sampling.")
     name: str | None = option(None, "Store the answers under this name. Default: made from the inputs.", Role.RUNTIME)
 
 
@@ -37,7 +37,7 @@ class _Local(DeviceOptions):
     revision: str | None = option(None, "The model's branch, tag or commit on the Hub.", Role.READING)
     batch_size: int = option(32, "Prompts that are answered together. Lower it to save memory.", Role.RUNTIME, ge=1)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
-        "auto", "auto is fp32 on a CPU, and elsewhere that of the checkpoint.", Role.READING
+        "auto", "The model's precision. auto is fp32 on a CPU, else the checkpoint's.", Role.READING
     )
 
 
@@ -48,7 +48,7 @@ class _Endpoint(Options):
     api_key_env: str = option("OPENAI_API_KEY", "The environment variable that holds its key, if any.", Role.RUNTIME)
     concurrency: int = option(4, "The most requests in flight.", Role.RUNTIME, ge=1, le=1000)
     requests_per_minute: float | None = option(None, "Space the requests to stay under this rate.", Role.RUNTIME, gt=0)
-    retries: int = option(8, "Of a request that meets a rate limit, a timeout or a server's fault.", Role.RUNTIME, ge=0)
+    retries: int = option(8, "Retry up to N times after a rate limit, timeout or server error.", Role.RUNTIME, ge=0)
 
 
 class GenerateConfig(_Endpoint, _Local, _Sampling, EncodingOptions, _Prompts):

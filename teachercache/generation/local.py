@@ -23,7 +23,7 @@ from teachercache.text.tokens import prompt_ids
 
 
 class LocalModel:
-    """A prompt is laid out as `tc train` lays it out, and for a run with that run's options."""
+    """Generates with a local model. Prompts are formatted as in `tc train`, using a run's own options for a run."""
 
     def __init__(self, model: str, config: GenerateConfig, results: str | Path) -> None:
         source = find_model(model, results, config.revision, config.allow_pickle)
@@ -54,7 +54,7 @@ class LocalModel:
                 )
 
     def answer(self, prompts: Mapping[int, Prompt], done: set[int]) -> Generator[dict[int, str], None, None]:
-        """A batch at a time, of similar lengths. A resumed job makes the same batches, and so rounds alike."""
+        """Yield answers in batches of similar length. A resumed job forms the same batches, so rounding matches."""
         rows = self._encode(prompts)
         order, size = sorted(rows, key=lambda key: -len(rows[key])), self.config.batch_size
         for keys in (order[start : start + size] for start in range(0, len(order), size)):
@@ -80,7 +80,7 @@ class LocalModel:
 
 
 class _NextToken:
-    """Leaves one token in each row for greedy search to take. The draw is keyed on the prompt and not on its batch."""
+    """Samples a token per row and masks the rest, for greedy search. The draw is keyed on the prompt, not the batch."""
 
     def __init__(self, keys: np.ndarray, width: int, config: GenerateConfig) -> None:
         self._keys, self._width, self._config = keys, width, config

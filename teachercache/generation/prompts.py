@@ -39,7 +39,7 @@ class Prompt(NamedTuple):
 
 
 def read_prompts(location: str | None, config: GenerateConfig) -> dict[int, Prompt]:
-    """In the order of their source, by a key that depends only on a prompt's text and on how often it came before."""
+    """Read prompts in source order. Each key depends only on the prompt's text and how often it occurred before."""
     read, home = _PRESETS[config.preset] if config.preset else (_own, None)
     if not (location := location or home):
         raise TeacherCacheError(
@@ -68,7 +68,7 @@ def read_prompts(location: str | None, config: GenerateConfig) -> dict[int, Prom
 
 
 def first_words(text: str, words: int) -> str:
-    """With the space between them kept."""
+    """Return the first `words` words of a text, keeping the whitespace between them."""
     last = next(islice(re.finditer(r"\S+", text), words - 1, None), None)
     return text[: last.end()] if last else text
 

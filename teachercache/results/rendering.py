@@ -38,7 +38,7 @@ def check_replaceable(page: Path) -> None:
 
 
 def write_page(page: Path, package: str, template: str, **values: Any) -> None:
-    """`template` lies in `package`, and extends the page.html that lies here."""
+    """Render `template` from `package` to `page`. Templates extend this package's page.html."""
     loader = jinja2.ChoiceLoader([jinja2.PackageLoader(name, ".") for name in (package, "teachercache.results")])
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     pages.filters["image"] = lambda data, kind="svg+xml": f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
@@ -58,7 +58,7 @@ def write_image(path: Path, image: bytes) -> None:
 
 @contextmanager
 def plot_style() -> Iterator[None]:
-    """Figures are drawn and rendered within it."""
+    """Apply the project's matplotlib style. Draw and render plots inside this context."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield

@@ -13,7 +13,7 @@ TITLE_LINES = 20  # how far down a header is looked for
 
 
 def fold(name: str) -> str:
-    """Column names match whatever their case and the space around them."""
+    """Normalise a column name, so that case and surrounding whitespace do not matter."""
     return name.strip().casefold()
 
 
@@ -51,7 +51,7 @@ def read_cells(path: Path, tabs: bool, columns: Collection[str], encoding: str) 
 
 
 def _with_long_cells(reader: Iterator[list[str]]) -> Iterator[list[str]]:
-    """Raise the csv module's limit on a cell only while a row is read, since it holds for the whole process."""
+    """Yield rows with the csv module's cell size limit raised. The limit is global, so it is restored after each."""
     while True:
         limit = csv.field_size_limit(MAX_LINE)
         try:
@@ -64,7 +64,7 @@ def _with_long_cells(reader: Iterator[list[str]]) -> Iterator[list[str]]:
 
 
 def _heading(path: Path, wanted: set[str], encoding: str) -> str:
-    """The first line with text. If only a later one names a wanted column, either could be the header."""
+    """Return the first non-blank line. Refuse it as a title if only a later line names a wanted column."""
 
     def names_one(line: str) -> bool:
         return any(fold(cell.strip().strip('"')) in wanted for cell in re.split("[,;\t]", line))

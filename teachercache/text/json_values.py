@@ -18,7 +18,7 @@ _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]')
 
 
 def read_values(path: Path, encoding: str) -> tuple[str, Iterator[tuple[int, Any]]]:
-    """What the numbers count, "row" or "line", and the numbered values."""
+    """Return the unit of numbering ("row" or "line") and an iterator of (number, value)."""
     start = next((piece.lstrip() for _, piece in lines.read_pieces(path, encoding, 4096) if piece.strip()), "")
     return ("row", _array(path, encoding)) if start[:1] == "[" else ("line", _lines(path, encoding))
 

@@ -43,7 +43,7 @@ def read_pieces(path: Path, encoding: str, size: int) -> Iterator[tuple[int, str
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """Lines that keep their ends. Only LF and CRLF end one, and both come out as LF."""
+    """Yield lines with their endings. Only LF and CRLF end a line, and both come out as LF."""
     for number, line in read_pieces(path, encoding, MAX_LINE + 1):
         if len(line) > MAX_LINE:
             raise TeacherCacheError(f"{path}, line {number}: over {MAX_LINE:,} characters. Split it into lines.")

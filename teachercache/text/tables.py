@@ -56,7 +56,7 @@ class Row:
         return next((name for name in self.cells if fold(name) == fold(column)), None)
 
     def text(self, column: str, fix: str) -> str:
-        """A cell's text; a null is empty. `fix` says what to do where there is no such column."""
+        """Return a cell's text, or "" for a null. `fix` is the advice in the error for a missing column."""
         name = self.find(column)
         if name is None:
             found = ", ".join(repr(name[:60]) for name in list(self.cells)[:20]) or "none"
@@ -81,7 +81,7 @@ def is_lines(source: Source) -> bool:
 
 
 def find_sources(location: str | Path) -> list[Source]:
-    """A file, the data files below a folder or those that match `*` and `?`, by name, or a Hub set."""
+    """Resolve a location to a file, a folder's data files, the matches of `*` and `?` (sorted), or a Hub data set."""
     path = Path(location).expanduser()
     if path.is_dir():
         visible = (file for file in path.rglob("*") if not any(p[0] == "." for p in file.relative_to(path).parts))
@@ -109,13 +109,13 @@ def find_sources(location: str | Path) -> list[Source]:
 
 
 def read_location(location: str | Path, columns: Collection[str], encoding: str = "utf-8") -> Iterator[Row]:
-    """The rows of all its sources, one after another."""
+    """Yield the rows of all of a location's sources, one source after another."""
     for source in find_sources(location):
         yield from read_rows(source, columns, encoding)
 
 
 def read_rows(source: Source, columns: Collection[str], encoding: str = "utf-8") -> Iterator[Row]:
-    """Every row, in constant memory. Only the `columns` are sure to have their values."""
+    """Stream a source's rows in constant memory. Only `columns` are guaranteed to have their values."""
     if isinstance(source, HubSet):
         return _hub_rows(source)
     if is_lines(source):

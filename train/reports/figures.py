@@ -1,4 +1,4 @@
-"""Which numbers make up each figure, and what a figure lacks where the runs do not allow it."""
+"""Compute the data of each figure of the report, or say which runs it still needs."""
 
 import math
 from collections import Counter, defaultdict
@@ -73,7 +73,7 @@ def charts(study: StudyResults) -> list[Chart]:
 
 
 def summarise(points: Iterable[Point]) -> list[Point]:
-    """The mean of each place's runs, and from two runs on the percentile bootstrap's 95% interval of it."""
+    """Average the runs at each point. With two or more, add the 95% percentile bootstrap interval of the mean."""
     groups = defaultdict(list)
     for point in points:
         groups[point[:3]].append(point.value)
@@ -86,7 +86,7 @@ def summarise(points: Iterable[Point]) -> list[Point]:
 
 
 def sentences_needed(chart: Chart, targets: Mapping[str, float]) -> list[Need]:
-    """From Figure 2. A measure without a target gets two: the best mean without distillation, and the teacher's."""
+    """Find where each method reaches a target in Figure 2. Defaults: the best undistilled mean, and the teacher."""
     lines: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
     for point in sorted(chart.points, key=lambda point: point.x):
         lines[point.panel][point.method].append(point)
@@ -110,7 +110,7 @@ def sentences_needed(chart: Chart, targets: Mapping[str, float]) -> list[Need]:
 
 
 def _crossing(line: Sequence[Point], level: float, sign: int) -> tuple[int | None, bool]:
-    """Where the means first reach the level, on straight lines between the logarithms of the sizes."""
+    """Find the size at which the means first reach the level, interpolating linearly in log size."""
     if sign * line[0].value >= sign * level:
         return int(line[0].x), True
     for a, b in pairwise(line):

@@ -22,7 +22,7 @@ class Report:
 def report(
     out: str | Path, results: str | Path = "results", runs: str = "*", targets: Mapping[str, float] | None = None
 ) -> Report:
-    """Of the finished runs whose names match `runs`. `targets` gives a score to reach, by benchmark or `perplexity`."""
+    """Report on finished runs that match `runs`. `targets` gives a score to reach, by benchmark or `perplexity`."""
     out, study = Path(out).expanduser(), StudyResults(results, runs)
     page, every = out / "index.html", charts(study)
     needs = sentences_needed(every[0], targets or {})

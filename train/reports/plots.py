@@ -25,7 +25,7 @@ _NO_ACCURACY = {*_LOGARITHMIC, *CURVES.values(), "logit_kl"}
 
 
 def draw(chart: Chart, methods: Sequence[str]) -> bytes:
-    """As PNG. `methods` are all of the study's, so that each has one colour in every figure."""
+    """Render a chart as PNG. `methods` lists all of the study's methods, so each keeps its colour in every plot."""
     panels: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
     for point in chart.points:
         panels[point.panel][point.method].append(point)
@@ -108,7 +108,7 @@ def _panel(axes: Axes, chart: Chart, lines: Mapping[str, list[Point]], styles: M
 
 
 def _scale(axes: Axes, names: set[str]) -> None:
-    """The y axis, once all is drawn. `names` are the parts of the panel's title, one of which is its measure."""
+    """Set up the y axis after drawing. `names` are the parts of the panel's title, one of which is its metric."""
     low, high = axes.dataLim.intervaly
     if not names & _NO_ACCURACY:
         axes.axhline(0.5, color=GREY, alpha=0.4, linewidth=0.7, zorder=0)

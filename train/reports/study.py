@@ -1,4 +1,4 @@
-"""The finished runs of a results folder and all that was measured of them, through SQL alone."""
+"""Load the finished runs of a results folder and all their metrics, using only SQL."""
 
 import json
 from collections import Counter, defaultdict
@@ -102,7 +102,7 @@ class StudyResults:
         self.curves = self._rows(_CURVES, list(self.runs))
 
     def accuracies(self, level: str, benchmark: str | None = None) -> list[Value]:
-        """On the pairs that every model of a benchmark has scored, so that all of them compare."""
+        """Return accuracies on the pairs that every model has scored, so that they are comparable."""
         rows = (row for row in self._accuracies if row["level"] == level and benchmark in (None, row["benchmark"]))
         return [Value(row["run"], row["panel"], row["value"]) for row in rows]
 

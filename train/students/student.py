@@ -23,7 +23,7 @@ _DROPOUT_RATE = re.compile(r"(dropout|pdrop|dropout_prob|dropout_rate)$")
 
 
 def make_student(data: Data) -> tuple[PackedModel, str]:
-    """The student in fp32 on the CPU, and a fingerprint of what it was made from."""
+    """Create the student in fp32 on the CPU. Return it with a fingerprint of what it was made from."""
     config, name = data.config, data.config.student
     if name is None or name == "tiny":
         architecture, identity = data.teacher_config() if name is None else _tiny(data), name or "teacher"

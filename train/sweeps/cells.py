@@ -1,4 +1,4 @@
-"""From a sweep's TOML file to its cells. Every key and value is checked here, before any work."""
+"""Expand a sweep's TOML file into cells, one for each run. Every key and value is checked here, before any work."""
 
 import difflib
 import glob
@@ -65,7 +65,7 @@ def read_cells(file: Path, results: Path) -> list[Cell]:
 
 
 def run_pattern(cells: Sequence[Cell]) -> str:
-    """For `tc report --runs`."""
+    """Return a pattern for `tc report --runs` that matches these cells' runs."""
     patterns = {re.sub(",.*", ",*", glob.escape(cell.name), flags=re.DOTALL) for cell in cells}
     return patterns.pop() if len(patterns) == 1 else "*"
 
@@ -133,7 +133,7 @@ def _tables(content: dict[str, Any], key: str) -> list[dict[str, Any]]:
 
 
 def _settings(table: Any, default_section: str | None) -> Settings:
-    """Flat, with each key spelt in full. In a grid or an override, a bare key is a training option."""
+    """Flatten a table to fully dotted keys. In a grid or an override, a bare key is a training option."""
     if not isinstance(table, dict):
         raise TeacherCacheError(f"{table!r} is not a table. Write it as in when = {{ seed = 0 }}.")
     settings = {}
@@ -186,7 +186,7 @@ def _short(value: Any) -> str:
 
 
 def _located(key: str, value: Any, folder: Path) -> Any:
-    """Paths count from the file's folder. They may hold $VARIABLES, or start with `package:` for the bundled data."""
+    """Resolve paths against the file's folder. They may hold $VARIABLES, or start with `package:` for bundled data."""
     option = key.rpartition(".")[2]
     if isinstance(value, list):
         return [_located(key, each, folder) for each in value]

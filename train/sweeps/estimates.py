@@ -36,7 +36,7 @@ class Cost:
 
 
 def estimate(cells: Sequence[Cell], results: Path) -> list[Cost]:
-    """The caches, then the cells. Scoring the teacher is left out."""
+    """Estimate the time and disk of each cache, then of each cell. Scoring the teacher is left out."""
     costs, sizes, speeds, pair_tokens = [], {}, {}, {}
     for out, cell in {str(cell.train.from_cache): cell for cell in cells}.items():
         if is_cache(out) and (info := TeacherCache.open(out, allow_incomplete=True).info())["complete"]:
@@ -65,7 +65,7 @@ def estimate(cells: Sequence[Cell], results: Path) -> list[Cost]:
 
 
 def _sentences(config: ResolvedConfig, done: int) -> float:
-    """The rows still to train on, with those of validation counted at their share."""
+    """Count the rows left to train on, plus validation rows weighted by their lower cost."""
     validated = config.validation_sentences / config.validate_every if config.validate_every else 0
     return (config.steps - done) * (config.batch_size + FORWARD_SHARE * validated)
 
@@ -76,7 +76,7 @@ def _pair_tokens(config: EvalConfig) -> float:
 
 
 def _trial(cell: Cell, cache: Path) -> tuple[float, int]:
-    """Seconds a token in training, and the bytes of the student."""
+    """Time a few training steps. Return the seconds per token and the student's size in bytes."""
     if not cache.exists():
         say("Timing a few steps, on a small cache in a temporary folder.")
         limit = min(cell.cache.limit or TRIAL_SENTENCES, TRIAL_SENTENCES)

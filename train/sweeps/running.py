@@ -44,7 +44,7 @@ class _TeacherScoring(NamedTuple):
 def sweep(
     file: str | Path, results: str | Path = "results", shard: str = "0/1", devices: Sequence[str] = ()
 ) -> list[Outcome]:
-    """Do what is missing of every Nth cell. With several `devices`, each gets a process and a share of those cells."""
+    """Run the unfinished cells of this shard. With several `devices`, each gets a process and a share of them."""
     index, shards = parse_shard(shard)
     cells = _checked(Path(file), Path(results), devices)
     if len(devices) > 1:
@@ -84,7 +84,7 @@ def estimate_sweep(file: str | Path, results: str | Path = "results", shard: str
 
 
 def _teachers(cells: Sequence[Cell]) -> list[_TeacherScoring]:
-    """Each teacher, once for each way in which its students are scored."""
+    """List the teacher evaluations: one for each teacher and each eval config that its students use."""
     teachers = {}
     for cache, scoring in ((cell.cache, cell.eval) for cell in cells if cell.eval):
         own = {"alignment": False, "teacher": None, "revision": cache.revision, "allow_pickle": cache.allow_pickle}
@@ -94,7 +94,7 @@ def _teachers(cells: Sequence[Cell]) -> list[_TeacherScoring]:
 
 
 def _checked(file: Path, results: Path, devices: Sequence[str]) -> list[Cell]:
-    """The cells, once all that they read is known to be there."""
+    """Read the cells, and check that the devices and all of their input data exist."""
     if launched().ranks > 1:
         raise TeacherCacheError("A sweep starts its own processes. Run it without torchrun, with --devices.")
     cells = read_cells(file, results)
@@ -112,14 +112,14 @@ def _checked(file: Path, results: Path, devices: Sequence[str]) -> list[Cell]:
 
 
 def _check_cell(cell: Cell) -> None:
-    """What would otherwise fail only after its cache's build, or hours into the sweep."""
+    """Catch errors early that would otherwise appear only after the cache is built, or hours into the sweep."""
     check_together(cell.train)
     if cell.train.student is not None and cell.train.student != "tiny":
         load_config(cell.train.student)
 
 
 def _build(corpus: list[str], out: str, config: CacheConfig, index: int, shards: int) -> None:
-    """This shard's parts first, then any that the other shards have not got to."""
+    """Build this shard's parts of a cache, then any that the other shards have not built yet."""
     destination = Destination(out)
     plan = plan_for(destination, corpus, config)
     build_shard(destination, plan, index, shards)
@@ -132,7 +132,7 @@ def _on(device: str | None, config: Config) -> Config:
 
 
 def _attempt(name: str, work: Callable[..., object], *arguments: object) -> str | None:
-    """Gives what went wrong, if anything did."""
+    """Call `work`, and return its error message, or None if it succeeds."""
     try:
         work(*arguments)
     except Exception as error:  # also a GPU's memory running out, or a fault of ours: the other cells may still work

@@ -16,7 +16,7 @@ from teachercache.runtime.terminal import say
 def run_workers(
     devices: Sequence[str], file: str | Path, results: str | Path, index: int, shards: int
 ) -> list[dict[str, Any]]:
-    """Divide shard `index` further, and give the rows that the workers print."""
+    """Split shard `index` among one worker process per device, and return the outcome rows that they print."""
     threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(devices), 1))}
     environment = threads | dict(os.environ) | {"PYTHONIOENCODING": "utf-8"}
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
@@ -41,6 +41,6 @@ def run_workers(
 
 
 def _relay(label: str, lines: Iterable[str]) -> None:
-    """Progress bars of several processes would overwrite one another, and their lines would not say whose they are."""
+    """Print a worker's stderr with its label. Unrelayed, workers' progress bars would overwrite one another."""
     for line in filter(None, map(str.rstrip, lines)):
         say(f"{label}: {line}")
