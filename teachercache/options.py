@@ -22,7 +22,7 @@ _FIRST_RELEASE = """
 allow_pickle alpha_attention alpha_logits attention attention_scale batch_size bert_model bert_tokens bos
 completion_column convention dropout encoding eval_every eval_limit exact head_map kd kl_average layer_map layers limit
 lr max_grad_norm max_length max_new_tokens method min_words patience precision pretrained prompt_column revision samples
-seed sequences separator steps tail teacher teacher_model temperature text_column top_k top_p validate_every
+seed sentences separator steps tail teacher teacher_model temperature text_column top_k top_p validate_every
 validation_sentences warmup weight_decay
 """
 

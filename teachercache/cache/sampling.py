@@ -60,8 +60,13 @@ class Sampler:
         # Summed, because 1 minus the top's mass has no digits left where the teacher is sure.
         logmass = tail.exp_().sum(-1).log()
         last = len(self._head.weight) - 1  # a spare column has p = 0
-        ids = {"top_ids": top_ids.clamp_max(last), "tail_ids": tail_ids.clamp_max(last)}
-        return ids | {"top_logprobs": top, "tail_logprobs": drawn, "tail_logmass": logmass, "tail_threshold": threshold}
+        kept = {"top_ids": top_ids.clamp_max(last), "tail_ids": tail_ids.clamp_max(last)}
+        return kept | {
+            "top_logprobs": top,
+            "tail_logprobs": drawn,
+            "tail_logmass": logmass,
+            "tail_threshold": threshold,
+        }
 
 
 def largest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -38,12 +38,10 @@ class Job(Generic[Config]):
     def _check(self) -> None:
         work, fix = f"What is stored as {self.folder.name!r}", "Restore them, or choose another --name."
         for row in self.folder.read("jobs", "job"):
-            check_same_inputs(
-                work, Options, *(Inputs({}, {"the command": x}) for x in (row["command"], self._command)), fix
-            )
-            check_same_inputs(work, type(self.config), _split(json.loads(row["inputs"])), _split(self._inputs), fix)
+            then, now = _split(row["command"], json.loads(row["inputs"])), _split(self._command, self._inputs)
+            check_same_inputs(work, type(self.config), then, now, fix)
 
 
-def _split(inputs: Mapping[str, Any]) -> Inputs:
-    fingerprints = {key: value for key, value in inputs.items() if key.startswith("the ")}
+def _split(command: str, inputs: Mapping[str, Any]) -> Inputs:
+    fingerprints = {"the command": command} | {key: x for key, x in inputs.items() if key.startswith("the ")}
     return Inputs({key: value for key, value in inputs.items() if key not in fingerprints}, fingerprints)

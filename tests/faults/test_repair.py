@@ -67,6 +67,6 @@ def test_a_repair_needs_the_original_inputs(tc, sound):
     Path("corpus.txt").rename("moved.txt")
     repair = ["cache", "verify", "cache", "--repair"]
     assert "name them with --corpus" in tc(*repair).err
-    assert "differs in its weights" in tc(*repair, "--corpus", "moved.txt", "--teacher", tiny.save("other", seed=1)).err
+    assert "checkpoint changed" in tc(*repair, "--corpus", "moved.txt", "--teacher", tiny.save("other", seed=1)).err
     assert "the corpus has changed" in tc(*repair, "--corpus", tiny.write_lines(Path("a.txt"), ["The cat"])).err
     assert tc(*repair, "--corpus", "moved.txt").code == 0 and tiny.contents(Path("cache")) == sound

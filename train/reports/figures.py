@@ -74,15 +74,11 @@ def charts(study: StudyResults) -> list[Chart]:
 
 def summarise(points: Iterable[Point]) -> list[Point]:
     """Average the runs at each point. With two or more, add the 95% percentile bootstrap interval of the mean."""
-    groups = defaultdict(list)
+    groups: dict[tuple[str, str, float | str], list[float]] = defaultdict(list)
     for point in points:
         groups[point[:3]].append(point.value)
-    return [
-        Point(
-            *place, float(np.mean(values)), *(mean_interval(values) if len(values) > 1 else (None, None)), len(values)
-        )
-        for place, values in groups.items()
-    ]
+    bands = {place: mean_interval(values) if len(values) > 1 else (None, None) for place, values in groups.items()}
+    return [Point(*place, float(np.mean(values)), *bands[place], len(values)) for place, values in groups.items()]
 
 
 def sentences_needed(chart: Chart, targets: Mapping[str, float]) -> list[Need]:

@@ -126,7 +126,7 @@ def test_edited_pairs_replace_stored_scores_only_when_asked(teacher, edited):
 
 def test_other_weights_never_get_a_names_stored_scores():
     score(tiny.save(Path("model")))
-    with pytest.raises(TeacherCacheError, match=r"belongs to other weights.*--name"):
+    with pytest.raises(TeacherCacheError, match=r"the model or its tokenizer changed.*--name"):
         score(tiny.save(Path("model"), seed=1))
     assert score("model", precision="bf16").run == "model@bf16"
 

@@ -10,7 +10,8 @@ import tiny
 from teachercache import CacheConfig, PackedModel, TeacherCache, TeacherCacheError, build_cache
 from teachercache.batches.batch import TeacherShape, collate
 from teachercache.model.attention_loss import match_heads, match_layers
-from teachercache.model.teacher import Teacher
+from teachercache.model.finding import ModelSource
+from teachercache.model.teacher import LocalTeacher
 from teachercache.train import LossConfig, distillation_loss
 
 BOTH = LossConfig(kd="both")
@@ -21,7 +22,7 @@ def first_batch(folder, size=60):
 
 
 def live(teacher, batch):
-    return Teacher(tiny.load(teacher), torch.device("cpu"), attention_layers=(0, 1)).annotate(batch)
+    return LocalTeacher(ModelSource(str(teacher)), torch.device("cpu"), layers=(0, 1)).targets(batch)
 
 
 def losses_of(model, batch, config, **options):
