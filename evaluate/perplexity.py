@@ -16,7 +16,7 @@ from teachercache.model.loading import context_length
 from teachercache.runtime.draws import Use, permutation
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import count, progress, say
-from teachercache.text.tables import is_lines, read_location
+from teachercache.text.readers.tables import is_lines, read_location
 from teachercache.text.tokens import start_token, token_ids
 
 DEFAULT_WINDOW = 1024

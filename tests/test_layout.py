@@ -35,7 +35,7 @@ for part in ("teachercache", "teachercache.train", "teachercache.evaluate", "tea
     for module in pkgutil.walk_packages(importlib.import_module(part).__path__, f"{part}."):
         importlib.import_module(module.name)
 from teachercache.model.loading import load_model
-from teachercache.text.tables import read_location
+from teachercache.text.readers.tables import read_location
 load_model(sys.argv[1])
 assert len(list(read_location("long.csv", ["text"]))) == 1
 assert state() == before

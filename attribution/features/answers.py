@@ -16,7 +16,7 @@ from teachercache.generation.prompts import first_words
 from teachercache.runtime.draws import Use, draw
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import count, say
-from teachercache.text.tables import is_lines, read_location
+from teachercache.text.readers.tables import is_lines, read_location
 
 MIN_ANSWERS, MAX_ANSWERS, MAX_CHARACTERS = 20, 50_000, 200_000
 COPY = 0.9  # a student with this share of a candidate's very answers is that candidate's file

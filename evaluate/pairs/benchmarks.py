@@ -14,8 +14,8 @@ import xxhash
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.eval_options import BenchmarkOptions
 from teachercache.evaluate.pairs.published import PUBLISHED
-from teachercache.text.lines import read_lines
-from teachercache.text.tables import Row, Source, find_sources, is_lines, read_rows
+from teachercache.text.readers.lines import read_lines
+from teachercache.text.readers.tables import Row, Source, find_sources, is_lines, read_rows
 
 _SENTENCES = ("sentence_good", "sentence_bad")
 _COLUMN_FIX = "Pairs need the columns sentence_good and sentence_bad, with no title above the header."

@@ -35,7 +35,7 @@ def build(
 
     Example: tc cache build corpus.txt --out cache --limit 5000
     """
-    from teachercache.text.tables import find_sources
+    from teachercache.text.readers.tables import find_sources
 
     for location in corpus:  # a misspelt path is told before torch is loaded
         find_sources(location)

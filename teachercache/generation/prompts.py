@@ -14,7 +14,7 @@ import xxhash
 from teachercache.errors import TeacherCacheError
 from teachercache.generation.generate_options import GenerateConfig
 from teachercache.runtime.terminal import count, say
-from teachercache.text.tables import Row, is_lines, read_location
+from teachercache.text.readers.tables import Row, is_lines, read_location
 
 ALPACA_ROWS = 10_000
 _COLUMNS = ("instruction", "prompt", "text")

@@ -19,8 +19,8 @@ from teachercache.batches.ragged import TokenSequence
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.draws import Use, permutation
 from teachercache.runtime.terminal import count, progress, say
-from teachercache.text.lines import read_lines
-from teachercache.text.tables import Row, Source, find_sources, is_lines, read_rows
+from teachercache.text.readers.lines import read_lines
+from teachercache.text.readers.tables import Row, Source, find_sources, is_lines, read_rows
 from teachercache.text.tallies import RowCounts, SourceSummary
 from teachercache.text.text_options import TextOptions
 from teachercache.text.tokens import Text, tokenize

@@ -10,7 +10,7 @@ from typing import Any
 import ijson
 
 from teachercache.errors import TeacherCacheError, gist
-from teachercache.text import lines
+from teachercache.text.readers import lines
 
 MAX_DEPTH = 256
 _STEPS = {"[": 1, "{": 1, "]": -1, "}": -1, "start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}

@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from teachercache.errors import TeacherCacheError, gist
-from teachercache.text.delimited import fold, read_cells
-from teachercache.text.json_values import read_values
-from teachercache.text.lines import open_file, read_lines
+from teachercache.text.readers.delimited import fold, read_cells
+from teachercache.text.readers.json_values import read_values
+from teachercache.text.readers.lines import open_file, read_lines
 
 LINE_FORMATS = (".txt", ".text", ".train", ".dev", ".test", ".valid")
 FORMATS = (*LINE_FORMATS, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")

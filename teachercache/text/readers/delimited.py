@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from teachercache.errors import TeacherCacheError, gist
-from teachercache.text.lines import MAX_LINE, read_lines
+from teachercache.text.readers.lines import MAX_LINE, read_lines
 
 TITLE_LINES = 20  # how far down a header is looked for
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from teachercache import TeacherCacheError
-from teachercache.text import tables
+from teachercache.text.readers import tables
 
 TEXTS = ["The cat sat.", "007", "NA", "null", 'She said "no", twice; then left.', "Café 日本語\u2028\x0c\x85 end"]
 
@@ -123,7 +123,7 @@ def test_a_bad_file_is_named_with_its_fault(name, content, message):
 
 
 def test_an_endless_line_is_refused(monkeypatch):
-    monkeypatch.setattr("teachercache.text.lines.MAX_LINE", 10)
+    monkeypatch.setattr("teachercache.text.readers.lines.MAX_LINE", 10)
     Path("a.txt").write_text("short\n" + "x" * 11)
     with pytest.raises(TeacherCacheError, match="line 2: over 10 characters"):
         read("a.txt")
