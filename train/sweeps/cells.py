@@ -199,7 +199,8 @@ def _located(key: str, value: Any, folder: Path) -> Any:
     expanded = os.path.expandvars(value)
     path = (Path.cwd() if value.startswith("$") else folder) / Path(expanded).expanduser()
     # What is not there may be a Hub id, or `tiny`.
-    named = option in ("corpus", "validation", "perplexity") and re.fullmatch(r"[\w.-]+(/[\w.-]+)+:[\w.-]+", expanded)
+    hub_set = re.fullmatch(r"[\w.-]+(/[\w.-]+)+(:[\w.-]+|(:[\w.-]+)?\[.*:.*\])", expanded)
+    named = option in ("corpus", "validation", "perplexity") and hub_set
     if "://" in expanded or ((option in _MODELS or named) and not path.exists()):
         return expanded
     return os.path.normpath(path.absolute())

@@ -3,29 +3,34 @@
 import csv
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from teachercache.errors import TeacherCacheError, gist
-from teachercache.text.readers.lines import MAX_LINE, read_lines
+from teachercache.text.readers.formats import fold
+from teachercache.text.readers.lines import MAX_LINE, read_lines, read_pieces
 
 TITLE_LINES = 20  # how far down a header is looked for
-
-
-def fold(name: str) -> str:
-    """Normalise a column name, so that case and surrounding whitespace do not matter."""
-    return name.strip().casefold()
+_SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\s]*', re.IGNORECASE)  # Excel's way to name the delimiter
 
 
 def read_cells(path: Path, tabs: bool, columns: Collection[str], encoding: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row under the header, with the number of its last line. A short row has "" in the `columns`."""
     wanted = set(map(fold, columns))
-    heading = re.sub('"[^"]*"', "x", _heading(path, wanted, encoding))
-    delimiter = max("\t" if tabs else ",;\t", key=heading.count)
+    newline = _line_end(path, encoding)
+    stated = _SEPARATOR_LINE.fullmatch(next(read_lines(path, encoding, newline), ""))
+
+    def lines() -> Iterator[str]:
+        """The file's lines. A `sep=` line is blanked, so that the others keep their numbers."""
+        every = read_lines(path, encoding, newline)
+        return chain(["\n"], islice(every, 1, None)) if stated else every
+
+    heading = re.sub('"[^"]*"', "x", _heading(path, lines(), wanted, stated[1] if stated else ",;\t"))
+    delimiter = stated[1] if stated else max("\t" if tabs else ",;\t", key=heading.count)
     # Spreadsheets quote a TSV's cells as in CSV. Most programs do not, and their quote marks are part of the text.
-    raw = tabs and not _parses_as_quoted(read_lines(path, encoding))
+    raw = tabs and delimiter == "\t" and not _parses_as_quoted(lines())
     reader = csv.reader(
-        read_lines(path, encoding),
+        lines(),
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if raw else csv.QUOTE_MINIMAL,
         skipinitialspace=heading.count(f"{delimiter} ") == heading.count(delimiter) > 0,  # as in `id, text`
@@ -46,8 +51,16 @@ def read_cells(path: Path, tabs: bool, columns: Collection[str], encoding: str) 
     except csv.Error as error:
         fault = f"{gist(error)}. Put the cell in quotes, and double those inside it."
         if "new-line character" in fault:
-            fault = "a carriage return stands alone. Save the file with LF or CRLF line ends."
+            fault = (
+                "a carriage return stands alone in a file that also has line feeds. Save it with one kind of line end."
+            )
         raise TeacherCacheError(f"{path}, line {reader.line_num}: {fault}") from None
+
+
+def _line_end(path: Path, encoding: str) -> str:
+    """Return CR if the first line ends in that alone, as Excel for Mac saves it, and otherwise LF."""
+    _, start = next(read_pieces(path, encoding, 2**18), (1, ""))
+    return "\r" if re.match(r'(?:"[^"]*+"|[^\r\n])*+\r++[^\n]', start) else "\n"
 
 
 def _with_long_cells(reader: Iterator[list[str]]) -> Iterator[list[str]]:
@@ -63,13 +76,13 @@ def _with_long_cells(reader: Iterator[list[str]]) -> Iterator[list[str]]:
         yield cells
 
 
-def _heading(path: Path, wanted: set[str], encoding: str) -> str:
+def _heading(path: Path, lines: Iterable[str], wanted: set[str], delimiters: str) -> str:
     """Return the first non-blank line. Refuse it as a title if only a later line names a wanted column."""
 
     def names_one(line: str) -> bool:
-        return any(fold(cell.strip().strip('"')) in wanted for cell in re.split("[,;\t]", line))
+        return any(fold(cell.strip().strip('"')) in wanted for cell in re.split(f"[{re.escape(delimiters)}]", line))
 
-    filled = ((number, line) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip(",; \t\n"))
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(",; \t\n"))
     first, heading = next(filled, (1, ""))
     if not (names_one(heading) or any(name in fold(heading) for name in wanted if re.search("[,;\t]", name))):
         for number, line in islice(filled, TITLE_LINES):

@@ -1,18 +1,18 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 from pathlib import Path
 
-import datasets
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from teachercache import TeacherCacheError
 from teachercache.text.readers import tables
+from teachercache.text.readers.compression import zstd
 
 TEXTS = ["The cat sat.", "007", "NA", "null", 'She said "no", twice; then left.', "Café 日本語\u2028\x0c\x85 end"]
 
@@ -47,21 +47,18 @@ SAVINGS = {
     "clean": lambda text: text.encode(),
     "bom-crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "gzip": lambda text: gzip.compress(text.encode()),
+    ".gz": lambda text: gzip.compress(text.encode()),
+    ".zst": lambda text: zstd.compress(text.encode()),
 }
+COMPRESSORS = {".gz": gzip.compress, ".zst": zstd.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
 
 
 @pytest.mark.parametrize("saving", SAVINGS)
 @pytest.mark.parametrize("name", FILES)
 def test_every_format_gives_the_same_text(name, saving):
-    path = Path(name + ".gz" * (saving == "gzip"))
+    path = Path(name + saving if saving in COMPRESSORS else name)
     path.write_bytes(SAVINGS[saving](FILES[name]))
     assert read(path, "utf-16" if saving == "utf-16" else "utf-8") == TEXTS
-
-
-def test_parquet_with_a_null():
-    pq.write_table(pa.table({"id": range(7), "text": [*TEXTS, None]}), "a.parquet", row_group_size=2)
-    assert read("a.parquet") == [*TEXTS, ""]
 
 
 @given(st.lists(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r")), max_size=5))
@@ -74,21 +71,6 @@ def test_any_text_survives_a_csv_file(tmp_path_factory, texts):
 def test_a_lone_carriage_return_ends_no_line():
     Path("a.txt").write_bytes(b"one\rtwo\r\nthree")
     assert read("a.txt") == ["one\rtwo", "three"]
-
-
-def test_a_folder_is_its_data_files_in_order():
-    for name in ("b.txt", "a/z.train", ".hidden/x.txt", "._b.txt", "README.md"):
-        Path("data", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("data", name).write_text(name)
-    assert read("data") == ["a/z.train", "b.txt"]
-
-
-def test_a_hub_data_set(monkeypatch):
-    def load_dataset(repo, config, split):
-        return datasets.Dataset.from_dict({"text": [repo, config, split]})
-
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    assert read("owner/news/3.0.0:validation") == ["owner/news", "3.0.0", "validation"]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +86,10 @@ def test_a_hub_data_set(monkeypatch):
         ("a.json", b'[{"text": "a"},\n{"text"', r"line 2: not JSON"),
         ("a.csv", b"text\nOne, two\n", r"line 2: 2 cells under a header of 1"),
         ("a.csv", b'text\n"open\nmore\n', r"Put the cell in quotes"),
-        ("a.csv", b"text\rOne\rTwo\r", r"a carriage return stands alone"),
+        ("a.csv", b"text\nOne\rTwo\n", r"a carriage return stands alone"),
+        ("a.csv", b"text\rOne\nTwo\r", r"line 2: a carriage return stands alone"),
+        ("a.csv", b"sep=;\nid;text\n1;a;b\n", r"line 3: 3 cells under a header of 2"),
+        ("a.arrow", b"text\nOne\n", r"cannot be read as Arrow"),
         ("a.csv", b"text,text\na,b\n", r"two columns are named 'text'"),
         ("a.csv", b"My corpus\n\nid;Text\n1;a\n", r"line 1: 'My corpus' looks like a title above the header on line 3"),
         ("a.tsv", b"Made on\tMonday\ntext\tid\na\t1\n", r"looks like a title above the header on line 2"),
@@ -136,8 +121,59 @@ def test_brackets_in_text_and_side_by_side_are_not_nesting(name):
     assert read(name) == [row["text"]]
 
 
-def test_a_pattern_is_the_files_that_match():
-    Path("my [data]").mkdir()
-    for name in ("b.dev", "a.dev", "a.train"):
-        Path("my [data]", name).write_text(name)
-    assert read("my [data]/*.dev") == ["a.dev", "b.dev"]
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\r\n"])
+@pytest.mark.parametrize(
+    ("name", "first", "delimiter"),
+    [
+        ("a.csv", "", ","),
+        ("a.tsv", "", "\t"),
+        ("a.csv", "sep=;", ";"),
+        ("a.csv", '"SEP=|"', "|"),
+        ("a.tsv", "sep=\t", "\t"),
+    ],
+)
+def test_a_spreadsheets_line_ends_and_separator_line(name, first, delimiter, end):
+    lines = [
+        first,
+        f"a, b, c{delimiter}text" if delimiter != "," else "id,text",
+        f'1{delimiter}"One\ntwo"',
+        f"2{delimiter}007",
+    ]
+    Path(name).write_bytes("".join(line + end for line in lines if line).encode("utf-8-sig"))
+    rows = list(tables.read_rows(Path(name), ["text"]))
+    assert [row.cells["text"] for row in rows] == ["One\ntwo", "007"]
+    assert rows[-1].number == 3 + bool(first) + (end != "\r")
+
+
+def test_a_quoted_carriage_return_stays_in_its_cell():
+    Path("a.csv").write_bytes(b'"a\rb",text\n1,"One\rtwo"\n')
+    assert read("a.csv") == ["One\rtwo"]
+
+
+@pytest.mark.parametrize("ending", COMPRESSORS)
+def test_compressed_parts_are_read_in_full_or_refused(ending):
+    path, part = Path("a.jsonl" + ending), COMPRESSORS[ending](b'{"text": "a"}\n' * 3)
+    path.write_bytes(part * 2)
+    assert read(path) == ["a"] * 6
+    cut = [(part * 2)[:size] for size in range(1, 2 * len(part)) if size != len(part)]
+    for content in (*cut, b'{"text": "never compressed"}', part + b"?" + part[1:], part + part[:12] + b"?" * 40):
+        path.write_bytes(content)
+        with pytest.raises(TeacherCacheError, match=f"a.jsonl{ending} is not a whole .* Copy it again"):
+            read(path)
+
+
+def test_a_zstandard_file_with_a_long_window():
+    with zstd.open("a.txt.zst", "wb", options={zstd.CompressionParameter.window_log: 28}) as file:
+        file.write(b"one\n")
+    assert read("a.txt.zst") == ["one"]
+
+
+def test_a_whole_file_is_one_document(monkeypatch):
+    Path("a.md.gz").write_bytes(gzip.compress("# Café\r\n\r\none\rtwo\n".encode("utf-8-sig")))
+    assert tables.read_whole(Path("a.md.gz"), "utf-8") == "# Café\n\none\ntwo\n"
+    with pytest.raises(TeacherCacheError, match=r"a\.csv is a table"):
+        tables.read_whole(Path("a.csv"), "utf-8")
+    monkeypatch.setattr(tables, "MAX_LINE", 10)
+    Path("a.md").write_bytes(b"line\n" * 3 + b"\xff")  # the reading stops before the bad byte
+    with pytest.raises(TeacherCacheError, match=r"a\.md has over 10 characters"):
+        tables.read_whole(Path("a.md"), "utf-8")

@@ -1,0 +1,83 @@
+"""The rows of a Parquet or Arrow file as Python objects. Memory holds one of the file's batches at a time."""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from teachercache.errors import TeacherCacheError, gist
+from teachercache.text.readers.compression import open_file
+from teachercache.text.readers.formats import fold, format_of
+
+_ROWS = 256  # turned into Python objects at once
+_Batches = Iterator[tuple[Sequence[str], pa.RecordBatch]]  # the names of all columns, and a batch of those wanted
+_Choose = Callable[[Sequence[str]], list[str]]
+
+
+def read_records(path: Path, columns: Collection[str]) -> Iterator[dict[str, Any]]:
+    """Yield each row's cells. Those outside `columns` are None, and are never decoded."""
+    kind, batches = ("Parquet", _parquet) if format_of(path) == ".parquet" else ("Arrow", _arrow)
+    wanted = set(map(fold, columns))
+    try:
+        with open_file(path, "rb") as handle:
+            for names, batch in batches(handle, lambda names: [name for name in names if fold(name) in wanted]):
+                blank = dict.fromkeys(names)
+                nested = [field for field in batch.schema if _holds_json(field.type)]
+                for cells in batch.to_pylist(maps_as_pydicts="strict"):
+                    yield blank | cells | {field.name: _parse_json(cells[field.name], field.type) for field in nested}
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
+        raise TeacherCacheError(f"{path} cannot be read as {kind} ({gist(error)}). Copy it again.") from None
+
+
+def _parquet(handle: IO[bytes], choose: _Choose) -> _Batches:
+    file = pq.ParquetFile(handle, buffer_size=2**20, pre_buffer=False)
+    names = file.schema_arrow.names
+    return ((names, batch) for batch in file.iter_batches(_ROWS, columns=choose(names)))
+
+
+def _arrow(handle: IO[bytes], choose: _Choose) -> _Batches:
+    for batch in _arrow_batches(handle):
+        names = batch.schema.names
+        chosen = batch.select(choose(names))
+        chosen.validate(full=True)  # Arrow has no checksums, and a damaged offset would crash the process
+        for start in range(0, len(chosen), _ROWS):
+            yield names, chosen.slice(start, _ROWS)
+
+
+def _arrow_batches(handle: IO[bytes]) -> Iterator[pa.RecordBatch]:
+    is_stream = handle.read(6) != b"ARROW1"
+    handle.seek(0)
+    if not is_stream:
+        file = pa.ipc.open_file(handle)
+        yield from map(file.get_batch, range(file.num_record_batches))
+        return
+    stream = pa.ipc.open_stream(handle)
+    end = handle.tell()
+    for batch in stream:
+        end = handle.tell()
+        yield batch
+    # pyarrow takes a stream that was cut between two batches for a whole one.
+    if handle.tell() == end:
+        raise ValueError("it stops before its end marker")
+    if handle.read(1):
+        raise ValueError("there is data after its end marker")
+
+
+def _holds_json(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.JsonType) or any(_holds_json(kind.field(i).type) for i in range(kind.num_fields))
+
+
+def _parse_json(value: Any, kind: pa.DataType) -> Any:
+    """Parse the parts of a value that have Arrow's JSON type, in which `datasets` keeps objects of mixed shapes."""
+    if value is None or not _holds_json(kind):
+        return value
+    if isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if pa.types.is_struct(kind):
+        return {field.name: _parse_json(value[field.name], field.type) for field in kind}
+    if pa.types.is_map(kind):
+        return {key: _parse_json(item, kind.item_type) for key, item in value.items()}
+    return [_parse_json(item, kind.value_type) for item in value]

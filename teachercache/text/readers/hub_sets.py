@@ -1,0 +1,90 @@
+"""Data sets on the Hugging Face Hub: how they are named, and their rows, which a process downloads once."""
+
+import pickle
+import re
+import tempfile
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any, Self
+
+from teachercache.errors import TeacherCacheError, gist
+from teachercache.text.readers.formats import fold
+
+_NAME = re.compile(
+    r"(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<config>[\w.-]+))?(?::(?P<split>[\w.-]+))?(?:\[(?P<rows>[^\]]*:[^\]]*)\])?"
+)
+_spools: dict[tuple["HubSet", frozenset[str]], IO[bytes]] = {}  # temporary files, deleted when the process ends
+
+
+@dataclass(frozen=True)
+class HubSet:
+    """A data set on the Hub, written OWNER/NAME[/CONFIG][:SPLIT]. The split `train[:5000]` is its first 5,000 rows."""
+
+    repo: str
+    config: str | None
+    split: str
+    start: int = 0
+    stop: int | None = None
+    streamed: bool = True  # otherwise `datasets` downloads all of it to its own cache
+
+    @classmethod
+    def parse(cls, name: str) -> Self | None:
+        """The data set that `name` spells, or None if it is not spelt like one."""
+        if not (parts := _NAME.fullmatch(name)):
+            return None
+        if not (rows := re.fullmatch("([0-9]{0,18}):([0-9]{0,18})", parts["rows"] or ":")):
+            raise TeacherCacheError(
+                f"{name}: a streamed data set's length is unknown, so [{parts['rows']}] cannot be taken. "
+                "Count rows from the start, as in train[:5000] or train[5000:6000]."
+            )
+        stop = int(rows[2]) if rows[2] else None
+        return cls(parts["repo"], parts["config"], parts["split"] or "train", int(rows[1] or 0), stop)
+
+    def __str__(self) -> str:
+        rows = f"[{self.start or ''}:{'' if self.stop is None else self.stop}]"
+        return f"{'/'.join(filter(None, [self.repo, self.config]))}:{self.split}{rows.removesuffix('[:]')}"
+
+
+def read_hub_set(source: HubSet, columns: Collection[str]) -> Iterator[dict[str, Any]]:
+    """Yield each row's cells; those outside `columns` are None. After one whole reading, they come from disk."""
+    wanted = frozenset(map(fold, columns))
+    if spool := _spools.get((source, wanted)):
+        with Path(spool.name).open("rb") as file:
+            while file.peek(1):
+                yield pickle.load(file)
+        return
+    spool = tempfile.NamedTemporaryFile()  # noqa: SIM115 (outlives this reading)
+    try:
+        for cells in _download(source, wanted):
+            pickle.dump(cells, spool)
+            yield cells
+        spool.flush()
+    except BaseException:  # also where the caller stops early
+        spool.close()
+        raise
+    _spools[source, wanted] = spool
+
+
+def _download(source: HubSet, wanted: frozenset[str]) -> Iterator[dict[str, Any]]:
+    import datasets  # takes a second, and local files do without it
+
+    streaming = source.streamed and not datasets.config.HF_HUB_OFFLINE  # offline, only a downloaded copy can be read
+    try:
+        rows = datasets.load_dataset(source.repo, source.config, split=source.split, streaming=streaming)
+    except Exception as error:  # datasets and the Hub's client have no common base class
+        raise TeacherCacheError(
+            f"{source} is no file or folder, and did not load as a Hub data set ({gist(error)}). "
+            "Check the path, or the name: OWNER/NAME[/CONFIG][:SPLIT]."
+        ) from None
+    blank = dict.fromkeys(rows.column_names or ())
+    if chosen := [name for name in blank if fold(name) in wanted]:
+        rows = rows.select_columns(chosen)
+    try:
+        for cells in islice(rows, source.start, source.stop):
+            yield blank | {name: value if fold(name) in wanted else None for name, value in cells.items()}
+    except Exception as error:
+        raise TeacherCacheError(
+            f"{source} could not be read to its end ({gist(error)}). Run again, or download its files and pass those."
+        ) from None
