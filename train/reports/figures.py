@@ -74,11 +74,14 @@ def charts(study: StudyResults) -> list[Chart]:
 
 def summarise(points: Iterable[Point]) -> list[Point]:
     """Average the runs at each point. With two or more, add the 95% percentile bootstrap interval of the mean."""
-    groups: dict[tuple[str, str, float | str], list[float]] = defaultdict(list)
+    groups = defaultdict(list)
     for point in points:
         groups[point[:3]].append(point.value)
-    bands = {place: mean_interval(values) if len(values) > 1 else (None, None) for place, values in groups.items()}
-    return [Point(*place, float(np.mean(values)), *bands[place], len(values)) for place, values in groups.items()]
+    means = []
+    for (panel, method, x), values in groups.items():
+        low, high = mean_interval(values) if len(values) > 1 else (None, None)
+        means.append(Point(panel, method, x, float(np.mean(values)), low, high, len(values)))
+    return means
 
 
 def sentences_needed(chart: Chart, targets: Mapping[str, float]) -> list[Need]:
