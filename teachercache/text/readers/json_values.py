@@ -33,6 +33,10 @@ def _lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
             try:
                 yield number, json.loads(line)
             except (ValueError, RecursionError) as error:
+                if re.search(r"}\r+{", line):
+                    raise TeacherCacheError(
+                        f"{path}, line {number}: its lines end in a carriage return alone. Save it with LF or CRLF."
+                    ) from None
                 raise TeacherCacheError(
                     f"{path}, line {number}: not JSON ({getattr(error, 'msg', gist(error))}). "
                     "Write one object a line, or one array of objects, with no title above it."

@@ -80,6 +80,7 @@ def test_a_lone_carriage_return_ends_no_line():
         ("a.txt", "text".encode("utf-16-le"), r"line 1: not UTF-8"),
         ("a.txt.gz", gzip.compress(b"text\n" * 999)[:-9], r"not a whole gzip file"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', r"line 2: not JSON"),
+        ("a.jsonl", b'{"text": "a"}\r{"text": "b"}\r', r"end in a carriage return alone"),
         ("a.jsonl", b'{"body": "a"}\n', r"no column 'text'. Its columns are: 'body'"),
         ("a.jsonl", b'{"text": 7}\n', r"holds int values"),
         ("a.jsonl", b'{"text": "\\ud800"}\n', r"half of a surrogate pair"),
