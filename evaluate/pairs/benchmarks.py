@@ -14,9 +14,11 @@ import xxhash
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.eval_options import BenchmarkOptions
 from teachercache.evaluate.pairs.published import PUBLISHED
+from teachercache.text.readers.compression import uncompressed
 from teachercache.text.readers.lines import read_lines
 from teachercache.text.readers.tables import Row, Source, find_sources, is_lines, read_rows
 
+SUPPLEMENT = "blimp-supplement"  # the files under --blimp that are none of BLiMP's 67 tasks, such as BabyLM's five
 _SENTENCES = ("sentence_good", "sentence_bad")
 _COLUMN_FIX = "Pairs need the columns sentence_good and sentence_bad, with no title above the header."
 _GOLD_LINE = re.compile(r"(\d{1,9})\s+(\S+)\s+(\S+)\s+(\d{1,9})")
@@ -53,8 +55,9 @@ class Benchmark:
 
 
 def find_benchmarks(options: BenchmarkOptions, encoding: str) -> list[Benchmark]:
-    readers = {"blimp": (options.blimp, _blimp), "zorro": (options.zorro, _zorro), "linzen": (options.linzen, _linzen)}
-    found = {
+    readers = {"zorro": (options.zorro, _zorro), "linzen": (options.linzen, _linzen)}
+    found = {} if options.blimp is None else _blimp_benchmarks(Path(options.blimp).expanduser(), encoding)
+    found |= {
         name: Benchmark(name, partial(read, Path(folder).expanduser(), encoding))
         for name, (folder, read) in readers.items()
         if folder is not None
@@ -83,8 +86,17 @@ def _own(source: Source, name: str, encoding: str) -> Iterator[Pair]:
         yield Pair(phenomenon, task, item, *_sentences(row), row.place)
 
 
-def _blimp(folder: Path, encoding: str) -> Iterator[Pair]:
+def _blimp_benchmarks(folder: Path, encoding: str) -> dict[str, Benchmark]:
+    """Divide a folder's files between BLiMP and its supplement, whose pairs would otherwise shift BLiMP's score."""
+    tasks = {Path(name).stem.lower() for name in PUBLISHED["blimp"].hashes}
+    groups: dict[str, dict[str, Path]] = {"blimp": {}, SUPPLEMENT: {}}
     for task, path in _files(folder, "blimp", "*.jsonl").items():
+        groups["blimp" if task.lower() in tasks else SUPPLEMENT][task] = path
+    return {name: Benchmark(name, partial(_blimp, files, encoding)) for name, files in groups.items() if files}
+
+
+def _blimp(files: dict[str, Path], encoding: str) -> Iterator[Pair]:
+    for task, path in files.items():
         for item, row in _table(path, encoding):
             term = _label(row, "linguistics_term") or task
             phenomenon = "argument_structure" if term == "s-selection" else term  # as in the published table
@@ -135,20 +147,20 @@ def _files(folder: Path, name: str, pattern: str) -> dict[str, Path]:
         folder /= source.folder
     found: dict[str, Path] = {}
     for path in sorted(folder.iterdir()) if folder.is_dir() else ():
-        matches = path.name[0] != "." and Path(path.name.lower().removesuffix(".gz")).match(pattern)
+        matches = path.name[0] != "." and Path(uncompressed(path).name.lower()).match(pattern)
         if matches and (other := found.setdefault(_stem(path), path)) != path:
             raise TeacherCacheError(f"{other} and {path} hold the same task. Remove one.")
     if not found:
         fault = f"holds no {source.title} file named {pattern}" if folder.is_dir() else "is not a folder"
         raise TeacherCacheError(
             f"--{name}: {folder} {fault}. Give the folder with files such as {next(iter(source.hashes))}, "
-            f"plain or gzipped; `tc data fetch {name}` downloads them."
+            f"plain or compressed; `tc data fetch {name}` downloads them."
         )
     return found
 
 
 def _stem(path: Path) -> str:
-    return Path(path.stem if path.suffix.lower() == ".gz" else path.name).stem
+    return uncompressed(path).stem
 
 
 def _table(source: Source, encoding: str) -> Iterator[tuple[int, Row]]:

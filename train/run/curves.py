@@ -5,7 +5,7 @@ from statistics import fmean
 
 from transformers import PreTrainedTokenizerBase
 
-from teachercache.evaluate.pairs.benchmarks import find_benchmarks
+from teachercache.evaluate.pairs.benchmarks import SUPPLEMENT, find_benchmarks
 from teachercache.evaluate.pairs.conventions import encode_pairs
 from teachercache.evaluate.pairs.pair_scores import score_pairs, store_scores, whole_size
 from teachercache.evaluate.scorer import Scorer
@@ -26,6 +26,8 @@ class Curves:
         for name, pairs in self._pairs.items():
             encode_pairs(Scorer(student, tokenizer), pairs, name, config.convention)  # refuses what is too long
         content = {name: [(pair.task, pair.hash) for pair in pairs] for name, pairs in self._pairs.items()}
+        if extra := content.pop(SUPPLEMENT, None):  # stored fingerprints list it with BLiMP, by file name
+            content["blimp"] = sorted(content.get("blimp", []) + extra, key=lambda entry: f"{entry[0]}.")
         self.fingerprint = fingerprint(content) if content else None
 
     def score(self, folder: RunFolder, step: int) -> dict[str, float]:

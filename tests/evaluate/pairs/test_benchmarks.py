@@ -1,11 +1,17 @@
 import gzip
 import json
+import lzma
 from pathlib import Path
 
 import pytest
 
+import tiny
 from teachercache.evaluate import EvalConfig
 from teachercache.evaluate.pairs.benchmarks import find_benchmarks
+from teachercache.model.packed import PackedModel
+from teachercache.runtime.hashes import fingerprint
+from teachercache.train import TrainConfig
+from teachercache.train.run.curves import Curves
 
 
 def blimp(*pairs, term="binding"):
@@ -44,6 +50,7 @@ CLEAN = {
 SAVED = {
     "plain": lambda name, text: (name, text.encode()),
     "gzipped": lambda name, text: (f"{name}.gz", gzip.compress(text.encode())),
+    "xz": lambda name, text: (f"{name}.xz", lzma.compress(text.encode())),
     "on Windows": lambda name, text: (name, text.replace("\n", "\r\n").encode("utf-8-sig")),
     "no last newline": lambda name, text: (name, text.rstrip().encode()),
     "blank last lines": lambda name, text: (name, f"{text}\n\n".encode()),
@@ -92,6 +99,31 @@ def test_bad_pairs_are_named_by_file_and_line_and_leave_nothing(tc, teacher, fla
     code, out, err = tc("eval", teacher, f"--{flag}", "d")
     assert (code, out) == (1, "") and message in err
     assert not Path("results").exists()
+
+
+BABYLM = {
+    "d/causative.jsonl": blimp(("a", "b")),
+    "d/hypernym.jsonl": '{"sentence_good": "c", "sentence_bad": "d"}\n' * 2,
+    "d/wh_island.jsonl": blimp(("e", "f")),
+}
+
+
+def test_babylms_supplement_is_scored_apart_from_blimp(tc, teacher):
+    write(BABYLM)
+    assert tc("eval", teacher, "--blimp", "d").code == 0
+    rows = tc("sql", "SELECT benchmark, task FROM pair_scores ORDER BY task", "--json").json
+    assert [row["benchmark"] for row in rows] == ["blimp", "blimp-supplement", "blimp-supplement", "blimp"]
+    for task in ("causative", "wh_island"):
+        Path(f"d/{task}.jsonl").unlink()
+    assert [each.name for each in find_benchmarks(EvalConfig(blimp="d"), "utf-8")] == ["blimp-supplement"]
+
+
+def test_a_run_that_pooled_the_supplement_keeps_its_fingerprint():
+    write(BABYLM)
+    config = TrainConfig(blimp="d")
+    first, last, *extra = ((pair.task, pair.hash) for each in find_benchmarks(config, "utf-8") for pair in each.read())
+    curves = Curves(config, PackedModel(tiny.model()), tiny.tokenizer())
+    assert curves.fingerprint == fingerprint({"blimp": [first, *extra, last]})
 
 
 def test_a_partial_benchmark_is_scored_and_marked(tc, teacher):
