@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import file_exists, try_to_load_from_cache
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -20,14 +21,19 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.activations import NewGELUActivation
-from transformers.utils import logging
+from transformers.utils import ADAPTER_CONFIG_NAME, is_peft_available, logging
 
 from teachercache.errors import TeacherCacheError, gist
+
+_MERGE = (
+    "Merge it with peft: PeftModel.from_pretrained(base_model, adapter).merge_and_unload().save_pretrained(NEW). "
+    "Save the tokenizer there too, and pass that folder."
+)
 
 
 def load_config(name: str, revision: str | None = None) -> PreTrainedConfig:
     """The config of a causal language model. `name` is a Hub id, a folder or a config's JSON file."""
-    with _loading("model", name):
+    with _loading("model", name, revision):
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise TeacherCacheError(
@@ -41,7 +47,7 @@ def find_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenize
     path = Path(name)
     if path.is_file() or (path.is_dir() and not [*path.glob("tokenizer*"), *path.glob("vocab.*")]):
         return None
-    with _loading("tokenizer of", name):
+    with _loading("tokenizer of", name, revision):
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
 
@@ -49,13 +55,16 @@ def find_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenize
 def load_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenizerBase:
     tokenizer = find_tokenizer(name, revision)
     if tokenizer is None:
+        _refuse_adapter(name, revision)
         raise TeacherCacheError(f"{name} has no tokenizer. Put one beside the model with tokenizer.save_pretrained().")
     return tokenizer
 
 
 def load_model(name: str, revision: str | None = None, allow_pickle: bool = False, **options: Any) -> PreTrainedModel:
     """Load a causal model, in the precision of its checkpoint unless the `from_pretrained` options give a `dtype`."""
-    with _loading("weights of", name), quietly(logging.WARNING):
+    if not is_peft_available():  # with peft, transformers applies the adapter
+        _refuse_adapter(name, revision)
+    with _loading("weights of", name, revision), quietly(logging.WARNING):
         model, report = AutoModelForCausalLM.from_pretrained(
             name,
             revision=revision,
@@ -65,6 +74,8 @@ def load_model(name: str, revision: str | None = None, allow_pickle: bool = Fals
             output_loading_info=True,
             **{"dtype": "auto"} | options,
         )
+    if unmerged := sorted(key for key in report["unexpected_keys"] if ".lora_" in key):
+        raise TeacherCacheError(f"{name} holds LoRA weights that would be ignored, such as {unmerged[0]}. {_MERGE}")
     if missing := sorted(report["missing_keys"]):
         raise TeacherCacheError(
             f"{name} lacks {len(missing)} of a causal model's weights, such as {missing[0]}; they would be random. "
@@ -76,6 +87,8 @@ def load_model(name: str, revision: str | None = None, allow_pickle: bool = Fals
 def load_encoder(name: str, allow_pickle: bool = False, labels: int | None = None) -> PreTrainedModel:
     """A model such as BERT, in fp32. With `labels`, it gets a fresh head that tells so many classes apart."""
     kind, head = (AutoModelForSequenceClassification, {"num_labels": labels}) if labels else (AutoModel, {})
+    if not is_peft_available():
+        _refuse_adapter(name)
     with _loading("encoder", name), quietly():  # or it reports the head that it drops and the one that it adds
         return kind.from_pretrained(
             name,
@@ -129,6 +142,22 @@ def check_same_tokens(name: str, student: PreTrainedTokenizerBase, teacher: PreT
         )
 
 
+def _refuse_adapter(name: str, revision: str | None = None) -> None:
+    """Raise an error if a folder or a Hub repository holds a peft adapter, such as a LoRA."""
+    found = False
+    if Path(name).exists():
+        found = (Path(name) / ADAPTER_CONFIG_NAME).is_file()
+    else:
+        # Not transformers' own lookup, which keeps retrying on a machine with no network.
+        with suppress(Exception):  # a wrong name is reported by the loading itself
+            cached = try_to_load_from_cache(name, ADAPTER_CONFIG_NAME, revision=revision)
+            found = isinstance(cached, str) or file_exists(name, ADAPTER_CONFIG_NAME, revision=revision)
+    if found:
+        raise TeacherCacheError(
+            f"{name} holds a peft adapter ({ADAPTER_CONFIG_NAME}), which would not be applied. {_MERGE}"
+        ) from None
+
+
 def _fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:
     """Replace GPT-2's GELU, which is eight operations that each save an activation, by torch's single one."""
     for module in list(model.modules()):
@@ -153,12 +182,14 @@ def quietly(verbosity: int = logging.ERROR) -> Iterator[None]:
 
 
 @contextmanager
-def _loading(what: str, name: str) -> Iterator[None]:
+def _loading(what: str, name: str, revision: str | None = None) -> Iterator[None]:
     try:
         # Otherwise transformers asks the Hub to open a pull request that converts a model's pickled weights.
         with _environment_default("DISABLE_SAFETENSORS_CONVERSION", "1"):
             yield
     except Exception as error:  # transformers, tokenizers, safetensors and the Hub's client share no base class
+        if what in ("model", "tokenizer of") and not (Path(name) / "config.json").exists():
+            _refuse_adapter(name, revision)  # an adapter alone has no config
         cause, fix = gist(error), "Give a folder made by save_pretrained, or a Hub id such as openai-community/gpt2."
         if "trust_remote_code" in str(error):
             cause, fix = "it needs code of its own", "Choose an architecture that transformers has built in."
