@@ -1,8 +1,10 @@
 """Data sets on the Hugging Face Hub: how they are named, and their rows, which a process downloads once."""
 
+import atexit
 import pickle
 import re
 import tempfile
+import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -88,3 +90,7 @@ def _download(source: HubSet, wanted: frozenset[str]) -> Iterator[dict[str, Any]
         raise TeacherCacheError(
             f"{source} could not be read to its end ({gist(error)}). Run again, or download its files and pass those."
         ) from None
+    finally:
+        # If Python exits while pyarrow's threads still read ahead in a Parquet stream, the process aborts.
+        settled = time.monotonic() + 1
+        atexit.register(lambda: time.sleep(max(settled - time.monotonic(), 0)))
