@@ -10,9 +10,10 @@ from teachercache.text.text_options import TextOptions
 
 
 class LossConfig(Options):
-    """The loss: CE + alpha-logits · T² · KL + alpha-attention · attention loss"""
+    """The loss: alpha-ce · CE + alpha-logits · T² · KL + alpha-attention · attention loss"""
 
     kd: Literal["none", "logits", "attention", "both"] = option("logits", "What to distil.", Role.STEP_TIME)
+    alpha_ce: float = option(1.0, "The weight of the cross-entropy. 0 gives pure distillation.", absent=1.0, ge=0)
     alpha_logits: float = option(10.0, "The weight of the forward KL.", Role.LOGITS, ge=0)
     alpha_attention: float = option(1.0, "The weight of the attention loss.", Role.ATTENTION, ge=0)
     temperature: float = option(1.0, "T, which divides both models' logits in the KL.", Role.LOGITS, gt=0)
@@ -37,6 +38,11 @@ class LossConfig(Options):
     @property
     def uses_attention(self) -> bool:
         return self.kd in ("attention", "both")
+
+    @property
+    def distils(self) -> bool:
+        """Whether the teacher's logits or attention have any weight in the loss."""
+        return (self.uses_logits and self.alpha_logits > 0) or (self.uses_attention and self.alpha_attention > 0)
 
 
 class HiddenOptions(Options):
@@ -70,9 +76,19 @@ class _Inputs(Options):
 class OptimizerOptions(Options):
     """Optimisation"""
 
-    lr: float = option(2e-4, "AdamW's learning rate, constant after the warm-up.", ge=0)
+    optimizer: Literal["adamw", "muon"] = option(
+        "adamw", "muon trains the hidden matrices with Muon, and the rest with AdamW.", Role.STEP_TIME, absent="adamw"
+    )
+    lr: float = option(2e-4, "The learning rate at its peak.", ge=0)
+    schedule: Literal["constant", "cosine", "linear", "wsd"] = option(
+        "constant", "The rate after the warm-up. wsd holds it, then lowers it linearly to 0.", absent="constant"
+    )
     warmup: float = option(0.01, "The share of the steps over which the rate rises from 0.", ge=0, le=1)
-    weight_decay: float = option(0.01, "AdamW's weight decay.", ge=0)
+    cooldown: float = option(0.2, "The share of the steps over which wsd lowers the rate.", absent=0.2, gt=0, le=1)
+    weight_decay: float = option(0.01, "The decoupled weight decay.", ge=0)
+    weight_decay_on: Literal["all", "matrices"] = option(
+        "all", "Which weights decay. matrices spares norms and biases.", absent="all"
+    )
     max_grad_norm: float | None = option(None, "Clip the gradient to this norm.", gt=0)
 
 

@@ -49,7 +49,7 @@ def term_names(config: LossConfig) -> list[str]:
 def distillation_loss(
     output: Any, batch: Batch, config: LossConfig | None = None, whole: Batch | Counts | None = None
 ) -> Losses:
-    """CE + α · T² · forward KL + α · attention loss, with the terms that `config.kd` names.
+    """α · CE + α · T² · forward KL + α · attention loss, with the terms that `config.kd` names.
 
     `output` comes from a `PackedModel`, and then the head is fused with the loss, or from a plain Hugging Face model.
     `whole` is the batch that this one was split from, if any: the losses of its pieces then add up to its own.
@@ -85,7 +85,7 @@ def _token_losses(
 
     loss = TokenLoss(
         labels=batch.labels[0, positions].clamp_min(0),
-        ce_weights=ce_shares,
+        ce_weights=ce_shares * config.alpha_ce,
         # The factor T² keeps the KL's gradient about as large at any temperature (Hinton et al., 2015).
         kl_weights=kl_shares * (config.alpha_logits * config.temperature**2 if config.uses_logits else 0),
         target=target if config.uses_logits else None,

@@ -16,6 +16,15 @@ def check_together(config: TrainConfig) -> None:
         raise TeacherCacheError("Give either --from-cache CACHE or --corpus FILE, and not both.")
     if config.steps and config.epochs:
         raise TeacherCacheError("Give --steps or --epochs, and not both.")
+    if not (config.alpha_ce or config.distils or config.alpha_hidden):
+        raise TeacherCacheError(
+            f"With --alpha-ce 0 and --kd {config.kd}, no term of the loss has any weight. "
+            "Raise --alpha-ce, or use --kd logits with --alpha-logits above 0."
+        )
+    if config.cooldown != TrainConfig().cooldown and config.schedule != "wsd":
+        raise TeacherCacheError(
+            f"--cooldown {config.cooldown} has no effect on --schedule {config.schedule}. Add --schedule wsd."
+        )
     if not config.validation and (config.patience or config.validate_every):
         raise TeacherCacheError("--patience and --validate-every need held-out text. Give it with --validation.")
     if config.eval_every and not _scores_pairs(config):

@@ -12,15 +12,16 @@ from teachercache.errors import TeacherCacheError
 from teachercache.model.attention_loss import match_layers
 from teachercache.model.cpu.tied import add_tied_rows_in_place
 from teachercache.model.packed import PackedModel
-from teachercache.runtime.devices import autocast, seed_device
+from teachercache.runtime.devices import DTYPES, autocast, seed_device
 from teachercache.runtime.draws import Use, draw
 from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.transfers import fetch
 from teachercache.train.losses.distillation import Counts, distillation_loss, term_names
 from teachercache.train.losses.hidden import HiddenLoss
+from teachercache.train.optim.optimizer import Optimizer
+from teachercache.train.optim.schedules import learning_rate
 from teachercache.train.run.feed import Feed
 from teachercache.train.run.graphs import Graphs, Recorder, cuda_recorder
-from teachercache.train.run.optimizer import Optimizer, learning_rate
 from teachercache.train.train_options import LossConfig, ResolvedConfig
 
 VALIDATION_BATCH = 256  # sequences; split by the token budget like any other
@@ -46,7 +47,7 @@ class Learner:
             self._hidden = HiddenLoss(student.head.weight.shape[1], feed.source).to(ranks.device)
             self.parameters |= dict(self._hidden.named_parameters("hidden_loss"))
             self._terms.append("hidden_loss")
-        self.optimizer = Optimizer(self.parameters, config)
+        self.optimizer = Optimizer(self.parameters, config, student.model, DTYPES[config.precision])
         add_tied_rows_in_place(student.model)
         self.graphs: Graphs | None = None
         if ranks.device.type == "cuda" and config.graphs and student.packs and feed.replayable:
@@ -111,6 +112,8 @@ class Learner:
                 "alpha_attention": config.alpha_attention if config.uses_attention else 0,
             }
         )
+        if not (measured.alpha_ce or measured.distils):  # a loss of 0 could not tell the best model
+            measured = measured.model_copy(update={"alpha_ce": 1.0})
         self.student.eval()
         counts = self._count(feed.loader(VALIDATION_BATCH, 0, logits=False, attention=False))
         batches = feed.loader(VALIDATION_BATCH, 0, logits=True, attention=attention)

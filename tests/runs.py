@@ -1,0 +1,35 @@
+"""Short training runs, and what they recorded."""
+
+import torch
+
+import tiny
+from teachercache import sql
+from teachercache.train import TrainConfig, train
+from teachercache.train.run.step import Learner
+
+
+def run(cache, name="run", **options):
+    usual = {"steps": 4, "batch_size": 4, "precision": "fp32", "device": "cpu", "seed": 1}
+    return train(TrainConfig(from_cache=cache, name=name, **usual | options))
+
+
+def metric(run, name="loss"):
+    query = "SELECT value FROM metrics WHERE run = ? AND name = ? ORDER BY step"
+    return sql(query, parameters=[run, name])["value"].to_pylist()
+
+
+def weights(folder):
+    return torch.nn.utils.parameters_to_vector(tiny.load(folder).parameters()).detach()
+
+
+def crash_at(monkeypatch, number):
+    """Raise a ZeroDivisionError, once, as that step begins."""
+    step, pending = Learner.step, {number}
+
+    def stepping(learner, current, *rest):
+        if current in pending:
+            pending.clear()
+            raise ZeroDivisionError
+        return step(learner, current, *rest)
+
+    monkeypatch.setattr(Learner, "step", stepping)

@@ -1,0 +1,1 @@
+"""The optimisers, and the schedules of their learning rate."""
