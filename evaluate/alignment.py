@@ -46,11 +46,8 @@ class AlignmentJob:
 
     def run(self) -> dict[str, Any]:
         """The row of `alignments`, measured and stored unless it is stored already."""
-        folder = self._subject.folder
         stem = fingerprint([self._teacher.fingerprint, self._config.convention, [p.hash for p in self._pairs]])
-        if not folder.read("alignments", stem):
-            folder.write("alignments", stem, [self._measure()])
-        return folder.read("alignments", stem)[0]
+        return self._subject.stored("alignments", stem, self._measure)
 
     def _measure(self) -> dict[str, Any]:
         subject, scorer, convention = self._subject, self._subject.scorer, self._config.convention

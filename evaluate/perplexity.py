@@ -46,10 +46,7 @@ class PerplexityJob:
 
     def run(self) -> dict[str, Any]:
         """The row of `perplexities`, measured and stored unless it is stored already."""
-        folder, stem = self._subject.folder, fingerprint([self._hash, self._window])
-        if not folder.read("perplexities", stem):
-            folder.write("perplexities", stem, [self._measure()])
-        return folder.read("perplexities", stem)[0]
+        return self._subject.stored("perplexities", fingerprint([self._hash, self._window]), self._measure)
 
     def _measure(self) -> dict[str, Any]:
         subject, scorer = self._subject, self._subject.scorer

@@ -1,6 +1,7 @@
 """What is being scored: a run, a folder or a Hub id, and the name and step that its scores are stored under."""
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,14 @@ class Subject:
         """Store the row of `models`. The caller holds the folder's lock."""
         self._check_name(identity)
         self.folder.write("models", "model", [identity])
+
+    def stored(self, table: str, stem: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """This model's row of a table, measured and stored unless it is stored already."""
+        if any(row["step"] != self.step for row in self.folder.read(table, stem)):  # from before the run was extended
+            stem = f"{stem}-{self.step}"
+        if not self.folder.read(table, stem):
+            self.folder.write(table, stem, [measure()])
+        return self.folder.read(table, stem)[0]
 
     def unload(self) -> None:
         for name in ("scorer", "_weights"):

@@ -10,11 +10,17 @@ from teachercache.text.text_options import TextOptions
 
 
 class LossConfig(Options):
-    """The loss: alpha-ce · CE + alpha-logits · T² · KL + alpha-attention · attention loss"""
+    """The loss: alpha-ce · CE + alpha-logits · T² · divergence + alpha-attention · attention loss"""
 
     kd: Literal["none", "logits", "attention", "both"] = option("logits", "What to distil.", Role.STEP_TIME)
     alpha_ce: float = option(1.0, "The weight of the cross-entropy. 0 gives pure distillation.", absent=1.0, ge=0)
-    alpha_logits: float = option(10.0, "The weight of the forward KL.", Role.LOGITS, ge=0)
+    alpha_logits: float = option(10.0, "The weight of the divergence.", Role.LOGITS, ge=0)
+    divergence: Literal["forward", "reverse", "jsd"] = option(
+        "forward",
+        "The forward KL, the reverse KL or Jensen-Shannon. The last two need an exact cache or a live teacher.",
+        Role.LOGITS | Role.STEP_TIME,
+        absent="forward",
+    )
     alpha_attention: float = option(1.0, "The weight of the attention loss.", Role.ATTENTION, ge=0)
     temperature: float = option(1.0, "T, which divides both models' logits in the KL.", Role.LOGITS, gt=0)
     tail: Literal["auto", "exact", "sampled", "bucket", "drop"] = option(
@@ -97,6 +103,7 @@ class _Schedule(Options):
 
     steps: int | None = option(None, "How many steps to train.", ge=1)
     epochs: int | None = option(None, "How many epochs to train. Default: one.", Role.READING, ge=1)
+    extend: bool = option(False, "Train a finished run further, to a larger total of steps or epochs.", Role.RUNTIME)
     batch_size: int = option(32, "Rows in a step, over all ranks.", Role.STEP_TIME, ge=1)
     dropout: float | None = option(None, "Every dropout rate. Default: the student's own.", ge=0, lt=1)
     seed: Seed = option(0, "Fixes the fresh weights, the order and the dropout.")
@@ -123,6 +130,12 @@ class _Progress(Options):
     )
     patience: int | None = option(None, "Stop after this many validations without a new best.", ge=1)
     checkpoint_every: int | None = option(None, "In steps. Default: every ten minutes.", Role.RUNTIME, ge=1)
+    save_dtype: Literal["fp32", "bf16", "fp16"] = option(
+        "fp32", "The precision of the published model's weights.", absent="fp32"
+    )
+    tracker: Literal["tensorboard", "wandb", "mlflow"] | None = option(
+        None, "Also send the metrics to this tracker.", Role.RUNTIME
+    )
 
 
 class _Curves(BenchmarkOptions):
@@ -149,3 +162,4 @@ class ResolvedConfig(TrainConfig):
     precision: Literal["fp32", "bf16"]
     micro_batch_tokens: int
     cache: dict[str, Any] | None = option(None, "The corpus and the options of the cache, for reports.", Role.READING)
+    extended_from: int = option(0, "The step after which the latest extension began.", Role.READING)

@@ -1,5 +1,6 @@
 """Scores the pairs that a model has no stored score for, and stores them a block at a time."""
 
+import math
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -130,10 +131,10 @@ def store_scores(folder: RunFolder, step: int, number: int, rows: Sequence[dict[
     folder.write(_TABLE, stem, [row | {"step": step, "benchmark_pairs": size} for row in rows])
 
 
-def forget_scores(folder: RunFolder, after_step: int) -> None:
-    """Delete the scores after a step, when a run resumes from an earlier checkpoint."""
+def forget_scores(folder: RunFolder, after_step: int, last_step: float = math.inf) -> None:
+    """Delete the scores after a step and up to another, as when a run resumes from an earlier checkpoint."""
     for file in folder.files(_TABLE):
-        if int(file.name.partition("-")[0]) > after_step:
+        if after_step < int(file.name.partition("-")[0]) <= last_step:
             file.unlink()
 
 

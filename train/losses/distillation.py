@@ -11,8 +11,11 @@ from teachercache.errors import TeacherCacheError
 from teachercache.model.attention_loss import squared_error
 from teachercache.model.layouts import cell_positions
 from teachercache.model.packed import Output
+from teachercache.train.losses.divergences import DIVERGENCES
 from teachercache.train.losses.fused import TokenLoss
 from teachercache.train.train_options import LossConfig
+
+_METRICS = {"forward": "logit_kl", "reverse": "logit_reverse_kl", "jsd": "logit_jsd"}
 
 
 class Counts(NamedTuple):
@@ -36,25 +39,40 @@ class Losses(NamedTuple):
 
     loss: Tensor
     ce: Tensor
-    logit_kl: Tensor | None
+    logit_kl: Tensor | None  # the divergence that the config names
     attention_loss: Tensor | None
 
 
 def term_names(config: LossConfig) -> list[str]:
-    """The fields of `Losses` that are in use."""
-    unused = {"logit_kl": not config.uses_logits, "attention_loss": not config.uses_attention}
-    return [name for name in Losses._fields if not unused.get(name)]
+    """The names, as metrics, of the fields of `Losses` that are in use."""
+    used = {_METRICS[config.divergence]: config.uses_logits, "attention_loss": config.uses_attention}
+    return ["loss", "ce", *(name for name in used if used[name])]
+
+
+def check_divergence(config: LossConfig, exact: bool, targets: str) -> None:
+    """Refuse a divergence that needs the whole distribution, unless the targets, as named, are `exact`."""
+    if not config.uses_logits or config.divergence == "forward":
+        return
+    needs = f"--divergence {config.divergence} needs the teacher's probability of every token"
+    if config.tail not in ("auto", "exact"):
+        raise TeacherCacheError(f"{needs}, and --tail {config.tail} uses only a few. Leave out --tail.")
+    if not exact:
+        raise TeacherCacheError(
+            f"{needs}, and {targets} has only a few. Build the cache with --exact, train from --corpus with a live "
+            "teacher, or use --divergence forward."
+        )
 
 
 def distillation_loss(
     output: Any, batch: Batch, config: LossConfig | None = None, whole: Batch | Counts | None = None
 ) -> Losses:
-    """α · CE + α · T² · forward KL + α · attention loss, with the terms that `config.kd` names.
+    """α · CE + α · T² · divergence + α · attention loss, with the terms that `config.kd` names.
 
     `output` comes from a `PackedModel`, and then the head is fused with the loss, or from a plain Hugging Face model.
     `whole` is the batch that this one was split from, if any: the losses of its pieces then add up to its own.
     """
     config = config or LossConfig()
+    check_divergence(config, batch.hidden is not None, "the batch")
     counts = whole if isinstance(whole, Counts) else Counts.of(whole or batch)
     counts = Counts(*(n.clamp_min(1) if isinstance(n, Tensor) else max(n, 1) for n in counts))
     loss, ce, kl = _token_losses(output, batch, config, counts)
@@ -90,6 +108,7 @@ def _token_losses(
         kl_weights=kl_shares * (config.alpha_logits * config.temperature**2 if config.uses_logits else 0),
         target=target if config.uses_logits else None,
         temperature=config.temperature,
+        divergence=DIVERGENCES.get(config.divergence) if config.uses_logits else None,
     )
     if fused:
         total, ce, kl = loss.fused(output.hidden.squeeze(0).index_select(0, positions), output.head, output.dtype)

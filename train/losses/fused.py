@@ -1,7 +1,8 @@
 """The head and the token losses as one operation, a chunk of tokens at a time.
 
-The gradient of both losses by the logits is softmax minus target. So each chunk's logits become its gradient in place
-during the forward pass, and no (tokens, vocabulary) tensor outlives its chunk.
+The gradient of CE and of the forward KL by the logits is softmax minus target, and the other divergences have closed
+forms too. So each chunk's logits become its gradient in place during the forward pass, and no (tokens, vocabulary)
+tensor outlives its chunk.
 """
 
 from collections.abc import Callable
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from teachercache.batches.targets import Sparse, Target
+from teachercache.batches.targets import Dense, Sparse, Target
 from teachercache.model.cpu.matmul import aligned, linear
 from teachercache.model.head import Head
+from teachercache.train.losses.divergences import Divergence
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,18 @@ class TokenLoss:
     kl_weights: Tensor  # (T,)
     target: Callable[[slice], Target] | None  # None for no KL
     temperature: float = 1.0
+    divergence: Divergence | None = None  # in place of the forward KL; its targets must be dense
 
     def dense(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The formula itself, on whole (T, V) logits: the total, and each token's CE and KL."""
         ce = torch.nn.functional.cross_entropy(logits, self.labels, reduction="none")
         kl = torch.zeros_like(ce)
         if self.target is not None:
-            kl = self.target(slice(None)).kl((logits / self.temperature).log_softmax(-1))
+            target, log_q = self.target(slice(None)), (logits / self.temperature).log_softmax(-1)
+            if self.divergence and isinstance(target, Dense):
+                kl, _ = self.divergence(target.logprobs, log_q)
+            else:
+                kl = target.kl(log_q)
         return self.total(ce, kl), ce, kl
 
     def fused(self, hidden: Tensor, head: Head, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor, Tensor]:
@@ -60,11 +67,11 @@ class _Fused(torch.autograd.Function):
         ce, kl = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
         d_hidden = torch.empty_like(hidden)
         d_weight = d_bias = None
-        size = len(weight)
+        size, chunk = len(weight), _other_chunk if loss.divergence else _chunk
         for run in head.chunks(len(hidden)):
             logits = head.aligned_logits(hidden[run], matrix)
             slope = None if head.softcap is None else 1 - (logits[:, :size] / head.softcap).square_()
-            ce[run], kl[run], gradient, scale = _chunk(logits, loss, run, training)
+            ce[run], kl[run], gradient, scale = chunk(logits, loss, run, training)
             if not training:
                 continue
             # The gradient by the logits is scale · gradient. Scaling the narrow matrices saves a pass.
@@ -118,6 +125,19 @@ def _chunk(logits: Tensor, loss: TokenLoss, run: slice, training: bool) -> tuple
             q.lerp_(tempered, share)
         q.scatter_add_(1, labels, share - 1)
     return ce, kl, q, scale
+
+
+def _other_chunk(logits: Tensor, loss: TokenLoss, run: slice, training: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """As `_chunk`, for a divergence other than the forward KL."""
+    labels, target = loss.labels[run, None], loss.target and loss.target(run)
+    assert loss.divergence and isinstance(target, Dense)
+    divergence, gradient = loss.divergence(target.logprobs, (logits / loss.temperature).log_softmax(-1))
+    log_q = torch.log_softmax(logits, -1, out=logits)
+    ce, weights = -log_q.gather(1, labels)[:, 0], loss.ce_weights[run, None]
+    if training:
+        gradient.mul_(loss.kl_weights[run, None] / loss.temperature)
+        gradient.addcmul_(log_q.exp_(), weights).scatter_add_(1, labels, -weights)
+    return ce, divergence, gradient, torch.ones_like(weights)
 
 
 def _operand(weight: Tensor, dtype: torch.dtype, centre: bool) -> Tensor:

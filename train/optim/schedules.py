@@ -5,8 +5,12 @@ import math
 from teachercache.train.train_options import OptimizerOptions
 
 
-def learning_rate(config: OptimizerOptions, step: int, steps: int) -> float:
-    """The rate at a step, counted from 1, of a run of `steps`. A decay reaches 0 one step after the last."""
+def learning_rate(config: OptimizerOptions, step: int, steps: int, start: int = 0) -> float:
+    """The rate at a step, counted from 1, of a schedule that runs from after step `start` to step `steps`.
+
+    A decay reaches 0 one step after the last, so that no step is wasted.
+    """
+    step, steps = step - start, steps - start
     warmup = max(config.warmup * steps, 1)
     if step <= warmup or config.schedule == "constant":
         return config.lr * min(1, step / warmup)

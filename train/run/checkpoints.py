@@ -3,6 +3,7 @@
     checkpoints/step-N/   all that resuming after step N needs
     checkpoints/best-N/   the best model so far
     model/                the result, once the run has ended
+    earlier/step-N/       the result and the numbers of the run as it ended at step N, if it was then extended
 
 Each folder is renamed into place, and older ones go only after that.
 """
@@ -15,10 +16,11 @@ from pathlib import Path
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from teachercache.errors import TeacherCacheError, gist
-from teachercache.model.loading import save_model
+from teachercache.model.loading import load_model, save_model
+from teachercache.runtime.devices import DTYPES
 from teachercache.runtime.files import remove, staged
 from teachercache.runtime.launch import on_main_rank
 from teachercache.train.run.step import DivergedError, Learner
@@ -41,15 +43,16 @@ class State:
 class Checkpoints:
     def __init__(self, run_folder: Path, learner: Learner, tokenizer: PreTrainedTokenizerBase) -> None:
         self._root, self._result = run_folder / "checkpoints", run_folder / "model"
+        self._earlier = run_folder / "earlier"
         self._model, self._optimizer, self._tokenizer = learner.student.model, learner.optimizer, tokenizer
         self._parameters = learner.parameters
         self._saved = State()  # of the newest checkpoint
 
-    def restore(self) -> State:
-        """Load the newest checkpoint, if there is one."""
+    def restore(self, extended_from: int = 0) -> State:
+        """Load the newest checkpoint. Without one, an extension starts from the model that the run had published."""
         folder = max(self._root.glob("step-*"), default=None)
         if folder is None:
-            return State()
+            return self._restore_earlier(extended_from) if extended_from else State()
         try:
             saved = json.loads((folder / "state.json").read_bytes())
             if (version := saved.pop("format_version")) > FORMAT_VERSION:
@@ -83,17 +86,51 @@ class Checkpoints:
         self._prune(state)
 
     @on_main_rank
-    def publish(self, state: State) -> None:
+    def publish(self, state: State, dtype: str = "fp32") -> None:
         """Put the best model, or without validation the last, in `model/`."""
-        if state.best_step is None:
+        if state.best_step is None and dtype == "fp32":
             self._save_model(self._result, state)
-        else:
-            with staged(self._result) as draft:  # a copy: until the run is marked finished, a resume needs the original
-                shutil.copytree(self._folder("best", state.best_step), draft)
+            return
+        source = self._folder("best", state.best_step or state.step)
+        if state.best_step is None:
+            self._save_model(source, state)
+        with staged(self._result) as draft:  # a copy: until the run is marked finished, a resume needs the original
+            if dtype == "fp32":
+                shutil.copytree(source, draft)
+            else:
+                save_model(_rounded(source, dtype), self._tokenizer, draft)
+
+    @on_main_rank
+    def keep_result(self, state: State) -> None:
+        """Copy a finished run's model aside, for an extension to start from."""
+        self.clear()  # of a run that was killed just as it finished
+        with staged(self._earlier / f"step-{state.step}") as draft:
+            shutil.copytree(self._result, draft / "model")
+            (draft / "state.json").write_text(json.dumps(asdict(state)))
 
     @on_main_rank
     def clear(self) -> None:
         remove(self._root)
+
+    def _restore_earlier(self, step: int) -> State:
+        folder = self._earlier / f"step-{step}"
+        try:
+            state = State(**json.loads((folder / "state.json").read_bytes()))
+        except (ValueError, FileNotFoundError) as error:
+            raise TeacherCacheError(
+                f"{folder}, which the extension starts from, is damaged ({gist(error)}). Restore it, or start a run "
+                f"of another --name with --student {self._result} --pretrained."
+            ) from None
+        self._model.load_state_dict(load_model(str(folder / "model")).state_dict())
+        if state.best_step is not None:
+            self._copy_as_best(folder / "model", state.best_step)
+        self._saved = State(**asdict(state))
+        return state
+
+    @on_main_rank
+    def _copy_as_best(self, model: Path, step: int) -> None:
+        with staged(self._folder("best", step)) as draft:
+            shutil.copytree(model, draft)
 
     def _save_model(self, folder: Path, state: State) -> None:
         self._check_finite(state)
@@ -118,3 +155,13 @@ class Checkpoints:
 
     def _folder(self, kind: str, step: int) -> Path:
         return self._root / f"{kind}-{step:09d}"
+
+
+def _rounded(folder: Path, dtype: str) -> PreTrainedModel:
+    """Load a model in a lower precision. transformers keeps in fp32 the layers that an architecture needs so."""
+    model = load_model(str(folder), dtype=DTYPES[dtype])
+    if not all(parameter.isfinite().all() for parameter in model.parameters()):
+        raise TeacherCacheError(
+            f"--save-dtype {dtype} cannot hold the model's largest weights. Take the model from {folder}, in fp32."
+        )
+    return model

@@ -16,6 +16,7 @@ from teachercache.options import Role, flag
 from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.terminal import announce
 from teachercache.text.corpus import Corpus
+from teachercache.train.losses.distillation import check_divergence
 from teachercache.train.run.feed import Feed
 from teachercache.train.train_options import TrainConfig
 
@@ -118,7 +119,9 @@ class Data:
         return Feed(cache, min(len(cache), limit), None, self._ranks)
 
     def _open(self, location: str) -> TeacherCache:
-        return TeacherCache.open(location, local_copy=self.config.local_copy, local_copy_gb=self.config.local_copy_gb)
+        cache = TeacherCache.open(location, local_copy=self.config.local_copy, local_copy_gb=self.config.local_copy_gb)
+        check_divergence(self.config, cache.manifest.options["exact"], location)
+        return cache
 
     def _corpus(self, locations: list[str], limit: int | None) -> Corpus:
         corpus = Corpus(locations, self.tokenizer, self.config, limit)

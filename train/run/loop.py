@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from teachercache.evaluate.overlap import record_sentences
+from teachercache.evaluate.pairs.pair_scores import forget_scores
 from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.launch import on_main_rank
 from teachercache.runtime.signals import deferred_signals
@@ -17,6 +18,7 @@ from teachercache.train.run.data import Data
 from teachercache.train.run.feed import Feed
 from teachercache.train.run.journal import Journal
 from teachercache.train.run.step import DivergedError, Learner, PendingMetrics
+from teachercache.train.run.trackers import Track
 from teachercache.train.train_options import ResolvedConfig
 
 CHECKPOINT_SECONDS = 600
@@ -33,6 +35,7 @@ class Loop:
     folder: RunFolder
     journal: Journal
     state: State
+    track: Track
     _unread: deque[tuple[int, PendingMetrics]] = field(default_factory=deque)  # steps and their metrics
     _loss: float = math.nan
 
@@ -46,7 +49,7 @@ class Loop:
         )
         try:
             self._train(config.steps)
-            self.checkpoints.publish(state)
+            self._publish()
             on_main_rank(record_sentences)(self.folder, self.data.train.token_ids())
         except BaseException as error:
             with suppress(OSError):  # a full disk must not hide the first fault
@@ -79,6 +82,13 @@ class Loop:
         if state.step < steps:
             announce(f"Stopped early at step {state.step}: the validation loss was best at step {state.best_step}.")
 
+    def _publish(self) -> None:
+        config, step = self.config, self.state.best_step or self.state.step
+        self.checkpoints.publish(self.state, config.save_dtype)
+        if config.save_dtype != "fp32" and step > config.extended_from:
+            # These scores are of the weights before rounding, and `tc eval` would take them for the model's.
+            on_main_rank(forget_scores)(self.folder, step - 1, step)
+
     def _read_metrics(self, leave: int = 0, started: float | None = None) -> None:
         """Wait for all steps but the last `leave`, and record them."""
         started, read = started or time.monotonic(), []
@@ -90,6 +100,7 @@ class Loop:
             self.state.tokens += int(values["tokens"])
             self._loss = values["loss"]
             self.journal.add(step, values)
+            self.track(step, values)
 
     def _ended(self, steps: int) -> bool:
         return self.state.step >= steps or self.state.stale >= (self.config.patience or math.inf)
@@ -117,6 +128,7 @@ class Loop:
 
     def _report(self, metrics: dict[str, float]) -> None:
         self.journal.add(self.state.step, metrics)
+        self.track(self.state.step, metrics)
         announce(f"Step {self.state.step}: " + ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
 
     def _checkpoint(self, stop: bool) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.devices import has_fast_bf16, token_budget
+from teachercache.train.run.trackers import check_installed
 from teachercache.train.train_options import ResolvedConfig, TrainConfig
 
 
@@ -25,6 +26,7 @@ def check_together(config: TrainConfig) -> None:
         raise TeacherCacheError(
             f"--cooldown {config.cooldown} has no effect on --schedule {config.schedule}. Add --schedule wsd."
         )
+    check_installed(config.tracker)
     if not config.validation and (config.patience or config.validate_every):
         raise TeacherCacheError("--patience and --validate-every need held-out text. Give it with --validation.")
     if config.eval_every and not _scores_pairs(config):

@@ -49,6 +49,7 @@ class Learner:
             self._terms.append("hidden_loss")
         self.optimizer = Optimizer(self.parameters, config, student.model, DTYPES[config.precision])
         add_tied_rows_in_place(student.model)
+        self.extended_from = 0  # the step after which the schedule starts
         self.graphs: Graphs | None = None
         if ranks.device.type == "cuda" and config.graphs and student.packs and feed.replayable:
             self.use_graphs(cuda_recorder(ranks.device))
@@ -59,7 +60,7 @@ class Learner:
         seed_device(ranks.device, int(draw(Use.DROPOUT, config.seed, number, ranks.index)[0]))
         if not self.student.model.training:  # validation and scoring switch dropout off
             self.student.train()
-        counts, rate = self._count([batch]), learning_rate(config, number, config.steps)
+        counts, rate = self._count([batch]), learning_rate(config, number, config.steps, self.extended_from)
 
         totals = torch.zeros(len(self._terms), device=ranks.device)
         for micro_batch in batch.split(config.micro_batch_tokens):
@@ -108,6 +109,7 @@ class Learner:
             update={
                 "kd": "both" if attention else "logits" if shape else "none",
                 "tail": "auto",
+                "divergence": config.divergence if config.uses_logits else "forward",
                 "alpha_logits": config.alpha_logits if config.uses_logits else 0,
                 "alpha_attention": config.alpha_attention if config.uses_attention else 0,
             }

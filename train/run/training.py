@@ -13,10 +13,12 @@ from teachercache.runtime.terminal import announce
 from teachercache.train.run.checkpoints import Checkpoints
 from teachercache.train.run.curves import Curves
 from teachercache.train.run.data import Data
-from teachercache.train.run.journal import Fingerprints, Journal, check_same_run, default_name
+from teachercache.train.run.extending import continued, find_unnamed_run
+from teachercache.train.run.journal import Fingerprints, Journal, default_name
 from teachercache.train.run.loop import Loop
 from teachercache.train.run.resolving import check_together, resolve
 from teachercache.train.run.step import Learner
+from teachercache.train.run.trackers import tracked
 from teachercache.train.students.student import make_student
 from teachercache.train.train_options import ResolvedConfig, TrainConfig
 
@@ -41,7 +43,7 @@ class _Setup:
 
 
 def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
-    """Train a student, resume its run, or do nothing if that has finished."""
+    """Train a student, resume or extend its run, or do nothing if that has finished."""
     check_together(config)
     ranks = Ranks(config.device)
     run = _earlier_run(config, ranks, results) or _set_up(config, ranks, results)
@@ -53,13 +55,18 @@ def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
         ranks.wait()
         if folder.scored_model():
             raise TeacherCacheError(f"The name {folder.name!r} holds another model's scores. Choose another --name.")
-        if record := folder.record():
-            check_same_run(record, run.config, run.fingerprints, auto=config.precision == "auto")
-        if not record or record["status"] != "finished":
-            state = checkpoints.restore()
+        record = folder.record()
+        resolved, ended = continued(folder, run.config, run.fingerprints, auto=config.precision == "auto")
+        if ended:
+            checkpoints.keep_result(ended)
             ranks.wait()
-            journal = Journal(folder, run.config, run.fingerprints, learner, state)
-            Loop(run.config, data, learner, run.curves, checkpoints, folder, journal, state).run()
+        if ended or not record or record["status"] != "finished":
+            learner.extended_from = resolved.extended_from
+            state = checkpoints.restore(resolved.extended_from)
+            ranks.wait()
+            with tracked(folder, resolved, state.step) as track:
+                journal = Journal(folder, resolved, run.fingerprints, learner, state)
+                Loop(resolved, data, learner, run.curves, checkpoints, folder, journal, state, track).run()
         else:
             checkpoints.clear()  # of a run that was killed just as it finished
             announce(f"Nothing to do: the run {folder.name!r} has finished.")
@@ -75,7 +82,10 @@ def _set_up(config: TrainConfig, ranks: Ranks, results: str | Path) -> _Setup:
     resolved = resolve(data.config, data.train.size, ranks.device, cache=data.cache_settings)
     curves = Curves(resolved, student, data.tokenizer)
     fingerprints = data.fingerprints | {"student": made_from, "set of minimal pairs": curves.fingerprint}
-    folder = RunFolder(results, default_name(resolved, fingerprints) if config.name is None else config.name)
+    name = config.name
+    if name is None and config.extend:
+        name = find_unnamed_run(results, resolved, fingerprints, auto=config.precision == "auto")
+    folder = RunFolder(results, default_name(resolved, fingerprints) if name is None else name)
     return _Setup(resolved.model_copy(update={"name": folder.name}), data, student, curves, fingerprints, folder)
 
 

@@ -86,6 +86,7 @@ def metrics(run):
         ("sampled", "gpt2", {"kd": "none", "micro_batch_tokens": 100, "max_grad_norm": 1}),
         ("exact", "gemma2", {"kd": "both", "temperature": 2, "attention_scale": "mean"}),
         ("bucket", "llama", {}),
+        ("exact", "gpt2", {"divergence": "reverse", "optimizer": "muon", "schedule": "wsd"}),
         ("prompts", "phi", {"kd": "both"}),
         ("live", "gpt2", {"kd": "both"}),
         ("exact", "gpt2", {"kd": "attention", "head_map": "similar", "alpha_hidden": 1}),
