@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
 from teachercache.attribution.attribute_options import MethodOptions
@@ -13,7 +14,7 @@ from teachercache.attribution.methods.similarity import Signals, measure, patter
 from teachercache.attribution.methods.verdict import Finding, Thresholds, judge, judge_closed_set
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.intervals import keyed_weights
-from teachercache.results.jobs import Job
+from teachercache.results.jobs import Job, resuming
 from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.terminal import say
 
@@ -51,7 +52,8 @@ def inquire(
         "the answers": lineup.fingerprint,
         "the known teachers": truth,
     }
-    job = Job(results, command, config.name, config, inputs)
+    set_up = partial(Job, results, command, config.name, inputs=inputs)
+    job = resuming(set_up, config, results, config.name, command, "jobs")
     folder, config = job.folder, job.config
     inquiry = Inquiry(lineup, folder, tagger.tag(list(lineup.roles), results) if tagger else {})
     for method in methods:

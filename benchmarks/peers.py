@@ -18,6 +18,7 @@ from teachercache import TeacherCache
 from teachercache.model.loading import load_tokenizer
 from teachercache.runtime.devices import choose_device
 from teachercache.text.corpus import Corpus
+from teachercache.text.text_layout import TextLayout
 from teachercache.text.text_options import TextOptions
 
 PADDED_LENGTH = 128
@@ -56,7 +57,7 @@ def trl_at_its_fastest(inputs: Inputs, clock: Clock) -> None:
 
     An epoch is sampled by cutting that order into equal strata, and taking a batch of the mean length from each.
     """
-    corpus = Corpus(inputs.corpus, load_tokenizer(inputs.teacher), TextOptions())
+    corpus = Corpus(inputs.corpus, TextLayout(load_tokenizer(inputs.teacher), TextOptions()))
     batches = []
     for stratum in np.array_split(np.argsort(corpus.lengths, kind="stable"), BATCHES - 1):
         lengths = corpus.lengths[stratum]

@@ -52,7 +52,7 @@ def ours(clock: Clock, dense: bool = False, **options: Any) -> None:
         metrics = learner.step(number, batch)
         earlier()  # as `tc train` does on a GPU, a step's metrics are read once the next has been launched
         earlier = metrics
-        clock.tick(batch.labels.numel(), waited)
+        clock.tick(batch[0].labels.numel(), waited)
 
 
 def matmuls(clock: Clock) -> None:

@@ -40,7 +40,11 @@ def evaluate(model: Model, config: EvalConfig, results: Results = Path("results"
             ["benchmark", "phenomenon", "pairs", "accuracy %", "95% interval", "ties"],
             [(*_labels(row), row.n, _percent(row.accuracy), _interval(row), row.ties) for row in result.scores],
         )
-    for title, measure in (("perplexity on", result.perplexity), ("alignment with", result.alignment)):
+    for title, measure in [
+        ("perplexity on", result.perplexity),
+        ("alignment with", result.alignment),
+        ("agreement with", result.agreement),
+    ]:
         if measure:
             print()
             print_table([title, measure.get("data") or measure["teacher"]], _metric_rows(measure))
@@ -102,5 +106,5 @@ def _interval(row: "Score | Difference") -> str:
 
 
 def _metric_rows(measure: dict[str, Any]) -> list[tuple[str, Any]]:
-    shown = measure.keys() - {"run", "step", "convention", "data", "data_hash", "teacher"}
+    shown = measure.keys() - {"run", "step", "convention", "data", "data_hash", "cache_hash", "teacher"}
     return [(name.replace("_", " "), value) for name, value in measure.items() if name in shown and value is not None]

@@ -46,11 +46,18 @@ class CompareConfig(DeviceOptions, EncodingOptions, _Scoring, BenchmarkOptions):
 
 
 class _Measures(Options):
-    """Perplexity and alignment"""
+    """Perplexity and likeness to the teacher"""
 
-    perplexity: Location | None = option(None, "Held-out text: a file, a folder or a Hub data set.", Role.DATA)
+    perplexity: Location | None = option(
+        None, "Held-out text or conversations: a file, a folder or a Hub data set.", Role.DATA
+    )
     perplexity_texts: int | None = option(None, "Use a fixed sample of at most this many of its rows.", ge=1)
     text_column: str = option("text", "The column of a table that holds that text.", Role.READING)
+    prompt_column: str | None = option(None, "The column of prompts. Default: prompt.", Role.READING)
+    completion_column: str | None = option(None, "The column of completions. Default: completion.", Role.READING)
+    from_cache: Location | None = option(
+        None, "A held-out cache, for the KL to its teacher and the top-1 agreement.", Role.DATA
+    )
     window: int | None = option(
         None, "Positions in the window that slides over a long text. Default: up to 1024.", ge=2
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from teachercache.errors import TeacherCacheError
+from teachercache.evaluate.agreement import AgreementJob
 from teachercache.evaluate.alignment import AlignmentJob
 from teachercache.evaluate.eval_options import CompareConfig, EvalConfig
 from teachercache.evaluate.pairs.benchmarks import Benchmark, find_benchmarks
@@ -25,6 +26,7 @@ class Evaluation:
     scores: list[Score]
     perplexity: dict[str, Any] | None  # its row of `perplexities`
     alignment: dict[str, Any] | None  # its row of `alignments`
+    agreement: dict[str, Any] | None = None  # its row of `agreements`
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,16 @@ def evaluate(model: str | Path, config: EvalConfig, results: str | Path = "resul
     benchmarks, aligns = find_benchmarks(config, config.encoding), config.alignment or config.teacher is not None
     if aligns and config.blimp is None:
         raise TeacherCacheError("Alignment is measured on BLiMP's sentences. Give their folder with --blimp.")
-    if not benchmarks and config.perplexity is None:
-        raise TeacherCacheError("Nothing to score. Give --blimp, --zorro, --linzen, --pairs or --perplexity.")
+    if not benchmarks and config.perplexity is None and config.from_cache is None:
+        raise TeacherCacheError(
+            "Nothing to score. Give --blimp, --zorro, --linzen, --pairs, --perplexity or --from-cache."
+        )
     subject = Subject(str(model), config, results, config.name, config.revision)
     perplexity = None if config.perplexity is None else PerplexityJob(config.perplexity, config, subject)
     alignment = AlignmentJob(benchmarks[0], config, subject) if aligns else None
+    agreement = None if config.from_cache is None else AgreementJob(config.from_cache, subject)
     with _scored(subject, benchmarks, config) as jobs:
-        measures = [job.run() if job else None for job in (perplexity, alignment)]
+        measures = [job.run() if job else None for job in (perplexity, alignment, agreement)]
     scores = [score for job in jobs for score in accuracies(subject, job, results)]
     return Evaluation(subject.folder.name, subject.step, config.convention, scores, *measures)
 

@@ -35,7 +35,7 @@ class TrainingSentences:
 
     def count_among(self, rows: Sequence[list[int]]) -> int:
         """Count the texts whose token ids, truncated as in training, equal a training sequence."""
-        hashes = _hashes((self.start + ids)[: self.max_length] for ids in rows)
+        hashes = _hashes(ids[: self.max_length] for ids in rows)
         return int((self.hashes.take(np.searchsorted(self.hashes, hashes), mode="clip") == hashes).sum())
 
 

@@ -10,6 +10,7 @@ import typer
 from teachercache import __version__
 from teachercache.attribution import attribute_commands
 from teachercache.cli import cache_commands, generate_command, result_commands
+from teachercache.cli.flags import warn_of_repeats
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate import eval_commands
 from teachercache.model.cpu.allocator import tune_torch
@@ -46,7 +47,9 @@ def main() -> None:
     tune_torch()
     try:
         with stop_politely():
-            app()
+            command = typer.main.get_command(app)
+            warn_of_repeats(command, sys.argv[1:])
+            command()
     except TeacherCacheError as error:
         say(f"Error: {error}")
         sys.exit(1)

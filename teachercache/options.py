@@ -113,7 +113,9 @@ def check_same_inputs(work: str, kind: type[Options], then: Inputs, now: Inputs,
     """Refuse to go on with stored work under other inputs, and name each difference."""
     absent = {name: value for name, value in kind.absent().items() if name not in kind.names(Role.NOT_IDENTITY)}
     old, new = absent | dict(then.options), absent | dict(now.options)
-    changes = [f"{flag(key)} was {old.get(key)!r} and is now {new[key]!r}" for key in new if old.get(key) != new[key]]
+    changes = [
+        f"{flag(key)} was {old.get(key)!r:.80} and is now {new[key]!r:.80}" for key in new if old.get(key) != new[key]
+    ]
     changes += [f"{what} changed" for what, x in now.fingerprints.items() if then.fingerprints.get(what) != x]
     if changes:
         raise TeacherCacheError(f"{work} was made from other inputs: {'; '.join(changes)}. {fix}")

@@ -28,7 +28,10 @@ def add_option(request, monkeypatch):
 
     def add():
         for config, users in [
-            (CacheConfig, ["cache.build", "cache.reader", "cache.repair", "train.run.data", "train.sweeps.cells"]),
+            (
+                CacheConfig,
+                ["cache.build", "cache.reader", "cache.repair", "train.run.cache_checks", "train.sweeps.cells"],
+            ),
             (ResolvedConfig, ["train.run.resolving", "train.run.journal"]),
             (TrainConfig, []),
             (GenerateConfig, []),

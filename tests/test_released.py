@@ -9,6 +9,7 @@ import torch
 
 import tiny
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, repair_cache, sql
+from teachercache.attribution import GenerateConfig, generate
 from teachercache.cache.store import manifest
 from teachercache.evaluate import EvalConfig, evaluate
 from teachercache.results import run_folder
@@ -30,6 +31,7 @@ def assert_same_records(expected, tolerance):
     assert [batch.indices.tolist() for batch in cache.loader(5, seed=2, epoch=1)] == expected["order"]
     for record, then in zip(cache, expected["records"], strict=True):
         assert (record.input_ids.tolist(), record.top_ids.tolist()) == (then["input_ids"], then["top_ids"])
+        assert record.target_mask.tolist() == then.get("target_mask", [True] * len(record.top_ids))
         now = {"top_logprobs": record.top_logprobs, "probs": record.probs()[-1, :20]}
         for name, tensor in (now | {"attention": record.attention[..., -1, :].float()}).items():
             torch.testing.assert_close(tensor, torch.tensor(then[name]), atol=tolerance, rtol=0)
@@ -44,7 +46,7 @@ def test_the_current_versions_have_a_fixture():
 
 def test_a_cache_reads_the_same_and_counts_as_built(expected):
     before = tiny.contents(Path("cache"))
-    build_cache("corpus.txt", "cache", CacheConfig(**expected["build"]))
+    build_cache(expected.get("corpus", "corpus.txt"), "cache", CacheConfig(**expected["build"]))
     assert tiny.contents(Path("cache")) == before
     assert_same_records(expected, 1e-6)
 
@@ -82,3 +84,27 @@ def test_a_newer_checkpoint_is_refused_and_kept(expected):
     with pytest.raises(TeacherCacheError, match=r"format version 99\. Upgrade"):
         train(TrainConfig(**expected["train"]))
     assert state.exists()
+
+
+def test_released_work_keeps_the_layout_the_files_and_the_columns_that_it_began_with(capsys):
+    """828717a made this archive from a folder of Alpaca rows with a chat teacher: see fixtures/first_layout.py."""
+    shutil.unpack_archive(Path(__file__).parent / "fixtures" / "layouts" / "first.zip")
+    options = json.loads(Path("options.json").read_bytes())
+    before, config = tiny.contents(Path("cache")), CacheConfig(**options["build"])
+    Path("cache/manifest.json").unlink()
+    old = build_cache("corpus", "cache", config)
+    shutil.rmtree("cache/parts/00000")
+    repair_cache("cache")
+    assert tiny.contents(Path("cache/parts/00000/input_ids")) == {
+        name.removeprefix("parts/00000/input_ids/"): data for name, data in before.items() if "/input_ids/" in name
+    }
+    assert old.tokenizer.decode(old[0].input_ids) == "<eos><|user|>Name it.<|end|>\n<|assistant|>A pear.<|end|><eos>"
+    new = build_cache("corpus", "new", config)
+    assert sorted(new.tokenizer.decode(record.input_ids) for record in new) == [
+        "<|user|>More?<|end|>\n<|assistant|>No.<|end|>",
+        "<|user|>Name it.\n\nA fruit<|end|>\n<|assistant|>A pear.<|end|>",
+    ]
+    capsys.readouterr()
+    assert train(TrainConfig(**options["train"])).run == options["run"] and "Nothing to do" in capsys.readouterr().err
+    assert generate("teacher", "corpus", "out.jsonl", GenerateConfig(max_new_tokens=2)).run == options["answers"]
+    assert train(TrainConfig(from_cache=["cache", "new"], batch_size=1)).steps == 3

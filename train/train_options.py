@@ -1,12 +1,20 @@
 """The options of a run. The defaults are those of Yamakoshi et al. (2025)."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
 
 from teachercache.cache.build_options import LOCAL_COPY_GB
 from teachercache.evaluate.eval_options import BenchmarkOptions
 from teachercache.model.model_options import DEFAULT_TEACHER, ModelOptions
 from teachercache.options import Location, Locations, Options, Role, Seed, option
 from teachercache.text.text_options import TextOptions
+
+# One location stays a string, as programs and queries read it.
+OneOrMore = Annotated[
+    Location | list[Location] | None,
+    BeforeValidator(lambda x: x[0] if isinstance(x, list | tuple) and len(x) == 1 else x),
+]
 
 
 class LossConfig(Options):
@@ -62,7 +70,10 @@ class HiddenOptions(Options):
 class _Inputs(Options):
     """The data and the student"""
 
-    from_cache: Location | None = option(None, "Train from this cache.", Role.DATA | Role.STEP_TIME)
+    from_cache: OneOrMore = option(None, "Train from this cache. Repeatable.", Role.DATA | Role.STEP_TIME)
+    mix: str | None = option(
+        None, "The caches' shares of the rows, as in 3,1. Default: an epoch has each row once.", absent=None
+    )
     corpus: Locations | None = option(None, "Train on this text, with a live teacher. Repeatable.", Role.DATA)
     teacher: Location | None = option(None, f"With --corpus. Default: {DEFAULT_TEACHER}.", Role.MODEL)
     sentences: int | None = option(None, "Train on N rows. A larger N keeps the rows that a smaller one uses.", ge=1)

@@ -45,7 +45,7 @@ class Batch(TokenTargets):
     lengths: Tensor  # (B,) positions in each; stays on the CPU
     input_ids: Tensor  # (1, T)
     position_ids: Tensor  # (1, T) from 0 in each sequence
-    labels: Tensor  # (1, T) the token that each position predicts, already shifted; -100 in a prompt
+    labels: Tensor  # (1, T) the token that each position predicts, already shifted; -100 if no target
     head: TeacherHead | None = None
     attention: Tensor | None = None  # (C, layers, heads)
     teacher: TeacherShape | None = None
@@ -99,9 +99,12 @@ def collate(
     ids, places = np.concatenate(tokens, dtype=np.int64), np.arange(len(positions))
     places += np.repeat(np.arange(len(lengths)), lengths)  # each sequence has one token more than positions
     labels = ids[places + 1]
-    labels[positions < np.repeat([sequence.target_start for sequence in sequences], lengths)] = NO_TARGET
     names = sequences[0].arrays.keys() - {"input_ids"} if sequences else ()
     stored = {name: np.concatenate([sequence.arrays[name] for sequence in sequences]) for name in names}
+    if "target_mask" in stored:
+        labels[~stored["target_mask"]] = NO_TARGET
+    else:
+        labels[positions < np.repeat([sequence.target_start for sequence in sequences], lengths)] = NO_TARGET
     arrays = {
         "indices": np.array([sequence.record for sequence in sequences], np.int64),
         "lengths": lengths,

@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain, count, islice
+from itertools import islice
 from typing import Protocol
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -45,7 +45,6 @@ class Loader(IterableDataset[Batch]):
     ranks: int = 1
     arrays: Collection[str] = ()
     head: TeacherHead | None = None
-    endless: bool = False  # go on into the later epochs, reading ahead across their ends
 
     def __post_init__(self) -> None:
         if self.batch_size < 1 or not 0 <= self.rank < self.ranks or min(self.start, self.seed, self.epoch) < 0:
@@ -57,18 +56,15 @@ class Loader(IterableDataset[Batch]):
         return max(-(-self.size // self.batch_size) - self.start, 0)
 
     def __iter__(self) -> Iterator[Batch]:
-        order: Iterator[list[int]] = chain.from_iterable(
-            map(self._order, count(self.epoch) if self.endless else [self.epoch])
-        )
+        size, block_size = self.size, self.source.block_size
+        order = epoch_order(size, block_size, self.batch_size, self.seed, self.epoch, self.start, self.rank, self.ranks)
         if worker := get_worker_info():
             order = islice(order, worker.id, None, worker.num_workers)
-        return (collate(sequences, self.source.teacher, self.head) for sequences in self._read(order))
+        return self.batches(order)
 
-    def _order(self, epoch: int) -> Iterator[list[int]]:
-        start = self.start if epoch == self.epoch else 0
-        return epoch_order(
-            self.size, self.source.block_size, self.batch_size, self.seed, epoch, start, self.rank, self.ranks
-        )
+    def batches(self, order: Iterator[list[int]]) -> Iterator[Batch]:
+        """Yield a batch for each list of indices."""
+        return (collate(sequences, self.source.teacher, self.head) for sequences in self._read(order))
 
     def _read(self, order: Iterator[list[int]]) -> Iterator[list[TokenSequence]]:
         """Asks for a block when its stream is halfway through the one before, and drops it after its last use."""

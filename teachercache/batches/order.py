@@ -27,25 +27,38 @@ def choose_block_size(lengths: np.ndarray) -> int:
     return int(np.clip(2 ** np.floor(np.log2(BLOCK_CELLS / cells)), 1, MAX_BLOCK))
 
 
+class EpochOrder:
+    """Which sequence stands at each position of one epoch."""
+
+    def __init__(self, size: int, block_size: int, seed: int, epoch: int) -> None:
+        self._size = size
+        blocks = permutation(-(-size // block_size), Use.BLOCK_ORDER, seed, epoch)
+        lengths = np.minimum(block_size, size - blocks * block_size)
+        self._starts = np.cumsum(lengths) - lengths
+
+        @lru_cache(STREAMS)
+        def shuffled(slot: int) -> list[int]:
+            within = permutation(lengths[slot], Use.SENTENCE_ORDER, seed, epoch, blocks[slot])
+            return (blocks[slot] * block_size + within).tolist()
+
+        self._shuffled = shuffled
+
+    def share(self, start: int, stop: int, rank: int = 0, ranks: int = 1) -> list[int]:
+        """A rank's share of the sequences at these positions. It may be empty."""
+        size, positions = self._size, np.arange(start, min(stop, self._size))
+        lanes = STREAMS * -(-ranks // STREAMS)  # more ranks than streams have to share them
+        turn, stream = np.divmod(positions[positions % lanes % ranks == rank], STREAMS)
+        places = stream * (size // STREAMS) + np.minimum(stream, size % STREAMS) + turn
+        slots = np.searchsorted(self._starts, places, side="right") - 1
+        within = (places - self._starts[slots]).tolist()
+        return [self._shuffled(slot)[i] for slot, i in zip(slots.tolist(), within, strict=True)]
+
+
 def epoch_order(
     size: int, block_size: int, batch_size: int, seed: int, epoch: int, start: int = 0, rank: int = 0, ranks: int = 1
 ) -> Iterator[list[int]]:
     """A rank's share of each batch from number `start` on. A share may be empty, and the last batch short."""
-    blocks = permutation(-(-size // block_size), Use.BLOCK_ORDER, seed, epoch)
-    block_lengths = np.minimum(block_size, size - blocks * block_size)
-    block_starts = np.cumsum(block_lengths) - block_lengths
-    lanes = STREAMS * -(-ranks // STREAMS)  # more ranks than streams have to share them
-
-    @lru_cache(STREAMS)
-    def shuffled(slot: int) -> list[int]:
-        within = permutation(block_lengths[slot], Use.SENTENCE_ORDER, seed, epoch, blocks[slot])
-        return (blocks[slot] * block_size + within).tolist()
-
-    for first in range(start * batch_size, size, batch_size):
-        positions = np.arange(first, min(first + batch_size, size))
-        turn, stream = np.divmod(positions[positions % lanes % ranks == rank], STREAMS)
-        places = stream * (size // STREAMS) + np.minimum(stream, size % STREAMS) + turn
-        slots = np.searchsorted(block_starts, places, side="right") - 1
-        yield [
-            shuffled(slot)[i] for slot, i in zip(slots.tolist(), (places - block_starts[slots]).tolist(), strict=True)
-        ]
+    order = EpochOrder(size, block_size, seed, epoch)
+    return (
+        order.share(first, first + batch_size, rank, ranks) for first in range(start * batch_size, size, batch_size)
+    )

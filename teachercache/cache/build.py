@@ -18,6 +18,7 @@ from teachercache.cache.store.manifest import MANIFEST, Manifest, PartManifest, 
 from teachercache.cache.store.parts import has_part, missing_parts, part_name, write_group
 from teachercache.cache.store.teacher_files import HEAD_FILE, TEACHER_FOLDER
 from teachercache.errors import TeacherCacheError
+from teachercache.model.text_settings import generation_config_for, load_generation_config
 from teachercache.options import Inputs, check_same_inputs
 from teachercache.runtime.hashes import digest
 from teachercache.runtime.launch import launched
@@ -94,6 +95,9 @@ def write_shared(destination: Destination, plan: Plan) -> None:
         write_group(root / "parts")
         plan.source.config.save_pretrained(root / TEACHER_FOLDER)
         plan.source.tokenizer.save_pretrained(root / TEACHER_FOLDER)
+        if plan.manifest.format_version > 1:
+            settings = load_generation_config(plan.source.name, plan.source.revision)
+            generation_config_for(plan.corpus.layout, settings).save_pretrained(root / TEACHER_FOLDER)
         files = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()}
     if head := stored_head(plan):
         tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})

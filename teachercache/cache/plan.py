@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from teachercache import __version__
+from teachercache.batches.ragged import triangle
 from teachercache.cache.build_options import CacheConfig
-from teachercache.cache.store.manifest import Fingerprints, Manifest, TeacherSummary, array_encodings
+from teachercache.cache.store.manifest import FORMAT_VERSION, Fingerprints, Manifest, TeacherSummary, array_encodings
 from teachercache.cache.teacher_pass import TeacherPass
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
@@ -14,12 +17,14 @@ from teachercache.model.fingerprints import config_fingerprint, tokenizer_finger
 from teachercache.model.head import Head
 from teachercache.model.loading import check_fit
 from teachercache.model.teacher import LocalTeacher, Teacher
+from teachercache.model.text_settings import layout_of
 from teachercache.runtime.devices import choose_device
 from teachercache.runtime.terminal import announce
 from teachercache.text.corpus import Corpus
 
+NOTE_ATTENTION = 10  # times the bytes of the logits
 MIN_PART_BLOCKS = 8
-MOST_PARTS_BUILT = 256  # of at most 16 files each
+MOST_PARTS_BUILT = 256  # of at most 18 files each
 
 Sources = str | Path | Sequence[str | Path]
 
@@ -39,9 +44,10 @@ def plan_build(locations: Sources, config: CacheConfig) -> Plan:
     layers = _attention_layers(config, architecture.num_hidden_layers)
     _check_top_k(config.top_k, architecture.vocab_size)
     paths = [locations] if isinstance(locations, str | Path) else locations
-    corpus = Corpus(paths, source.tokenizer, config, config.limit, config.seed)
+    corpus = Corpus(paths, layout_of(source, config), config.limit, config.seed)
     announce(corpus.describe())
     check_fit(source.config, "teacher", corpus.longest, corpus.largest_id)
+    _note_attention(corpus, config, len(layers) * getattr(architecture, "num_attention_heads", 1))
     return plan_with(LocalTeacher(source, device, config.precision, layers), source, corpus, config)
 
 
@@ -50,9 +56,11 @@ def plan_with(teacher: Teacher, source: ModelSource, corpus: Corpus, config: Cac
     shape, head = teacher.shape, teacher.head
     _check_top_k(config.top_k, shape.vocab_size)
     samples, layers = min(config.samples, shape.vocab_size - config.top_k), ",".join(map(str, shape.attention_layers))
-    config = config.model_copy(update={"samples": samples, "precision": teacher.precision, "layers": layers})
+    text = corpus.layout.options.model_dump(include={"max_length", "chat_template"})
+    config = config.model_copy(update=text | {"samples": samples, "precision": teacher.precision, "layers": layers})
     teacher_pass = TeacherPass(teacher, config)
     manifest = Manifest(
+        format_version=FORMAT_VERSION if config.layout_version > 1 else 1,
         written_by=f"teachercache {__version__}",
         options=config.identity(),
         teacher=TeacherSummary(
@@ -77,7 +85,9 @@ def plan_with(teacher: Teacher, source: ModelSource, corpus: Corpus, config: Cac
         longest=corpus.longest,
         block_size=corpus.block_size,
         part_size=part_size(len(corpus), corpus.block_size),
-        arrays=array_encodings(shape.vocab_size, teacher_pass.row_shapes()),
+        arrays=array_encodings(
+            shape.vocab_size, teacher_pass.row_shapes() | ({"target_mask": ()} if corpus.has_mask else {})
+        ),
     )
     return Plan(source, corpus, teacher_pass, manifest)
 
@@ -90,6 +100,19 @@ def stored_head(plan: Plan) -> Head | None:
 
 def part_size(records: int, block_size: int) -> int:
     return block_size * max(MIN_PART_BLOCKS, -(-records // (block_size * MOST_PARTS_BUILT)))
+
+
+def _note_attention(corpus: Corpus, config: CacheConfig, heads: int) -> None:
+    """Say so if attention maps that were not asked for, of so many heads in all, would dwarf the logits."""
+    maps, logits = (
+        2 * heads * int(triangle(corpus.lengths).sum()),
+        4 * (config.top_k + config.samples) * int(corpus.lengths.sum()),
+    )
+    if maps > NOTE_ATTENTION * logits and not config.model_fields_set & {"attention", "layers"}:
+        announce(
+            f"Attention maps will take up to {decimal(maps)}, {maps / logits:,.0f} times as much as the logits. "
+            "Unless you train with --kd attention or both, leave them out with --no-attention."
+        )
 
 
 def _check_top_k(top_k: int, vocab_size: int) -> None:

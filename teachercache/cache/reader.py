@@ -4,6 +4,7 @@ import operator
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,7 @@ from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import progress
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+    from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 
 def is_cache(location: str | Path) -> bool:
@@ -139,6 +140,13 @@ class TeacherCache:
         config.name_or_path = ""
         return config
 
+    def generation_config(self) -> "GenerationConfig":
+        """The teacher's settings for generation, with the tokens on which this cache's answers stop."""
+        from teachercache.model.text_settings import load_generation_config
+
+        with teacher_files(self._folder, self.manifest) as folder:
+            return load_generation_config(folder)
+
     @cached_property
     def head(self) -> Head | None:
         manifest, teacher = self.manifest, self.manifest.teacher
@@ -184,19 +192,21 @@ class TeacherCache:
         if not 0 <= index < len(self):
             raise TeacherCacheError(f"{self._folder.location} has no record {index}. Choose from 0 to {len(self) - 1}.")
         record, decode = self[index], self.tokenizer.decode
-        ids = record.input_ids.tolist()
+        ids, targets = record.input_ids.tolist(), record.target_mask.tolist()
         guesses = zip(record.top_ids[:, :top].tolist(), record.top_logprobs[:, :top].exp().tolist(), strict=True)
         positions = [
             {
                 "token": decode([ids[i]]),
                 "next": decode([ids[i + 1]]),
-                "target": i >= record.target_start,
+                "target": targets[i],
                 "predictions": [{"token": decode([token]), "probability": p} for token, p in zip(*guess, strict=True)],
             }
             for i, guess in enumerate(guesses)
         ]
+        runs = groupby(zip([False, *targets], ids, strict=True), operator.itemgetter(0))
+        spans = [{"target": target, "text": decode([token for _, token in run])} for target, run in runs]
         text = decode(ids, skip_special_tokens=True)
-        return {"index": index, "source_row": record.source_row, "text": text, "positions": positions}
+        return {"index": index, "source_row": record.source_row, "text": text, "spans": spans, "positions": positions}
 
     def verify(self) -> dict[str, str]:
         """Read every byte. Maps each missing or damaged file to its fault, so a sound cache gives {}."""

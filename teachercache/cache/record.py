@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from teachercache.batches.batch import Batch
+from teachercache.batches.batch import NO_TARGET, Batch
 from teachercache.batches.ragged import TokenSequence
 from teachercache.batches.targets import Bucket, Dense, teacher_target
 from teachercache.model.layouts import square_maps
@@ -27,6 +27,11 @@ class Record:
         return cls(
             input_ids, batch.top_ids[0], batch.top_logprobs[0], sequence.source_row, sequence.target_start, batch
         )
+
+    @property
+    def target_mask(self) -> Tensor:
+        """(n,) bools that say which positions have a target."""
+        return self._batch.labels[0] != NO_TARGET
 
     @property
     def attention(self) -> Tensor | None:

@@ -38,7 +38,7 @@ def build(
     from teachercache.text.readers.tables import find_sources
 
     for location in corpus:  # a misspelt path is told before torch is loaded
-        find_sources(location)
+        find_sources(location, whole_files=config.whole_files)
     from teachercache.cache.build import build_cache
     from teachercache.cache.sizing import estimate_cache
     from teachercache.cache.store.destination import Destination
@@ -114,7 +114,7 @@ def show(
     top: Annotated[int, typer.Option(metavar="N", min=1, help="How many predictions to show at each position.")] = 5,
     json: Json = False,
 ) -> None:
-    """Show one record with the teacher's predictions.
+    """Show one record, its targets and the teacher's predictions.
 
     Example: tc cache show cache 0
     """
@@ -124,17 +124,19 @@ def show(
     if json:
         print_json(shown)
         return
-    say(f"Record {index} is row {shown['source_row']:,} of the corpus, counted from 0.")
-    print_table([""], [[shown["text"]]])
+    say(f"Record {index} is from row {shown['source_row']:,} of the corpus, counted from 0.")
+    print_table(["", ""], [("target" if span["target"] else "context", span["text"]) for span in shown["spans"]])
+    print()
     rows = [
         (
             repr(position["token"]),
-            repr(position["next"]) + ("" if position["target"] else " (prompt)"),
+            repr(position["next"]),
+            "yes" if position["target"] else "",
             "  ".join(f"{guess['token']!r} {guess['probability']:.1%}" for guess in position["predictions"]),
         )
         for position in shown["positions"]
     ]
-    print_table(["token", "next token", "the teacher expects"], rows)
+    print_table(["token", "next token", "target", "the teacher expects"], rows)
 
 
 def _print_info(cache: "TeacherCache", json: bool) -> None:
@@ -148,11 +150,17 @@ def _print_info(cache: "TeacherCache", json: bool) -> None:
         ("cache", f"{info['cache']} (format {info['format_version']})"),
         ("teacher", f"{info['teacher']['name']} in {options['precision']}"),
         ("sequences", f"{info['sentences']:,} with {count(info['tokens'], 'token')}"),
-        ("rows", f"{rows['read']:,} read, {rows['empty']:,} empty, {rows['cut']:,} cut"),
+        (
+            "rows",
+            f"{rows['read']:,} read, {rows['empty']:,} empty, {rows['cut']:,} cut, {rows['malformed']:,} malformed",
+        ),
         ("parts", f"{info['parts']}" + (f", with {missing} still to build" if missing else "")),
         ("targets", f"the top {options['top_k']} and {tail}" + ("; also exact" if options["exact"] else "")),
         ("attention", f"layers {options['layers']}" if options["layers"] else "none"),
     ]
+    if rows["targets"]:
+        lost = f"; about {rows['targets_lost']:,} more were cut" if rows["targets_lost"] else ""
+        summary.insert(3, ("tokens to predict", f"{rows['targets']:,}{lost}"))
     if info["missing_shards"]:
         summary.append(("missing shards", "--shard " + ", ".join(info["missing_shards"])))
     if missing < info["parts"]:

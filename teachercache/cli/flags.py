@@ -1,7 +1,8 @@
 """What the commands share: common flags, and flags made from the fields of an Options class."""
 
 import inspect
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -10,6 +11,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from teachercache.options import Options, flag
+from teachercache.runtime.terminal import announce
 
 Json = Annotated[bool, typer.Option("--json", metavar="", help="Print the result as JSON.")]
 Results = Annotated[Path, typer.Option(metavar="DIR", help="The folder of results.")]
@@ -22,16 +24,18 @@ def flags_from(options: type[Options]) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         @wraps(command)
-        def run(**given: Any) -> None:
+        def run(context: typer.Context, **given: Any) -> None:
             values = {name: given.pop(name) for name in options.model_fields}
-            changed = {name: value for name, value in values.items() if value != options.model_fields[name].default}
-            command(config=options(**changed), **given)
+            typed = [name for name in values if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"]
+            command(config=options(**{name: values[name] for name in typed}), **given)
 
         parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "config"]
+        parameters.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
         for name, field in options.model_fields.items():
             group = next(base for base in reversed(options.__mro__) if name in inspect.get_annotations(base))
+            kind = list[str] | None if list in map(get_origin, _members(field)) else field.annotation
             option = _option(name, field, group.__doc__)
-            annotation = Annotated[field.annotation, option]  # type: ignore[name-defined]
+            annotation = Annotated[kind, option]  # type: ignore[name-defined]
             parameters.append(
                 inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
             )
@@ -42,9 +46,25 @@ def flags_from(options: type[Options]) -> Callable[[Command], Command]:
     return decorate
 
 
+def warn_of_repeats(command: Any, words: Sequence[str]) -> None:
+    """Warn of each flag that takes one value and was given several, since only the last counts."""
+    while words and words[0] in getattr(command, "commands", ()):
+        command, words = command.commands[words[0]], words[1:]
+    uses = Counter(word.partition("=")[0] for word in words if word.startswith("--"))
+    for option in command.params:
+        if not option.multiple and (times := sum(uses[name] for name in option.opts + option.secondary_opts)) > 1:
+            announce(f"Warning: {option.opts[0]} takes one value and was given {times}. Only the last is used.")
+
+
+def _members(field: FieldInfo) -> list[Any]:
+    """The types of a field's union, without their annotations."""
+    members = (field.annotation, *get_args(field.annotation))
+    return [get_args(each)[0] if get_origin(each) is Annotated else each for each in members]
+
+
 def _option(name: str, field: FieldInfo, heading: str | None) -> Any:
     """The flag for a field. Choices go in its text, because a column of their own would squeeze that."""
-    kinds = (field.annotation, *get_args(field.annotation))
+    kinds = _members(field)
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     placeholder = next((text for kind, text in _PLACEHOLDERS.items() if kind in kinds), "TEXT")
     return typer.Option(

@@ -32,4 +32,7 @@ def generate(
     from teachercache.generation import answering
 
     result = asdict(answering.generate(model, prompts, out, config, results))
-    return print_json(result) if json else print_table(["", ""], result.items())
+    if json:
+        return print_json(result)
+    endings = [(f"ended by {reason}", number) for reason, number in result.pop("endings").items()]
+    print_table(["", ""], [*result.items(), *endings])

@@ -3,7 +3,8 @@
 import os
 import threading
 import time
-from collections.abc import Generator, Mapping
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,8 +13,11 @@ import openai
 
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.generation.generate_options import GenerateConfig
-from teachercache.generation.prompts import Prompt
+from teachercache.generation.prompts import Prompt, Reply
 from teachercache.runtime.draws import Use, draw
+from teachercache.text.chat.messages import Message, call_markup, stringified
+from teachercache.text.chat.reasoning import split_reasoning
+from teachercache.text.text_options import parse_variable
 
 _AGAIN = "The answers so far are kept, and the same command goes on from them."
 
@@ -24,7 +28,9 @@ class Endpoint:
             raise TeacherCacheError(
                 f"--endpoint must be a base URL such as http://localhost:8000/v1. Put a key in ${config.api_key_env}."
             )
-        self._model, self._url, self.config = model, url.rstrip("/").removesuffix("/chat/completions"), config
+        if config.chat_template:
+            raise TeacherCacheError("A server applies its own chat template. Leave out --chat-template.")
+        self._model, self._url, self._config = model, url.rstrip("/").removesuffix("/chat/completions"), config
         self._key = os.environ.get(config.api_key_env, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise TeacherCacheError(f"${config.api_key_env} holds characters that no key has. Set it again.")
@@ -42,18 +48,18 @@ class Endpoint:
     def check(self, prompts: Mapping[int, Prompt]) -> None:
         """Do nothing: only the server knows which prompts fit its model."""
 
-    def answer(self, prompts: Mapping[int, Prompt], done: set[int]) -> Generator[dict[int, str], None, None]:
+    def answer(self, prompts: Mapping[int, Prompt], done: set[int]) -> Generator[dict[int, Reply], None, None]:
         """Yield answers as they arrive. After an error no request starts, but those in flight (paid for) finish."""
         faults: list[BaseException] = []
 
-        def ask(key: int) -> dict[int, str]:
+        def ask(key: int) -> dict[int, Reply]:
             try:
                 return {} if faults else {key: self._ask(key, prompts[key])}
             except TeacherCacheError as error:
                 faults.append(error)
                 return {}
 
-        pool = ThreadPoolExecutor(self.config.concurrency)
+        pool = ThreadPoolExecutor(self._config.concurrency)
         try:
             for future in as_completed([pool.submit(ask, key) for key in prompts if key not in done]):
                 yield future.result()
@@ -62,15 +68,19 @@ class Endpoint:
         if faults:
             raise faults[0]
 
-    def _ask(self, key: int, prompt: Prompt) -> str:
-        config = self.config
+    def _ask(self, key: int, prompt: Prompt) -> Reply:
+        config = self._config
         options: dict[str, Any] = {"temperature": config.temperature, "top_p": config.top_p}
         options |= {self._length: config.max_new_tokens, "seed": int(draw(Use.GENERATION, config.seed, key)[0] >> 33)}
+        if prompt.asked.tools:
+            options["tools"] = list(prompt.asked.tools)
+        if config.template_var:  # as vLLM, SGLang and llama.cpp take them
+            options["extra_body"] = {"chat_template_kwargs": dict(map(parse_variable, config.template_var))}
         try:
-            reply = self._client.chat.completions.create(
-                model=self._model, messages=[{"role": "user", "content": prompt.request}], **options
+            messages = _in_openai_form(prompt.asked.messages)
+            return _reply(
+                self._client.chat.completions.create(model=self._model, messages=messages, **options).choices[0]
             )
-            return (reply.choices[0].message.content or "").encode(errors="replace").decode()
         except openai.APIStatusError as error:
             fix = {
                 401: f"Set ${config.api_key_env} to its key.",
@@ -87,7 +97,34 @@ class Endpoint:
 
     def _pace(self, _: object) -> None:
         """Wait until the rate limit allows a request. It runs before every HTTP request, so retries count too."""
-        if rate := self.config.requests_per_minute:
+        if rate := self._config.requests_per_minute:
             with self._turn:
                 time.sleep(max(self._next_start - time.monotonic(), 0))
                 self._next_start = time.monotonic() + 60 / rate
+
+
+def _in_openai_form(messages: Sequence[Message]) -> list[Any]:
+    """Messages as the API takes them: arguments as JSON text, and each tool's result with the id of its call."""
+    result, unanswered = [], deque[str]()
+    for number, message in enumerate(messages):
+        fields = {"role": message.role, "content": message.content, **message.extra}
+        if message.calls:
+            fields["tool_calls"] = [
+                {"id": f"call{number:03d}{i:02d}"} | stringified(x) for i, x in enumerate(message.calls)
+            ]
+            unanswered = deque(call["id"] for call in fields["tool_calls"])
+        elif message.role == "tool" and unanswered:
+            fields.setdefault("tool_call_id", unanswered.popleft())
+        result.append(fields)
+    return result
+
+
+def _reply(choice: Any) -> Reply:
+    message = choice.message
+    reasoning, text = split_reasoning(message.content or "")
+    reasoning = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None) or reasoning
+    calls = [call_markup(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
+    text, reasoning = (
+        x.encode(errors="replace").decode() for x in ("\n".join(filter(None, [text, *calls])), reasoning)
+    )
+    return Reply(text, reasoning, "refusal" if message.refusal else choice.finish_reason)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from teachercache.model.model_options import DeviceOptions
 from teachercache.options import Options, Role, Seed, option
-from teachercache.text.text_options import EncodingOptions
+from teachercache.text.text_options import TemplateOptions
 
 Preset = Literal["cnn-dailymail", "sumpubmed", "rotten-tomatoes", "commonsenseqa", "openbookqa", "quarel", "alpaca"]
 
@@ -12,7 +12,9 @@ Preset = Literal["cnn-dailymail", "sumpubmed", "rotten-tomatoes", "commonsenseqa
 class _Prompts(Options):
     """The prompts"""
 
-    prompt_column: str | None = option(None, "The prompt column. Default: instruction, prompt or text.", Role.READING)
+    prompt_column: str | None = option(
+        None, "The column of prompts. Default: the first of instruction, prompt, text and messages.", Role.READING
+    )
     preset: Preset | None = option(None, "Make prompts from one of the data sets of Wadhwa et al.", Role.READING)
     explain: bool = option(
         True, "Have a teacher explain a preset question's right answer. Switch it off to test a student.", Role.READING
@@ -51,5 +53,5 @@ class _Endpoint(Options):
     retries: int = option(8, "Retry up to N times after a rate limit, timeout or server error.", Role.RUNTIME, ge=0)
 
 
-class GenerateConfig(_Endpoint, _Local, _Sampling, EncodingOptions, _Prompts):
+class GenerateConfig(_Endpoint, _Local, _Sampling, TemplateOptions, _Prompts):
     """Everything that `tc generate` takes but the model, the prompts, the destination and the results folder."""

@@ -10,16 +10,16 @@ from transformers import GenerationConfig, LogitsProcessorList, TopPLogitsWarper
 
 from teachercache.errors import TeacherCacheError
 from teachercache.generation.generate_options import GenerateConfig
-from teachercache.generation.prompts import Prompt
+from teachercache.generation.prompts import Prompt, Reply
 from teachercache.model.cpu.kernels import fast_kernels
 from teachercache.model.finding import find_model
 from teachercache.model.fingerprints import tokenizer_fingerprint, weights_fingerprint
-from teachercache.model.loading import check_fit, context_length
-from teachercache.options import Role
+from teachercache.model.loading import check_fit
+from teachercache.model.text_settings import layout_of, trained_options
 from teachercache.runtime.devices import DTYPES, choose_device
 from teachercache.runtime.draws import Use, uniform
-from teachercache.text.text_options import TextOptions
-from teachercache.text.tokens import prompt_ids
+from teachercache.text.chat.messages import MalformedError
+from teachercache.text.chat.reasoning import split_reasoning
 
 
 class LocalModel:
@@ -27,14 +27,14 @@ class LocalModel:
 
     def __init__(self, model: str, config: GenerateConfig, results: str | Path) -> None:
         source = find_model(model, results, config.revision, config.allow_pickle)
-        self.config, self._context, self._tokenizer = config, context_length(source.config), source.tokenizer
-        layout = source.options.keys() & TextOptions.names(Role.LAYOUT)
-        self._layout = TextOptions(**{name: source.options[name] for name in layout})
+        given = config.model_dump(include={"chat_template", "template_var"})
+        given["layout_version"] = min(trained_options(source).layout_version, config.layout_version)
+        self._config, self._layout = config, layout_of(source, trained_options(source, **given))
+        self._context, self._tokenizer = self._layout.context, self._layout.tokenizer
         device = choose_device(config.device)
         dtype = DTYPES.get(config.precision, torch.float32 if device.type == "cpu" else "auto")
         self._model = source.load(dtype=dtype).to(device).eval()
-        ends = np.append(self._model.generation_config.eos_token_id, self._tokenizer.eos_token_id).tolist()
-        self._ends = [token for token in ends if token is not None]
+        self._ends = self._layout.stop_ids
         # A checkpoint's own sampling settings would differ from model to model.
         self._model.generation_config = GenerationConfig(
             eos_token_id=self._ends or None,
@@ -42,41 +42,59 @@ class LocalModel:
             max_new_tokens=config.max_new_tokens,
         )
         self.identity = [weights_fingerprint(self._model), tokenizer_fingerprint(self._tokenizer)]
+        if config.layout_version > 1:
+            self.identity.append(str([self._tokenizer.chat_template, self._ends]))
 
     def check(self, prompts: Mapping[int, Prompt]) -> None:
         for key, ids in self._encode(prompts).items():
             check_fit(self._model.config, "model", 0, max(ids))
-            if self._context and len(ids) + self.config.max_new_tokens > self._context:
+            if self._context and len(ids) + self._config.max_new_tokens > self._context:
                 raise TeacherCacheError(
-                    f"{prompts[key].place}: the prompt's {len(ids):,} tokens and {self.config.max_new_tokens:,} new "
+                    f"{prompts[key].place}: the prompt's {len(ids):,} tokens and {self._config.max_new_tokens:,} new "
                     f"ones exceed the model's context of {self._context:,}. Lower --max-new-tokens, or shorten the "
                     "prompt (a preset's with --document-words)."
                 )
 
-    def answer(self, prompts: Mapping[int, Prompt], done: set[int]) -> Generator[dict[int, str], None, None]:
+    def answer(self, prompts: Mapping[int, Prompt], done: set[int]) -> Generator[dict[int, Reply], None, None]:
         """Yield answers in batches of similar length. A resumed job forms the same batches, so rounding matches."""
         rows = self._encode(prompts)
-        order, size = sorted(rows, key=lambda key: -len(rows[key])), self.config.batch_size
+        order, size = sorted(rows, key=lambda key: -len(rows[key])), self._config.batch_size
         for keys in (order[start : start + size] for start in range(0, len(order), size)):
             if not done.issuperset(keys):
                 answers = zip(keys, self._continue(keys, [rows[key] for key in keys]), strict=True)
                 yield {key: answer for key, answer in answers if key not in done}
 
     def _encode(self, prompts: Mapping[int, Prompt]) -> dict[int, list[int]]:
-        requests = [prompt.request for prompt in prompts.values()]
-        return dict(zip(prompts, prompt_ids(self._tokenizer, requests, self._layout), strict=True))
+        rows = {}
+        for key, prompt in prompts.items():
+            try:
+                rows[key] = self._layout.prompt_ids(prompt.asked)
+            except MalformedError as error:
+                raise error.at(prompt.place, "Fix the row, or give another --chat-template") from None
+        return rows
 
-    def _continue(self, keys: list[int], rows: list[list[int]]) -> list[str]:
+    def _continue(self, keys: list[int], rows: list[list[int]]) -> list[Reply]:
         device, width = self._model.device, max(map(len, rows))
         ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device)
-        sampler = _NextToken(np.array(keys, np.uint64), width, self.config)
+        sampler = _NextToken(np.array(keys, np.uint64), width, self._config)
         with fast_kernels(device):
             output = self._model.generate(ids, attention_mask=mask, logits_processor=LogitsProcessorList([sampler]))
-        ended = (
-            row[: next((i for i, t in enumerate(row) if t in self._ends), None)] for row in output[:, width:].tolist()
-        )
-        return [self._tokenizer.decode(row, skip_special_tokens=True) for row in ended]
+        return [self._reply(row, new) for row, new in zip(rows, output[:, width:].tolist(), strict=True)]
+
+    def _reply(self, prompt: list[int], new: list[int]) -> Reply:
+        tokenizer, end = self._tokenizer, next((i for i, token in enumerate(new) if token in self._ends), None)
+        ending = "length" if end is None else "stop"
+        if self._config.layout_version == 1:
+            return Reply(tokenizer.decode(new[:end], skip_special_tokens=True), "", ending)
+        reasoning, text = split_reasoning(tokenizer.decode(new[:end]), tokenizer.decode(prompt[-8:]))
+        # Special tokens are dropped only now, since they may be what marks the reasoning.
+        for token in set(new[:end]):
+            if not tokenizer.decode([token], skip_special_tokens=True) and "tool_call" not in (
+                x := tokenizer.decode([token])
+            ):
+                reasoning, text = reasoning.replace(x, ""), text.replace(x, "")
+        return Reply(text, reasoning, ending)
 
 
 class _NextToken:

@@ -14,7 +14,9 @@ import xxhash
 from teachercache.errors import TeacherCacheError
 from teachercache.generation.generate_options import GenerateConfig
 from teachercache.runtime.terminal import count, say
-from teachercache.text.readers.tables import Row, is_lines, read_location
+from teachercache.text.chat.messages import Conversation, MalformedError
+from teachercache.text.forms import CONTEXT, MESSAGES, Cells
+from teachercache.text.readers.tables import Row, find_sources, is_lines, read_location, read_rows
 
 ALPACA_ROWS = 10_000
 _COLUMNS = ("instruction", "prompt", "text")
@@ -32,10 +34,21 @@ class Prompt(NamedTuple):
     place: str  # the file and the row, for messages
     hint: str = ""  # what only the teacher is told after that
     ending: str = ""  # what follows the teacher's answer in the student's target
+    conversation: Conversation | None = None  # where it is more than one question; `instruction` is then its text
 
     @property
     def request(self) -> str:
         return self.instruction + self.hint
+
+    @property
+    def asked(self) -> Conversation:
+        return self.conversation or Conversation.asking(self.request)
+
+
+class Reply(NamedTuple):
+    text: str
+    reasoning: str
+    finish_reason: str | None  # as in OpenAI's API: stop, length, tool_calls, content_filter; or refusal
 
 
 def read_prompts(location: str | None, config: GenerateConfig) -> dict[int, Prompt]:
@@ -78,10 +91,31 @@ def _rows(location: str | Path, config: GenerateConfig, *columns: str) -> Iterat
 
 
 def _own(location: str, config: GenerateConfig) -> Iterator[Prompt]:
-    columns = [config.prompt_column] if config.prompt_column else _COLUMNS
-    for row in _rows(location, config, *columns):
-        column = "text" if is_lines(row.source) else next(filter(row.find, columns), columns[0])
-        yield Prompt(row.text(column, "Name the column with --prompt-column."), row.place)
+    released, fix = config.layout_version == 1, "Name the column with --prompt-column."
+    columns = [config.prompt_column] if config.prompt_column else _COLUMNS if released else (*_COLUMNS, *MESSAGES)
+    for source in find_sources(location, released):
+        for row in read_rows(source, [*columns, *CONTEXT], config.encoding):
+            cells = Cells(row, set())
+            column = "text" if is_lines(source) else next(filter(row.find, columns), columns[0])
+            if released or is_lines(source) or not row.find(column):
+                yield Prompt(row.text(column, fix), row.place)
+                continue
+            try:
+                yield _of_conversation(cells, next(filter(cells.has, columns), column), row.place)
+            except MalformedError as error:
+                raise error.at(row.place) from None
+
+
+def _of_conversation(cells: Cells, column: str, place: str) -> Prompt:
+    """The prompt for a conversation's last answer, which is dropped if the conversation has it."""
+    messages = cells.messages(column) if column in MESSAGES else cells.prompt(column)
+    while messages and messages[-1].role == "assistant":
+        messages.pop()
+    if not any(message.content.strip() for message in messages):
+        return Prompt("", place)
+    conversation = cells.conversation(messages)
+    text = "\n\n".join(filter(None, (message.content for message in conversation.messages)))
+    return Prompt(text, place, conversation=None if conversation == Conversation.asking(text) else conversation)
 
 
 def _summaries(column: str, request: str, location: str, config: GenerateConfig) -> Iterator[Prompt]:

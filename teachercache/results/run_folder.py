@@ -19,7 +19,7 @@ from teachercache.errors import TeacherCacheError, gist
 from teachercache.results.schemas import SCHEMAS
 from teachercache.runtime.files import staged
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SEGMENT_STEPS = 4096  # steps of metrics in a file
 FLUSH_SECONDS = 1.0
 

@@ -18,8 +18,10 @@ _TABLES = {
         texts:int texts_in_training:int tokens:int bytes:int window_size:int""",
     "alignments": """run step:int convention teacher sentences:int
         logit_kl:float attention_loss:float averaged_attention_loss:float""",
+    "agreements": """run step:int cache cache_hash teacher tail tokens:int
+        perplexity:float kl:float top1_agreement:float""",
     "jobs": "run command inputs:json config:json",
-    "generations": "run model item:int instruction output",
+    "generations": "run model item:int instruction output reasoning finish_reason prompt:json",
     "texts": "run role model item:int instruction output text_hash",
     "tags": "tagger text_hash words:words tags:words starts:ints",
     "template_counts": "run role model template occurrences:int answers:int share:float",
@@ -27,6 +29,7 @@ _TABLES = {
     "evidence": "run method student test candidate lead:float low:float high:float",
     "verdicts": "run method student outcome verdict shortlist:words margin:float summary true_teacher",
 }
+WIDENED = {"generations"}  # files of format 1 lack their last columns
 
 
 def _schema(columns: str) -> pa.Schema:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from teachercache.errors import TeacherCacheError
 from teachercache.results.run_folder import check_version
-from teachercache.results.schemas import SCHEMAS
+from teachercache.results.schemas import SCHEMAS, WIDENED
 
 _ATTEMPTS = 5
 _SCORES = """
@@ -43,10 +43,16 @@ def _connect(root: Path) -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(config={"autoinstall_known_extensions": False, "enable_external_file_cache": False})
     for table, schema in SCHEMAS.items():
         pattern = f"runs/*/{table}/*.parquet"
-        if next(root.glob(pattern), None):
-            connection.read_parquet(f"{glob.escape(str(root))}/{pattern}", hive_partitioning=False).create_view(table)
+        files, empty = f"{glob.escape(str(root))}/{pattern}", connection.from_arrow(schema.empty_table())
+        if not next(root.glob(pattern), None):
+            empty.create_view(table)
+        elif table in WIDENED:
+            stored = connection.read_parquet(files, hive_partitioning=False, union_by_name=True)
+            types = dict(zip(empty.columns, empty.types, strict=True))
+            columns = (f'"{x}"' if x in stored.columns else f'NULL::{kind} AS "{x}"' for x, kind in types.items())
+            stored.select(", ".join(columns)).create_view(table)
         else:
-            connection.from_arrow(schema.empty_table()).create_view(table)
+            connection.read_parquet(files, hive_partitioning=False).create_view(table)
     return connection.execute(_SCORES)
 
 

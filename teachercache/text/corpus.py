@@ -1,75 +1,72 @@
-"""A corpus as shuffled, tokenised sequences. The tokens wait in a temporary file; memory holds 32 bytes a sequence."""
-
-from __future__ import annotations
+"""A corpus as shuffled token sequences. The tokens wait in a temporary file; memory holds 32 bytes a sequence."""
 
 import os
 import tempfile
 import weakref
 from array import array
 from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import xxhash
 
 from teachercache.batches.order import choose_block_size
-from teachercache.batches.ragged import TokenSequence
+from teachercache.batches.ragged import TokenSequence, counting
 from teachercache.errors import TeacherCacheError
-from teachercache.runtime.draws import Use, permutation
+from teachercache.runtime.draws import Use, draw, permutation
 from teachercache.runtime.terminal import count, progress, say
+from teachercache.text.chat.messages import Conversation, MalformedError
+from teachercache.text.forms import Content, FormReader, as_json, words_to_predict
 from teachercache.text.readers.lines import read_lines
-from teachercache.text.readers.tables import Row, Source, find_sources, is_lines, read_rows
+from teachercache.text.readers.tables import Row, Source, find_sources, is_lines
 from teachercache.text.tallies import RowCounts, SourceSummary
-from teachercache.text.text_options import TextOptions
-from teachercache.text.tokens import Text, tokenize
+from teachercache.text.text_layout import TextLayout
+from teachercache.text.tokens import Piece
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-_COLUMN_FIX = (
-    "Name the column with --text-column, or two with --prompt-column and --completion-column, "
-    "and delete any title above the header."
-)
+WARN_LOST = 0.03  # the share of the targets
+_NO_TARGET = 1 << 31  # in the temporary file, marks a token between two answers
 
 
 class _Line(NamedTuple):
     source_row: int
-    text: Text
+    row: Row
+    content: Content
+    size: int  # roughly, in characters
 
 
 class Corpus:
     """Reads its sources twice: to count and fingerprint the rows, then to tokenise those that the shuffle chose.
 
-    A `limit` keeps the start of the shuffled order, so a smaller sample is contained in a larger one.
+    A `limit` keeps the rows at the start of the shuffled order, so a smaller sample is contained in a larger one.
     """
 
     teacher = None
 
     def __init__(
-        self,
-        locations: Sequence[str | Path],
-        tokenizer: PreTrainedTokenizerBase,
-        options: TextOptions,
-        limit: int | None = None,
-        seed: int = 0,
+        self, locations: Sequence[str | Path], layout: TextLayout, limit: int | None = None, seed: int = 0
     ) -> None:
-        self._options = options
-        self._name = ", ".join(map(str, locations))
-        self._sources = [source for location in locations for source in find_sources(location)]
+        self._options = options = (
+            layout.resolved(False).options if layout.options.layout_version == 1 else layout.options
+        )
+        self._name, self._forms = ", ".join(map(str, locations)), FormReader(options)
+        how = {"released": options.layout_version == 1, "whole_files": options.whole_files}
+        self._sources = [source for location in locations for source in find_sources(location, **how)]
         _warn_of_mixed_splits(self._sources)
-        _warn_of_carriage_returns(self._sources, options.encoding)
+        _warn_of_carriage_returns([] if options.whole_files else self._sources, options.encoding)
+        self._first_skipped: str | None = None
+        self._hidden_tools = 0  # conversations whose tools the template does not show
         usable = sum(1 for _ in self._lines())
         if not usable:
-            raise TeacherCacheError(f"No row of {self._name} has {options.min_words} words. Lower --min-words.")
+            self._refuse(f"has {options.min_words} words. Lower --min-words")
+        self.layout = layout.resolved(self._forms.long)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the corpus)
         weakref.finalize(self, self._file.close)
-        self._spool(tokenizer, permutation(usable, Use.CORPUS_ORDER, seed)[:limit])
+        self.drawn = min(usable, limit or usable)  # rows
+        self._spool(permutation(usable, Use.CORPUS_ORDER, seed)[:limit], seed)
         if not len(self):
-            raise TeacherCacheError(
-                f"No row of {self._name} has a token to predict within {options.max_length} tokens. Raise --max-length."
-            )
+            self._refuse(f"has a token to predict within {self.layout.options.max_length} tokens. Raise --max-length")
         self.block_size = choose_block_size(self.lengths)
         self.longest = int(self.lengths.max())
 
@@ -85,73 +82,147 @@ class Corpus:
         sequences = []
         for index, (offset, length, target_start, source_row) in enumerate(self._index[start:stop].tolist(), start):
             ids = np.frombuffer(os.pread(self._file.fileno(), 4 * (length + 1), offset), np.uint32)
-            sequences.append(TokenSequence(index, source_row, target_start, {"input_ids": ids}))
+            found = {"input_ids": ids}
+            if self.has_mask:
+                mask = (ids[1:] < _NO_TARGET) & (np.arange(length) >= target_start)
+                found = {"input_ids": ids % _NO_TARGET, "target_mask": mask}
+            sequences.append(TokenSequence(index, source_row, target_start, found))
         return sequences
 
     def describe(self) -> str:
-        counts, options = self.counts, self._options
-        notes = [f"{counts.empty:,} empty", f"{counts.cut:,} cut to {options.max_length} tokens"]
-        if counts.short:
-            notes.append(f"{counts.short:,} under {options.min_words} words")
-        if counts.no_target:
-            notes.append(f"{counts.no_target:,} skipped with no token to predict")
-        return (
-            f"{self._name}: {count(len(self), 'sequence')} and {count(int(self.lengths.sum()), 'token')} "
-            f"from {count(counts.read, 'row')} ({', '.join(notes)})."
-        )
+        """What was read, and a line for each thing that the user may not expect."""
+        counts, options, tokens = self.counts, self.layout.options, int(self.lengths.sum())
+        lost = counts.targets_lost / (counts.targets + counts.targets_lost)
+        notes = {
+            "empty": counts.empty,
+            f"under {options.min_words} words": counts.short,
+            "malformed": counts.malformed,
+            f"cut to {options.max_length:,} tokens, which loses {lost:.1%} of the targets": counts.cut,
+            "skipped with no token to predict": counts.no_target,
+        }
+        shown = ", ".join(f"{number:,} {note}" for note, number in notes.items() if number)
+        targets = f", {counts.targets:,} of them targets," if counts.targets < tokens else ""
+        lines = [
+            f"{self._name}: {count(len(self), 'sequence')} and {count(tokens, 'token')}{targets} "
+            f"from {count(counts.read, 'row')}{f' ({shown})' if shown else ''}."
+        ]
+        if lost > WARN_LOST and options.layout_version > 1:
+            lines.append(
+                f"Warning: about {lost:.0%} of the tokens to predict are lost to the cut. "
+                "Keep them with --long-rows split, or raise --max-length."
+            )
+        if self._first_skipped:
+            lines.append(f"The first malformed row is {self._first_skipped}.")
+        if self._hidden_tools:
+            lines.append(
+                f"Warning: the chat template has no place for tools, so the prompts of {self._hidden_tools:,} "
+                "conversations do not list theirs. Give one that has with --chat-template."
+            )
+        if unread := self._forms.unread:
+            lines.append(f"Columns that were not read: {', '.join(repr(name[:40]) for name in unread[:12])}.")
+        return "\n".join(lines)
 
     def _lines(self) -> Iterator[_Line]:
-        """The usable rows. By its end, `counts` and `sources` describe all of them."""
+        """Yield the usable rows. By its end, `counts` and `sources` describe all of them."""
         self.counts = counts = RowCounts()
         self.sources: list[SourceSummary] = []
         read = empty = short = 0
         min_words = self._options.min_words
         for source in self._sources:
-            content, read_before, empty_before = xxhash.xxh3_64(), read, empty
-            for text in _texts(source, self._options):
-                content.update(f"{text.prompt}\0{text.body}\0".encode())
-                words = len(text.body.split(maxsplit=min_words))
+            content_hash, read_before, empty_before = xxhash.xxh3_64(), read, empty
+            for read, (row, content) in enumerate(self._forms.read(source), read_before + 1):
+                if isinstance(content, MalformedError):
+                    self._skip(row, content)
+                    continue
+                whole, words = self._hashed(content), words_to_predict(content, min_words)
+                content_hash.update(whole.encode())
                 if words >= min_words:
-                    yield _Line(read, text)
-                read, empty, short = read + 1, empty + (words == 0), short + (0 < words < min_words)
-            if read - read_before == empty - empty_before:
+                    yield _Line(read - 1, row, content, len(whole))
+                empty, short = empty + (words == 0), short + (0 < words < min_words)
+            if read - read_before == empty - empty_before and not self._options.whole_files:
                 raise TeacherCacheError(f"{source} is empty: no row holds text. Fill it, or leave it out.")
-            self.sources.append(SourceSummary(name=str(source), rows=read - read_before, hash=content.hexdigest()))
+            self.sources.append(SourceSummary(name=str(source), rows=read - read_before, hash=content_hash.hexdigest()))
         counts.read, counts.empty, counts.short = read, empty, short
 
-    def _spool(self, tokenizer: PreTrainedTokenizerBase, order: np.ndarray) -> None:
-        """Tokenise the usable rows that `order` names, and index them in that order."""
+    def _hashed(self, content: Content) -> str:
+        """What stands for a row in the hash of its file."""
+        if isinstance(content, Conversation) and self._options.layout_version == 1:
+            return "".join(f"{message.content}\0" for message in content.messages)
+        return f"None\0{content}\0" if isinstance(content, str) else as_json(content)
+
+    def _spool(self, order: np.ndarray, seed: int) -> None:
+        """Tokenise the usable rows that `order` names, and index their sequences in that order."""
         places, first_reading = np.argsort(order), self.sources
-        wanted = iter(order[places])
-        index, content, cut = array("q"), xxhash.xxh3_64(), 0
-        self.largest_id = 0
-
-        def chosen() -> Iterator[_Line]:
-            number = next(wanted)
-            for ordinal, line in enumerate(self._lines()):
-                if ordinal == number:
-                    yield line
-                    number = next(wanted, -1)
-
-        lines = chosen()
+        index, pieces, content_hash = array("q"), array("q"), xxhash.xxh3_64()
+        self.largest_id, self.has_mask = 0, False
+        lines = self._chosen(order[places])
         with progress("Tokenising", len(order), "rows") as advance:
             while group := _take(lines):
-                encoded = tokenize(tokenizer, [line.text for line in group], self._options)
-                for line, tokens in zip(group, encoded, strict=True):
-                    index.extend((self._file.tell(), len(tokens.ids) - 1, tokens.target_start, line.source_row))
-                    self._file.write(ids := array("I", tokens.ids).tobytes())
-                    content.update(ids + index[-3:-1].tobytes())
-                    cut += tokens.cut
-                    self.largest_id = max([self.largest_id, *tokens.ids])
+                for line, kept in zip(group, self._encode(group), strict=True):
+                    pieces.append(len(kept))
+                    for piece in kept:
+                        index.extend(
+                            (self._file.tell(), len(piece.ids) - 1, piece.targets[0].start - 1, line.source_row)
+                        )
+                        content_hash.update(self._write(piece) + index[-3:-1].tobytes())
                 advance(len(group))
         if self.sources != first_reading:
             raise TeacherCacheError(f"{self._name} changed while it was being read. Run again once it is written.")
         self._file.flush()
-        self._index = np.empty((len(order), 4), np.int64)
-        self._index[places] = np.frombuffer(index, np.int64).reshape(-1, 4)
-        self._index = self._index[self._index[:, 2] < self.lengths]
-        self.counts.cut, self.counts.no_target = cut, len(order) - len(self)
-        self.fingerprint = content.hexdigest()
+        self.fingerprint, sizes = content_hash.hexdigest(), np.frombuffer(pieces, np.int64)
+        rows = np.frombuffer(index, np.int64).reshape(-1, 4)
+        # The windows of one document would otherwise lie side by side, and so be trained on together.
+        keys = draw(Use.CORPUS_ORDER, seed, rows[:, 3], counting(sizes)) if sizes.max() > 1 else places[sizes > 0]
+        rows = rows[np.argsort(keys)]
+        self._index = rows[rows[:, 2] < rows[:, 1]]
+
+    def _chosen(self, numbers: np.ndarray) -> Iterator[_Line]:
+        wanted = iter(numbers)
+        number = next(wanted)
+        for ordinal, line in enumerate(self._lines()):
+            if ordinal == number:
+                yield line
+                number = next(wanted, -1)
+
+    def _encode(self, group: list[_Line]) -> Iterator[list[Piece]]:
+        """Yield the sequences of each row, and count what became of it."""
+        counts = self.counts
+        for line, encoded in zip(group, self.layout.encode([line.content for line in group]), strict=True):
+            if isinstance(encoded, MalformedError):
+                self._skip(line.row, encoded)
+                yield []
+                continue
+            if isinstance(line.content, Conversation):
+                counts.conversations += 1
+                self._hidden_tools += bool(line.content.tools) and not self.layout.template.shows_tools
+            if encoded.cut:
+                counts.cut, counts.targets_lost = counts.cut + 1, counts.targets_lost + encoded.lost
+            if targets := sum(piece.target_count for piece in encoded.pieces):
+                counts.targets += targets
+            else:
+                counts.no_target += 1
+            yield [piece for piece in encoded.pieces if piece.targets]
+
+    def _write(self, piece: Piece) -> bytes:
+        self.largest_id = max([self.largest_id, *piece.ids])
+        ids = array("I", piece.ids)
+        for answer, following in pairwise(piece.targets):
+            self.has_mask = True
+            for place in range(answer.stop, following.start):
+                ids[place] |= _NO_TARGET
+        self._file.write(data := ids.tobytes())
+        return data
+
+    def _skip(self, row: Row, error: MalformedError) -> None:
+        if not self._options.skip_malformed:
+            raise error.at(row.place, "Fix the row, or skip such rows with --skip-malformed")
+        self.counts.malformed += 1
+        self._first_skipped = self._first_skipped or f"{row.place}: {error}"
+
+    def _refuse(self, fault: str) -> NoReturn:
+        if self._first_skipped:
+            fault = f"can be used. The first that is malformed is {self._first_skipped}"
+        raise TeacherCacheError(f"No row of {self._name} {fault}.")
 
 
 def _take(lines: Iterator[_Line]) -> list[_Line]:
@@ -159,28 +230,9 @@ def _take(lines: Iterator[_Line]) -> list[_Line]:
     group, size = [], 0
     for line in islice(lines, 512):
         group.append(line)
-        if (size := size + len(line.text.body) + len(line.text.prompt or "")) > 2**20:
+        if (size := size + line.size) > 2**20:
             break
     return group
-
-
-def _texts(source: Source, options: TextOptions) -> Iterator[Text]:
-    text = options.text_column or "text"
-    prompt, completion = options.prompt_column or "prompt", options.completion_column or "completion"
-    paired = bool(options.prompt_column or options.completion_column)
-    if paired and options.text_column:
-        raise TeacherCacheError("Give --text-column, or --prompt-column and --completion-column, but not both.")
-    if is_lines(source):
-        text, paired = "text", False
-
-    def is_pair(row: Row) -> bool:
-        return paired or not (options.text_column or row.find(text) or not row.find(completion))
-
-    for row in read_rows(source, [text, prompt, completion], options.encoding):
-        if is_pair(row):
-            yield Text(row.text(prompt, _COLUMN_FIX), row.text(completion, _COLUMN_FIX))
-        else:
-            yield Text(None, row.text(text, _COLUMN_FIX))
 
 
 def _warn_of_mixed_splits(sources: Sequence[Source]) -> None:

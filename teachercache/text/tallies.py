@@ -10,10 +10,14 @@ class SourceSummary(BaseModel):
 
 
 class RowCounts(BaseModel):
-    """`read`, `empty` and `short` are of the whole corpus; `cut` and `no_target` of the rows that were drawn."""
+    """Of a corpus: `read`, `empty` and `short` count all its rows, and the others the rows that were drawn."""
 
     read: int = 0
     empty: int = 0
     short: int = 0
     cut: int = 0
     no_target: int = 0
+    malformed: int = 0  # also those that were not drawn, where reading them showed it
+    conversations: int = 0
+    targets: int = 0  # tokens. Caches of format 1 did not count them
+    targets_lost: int = 0  # by the cut, roughly

@@ -1,6 +1,12 @@
 """The options that turn rows of text into tokens."""
 
-from teachercache.options import Options, Role, option
+import json
+from typing import Any, Literal
+
+from teachercache.errors import TeacherCacheError
+from teachercache.options import Location, Options, Role, option
+
+LONG_ROWS = 2048  # the default --max-length of conversations and documents
 
 
 class EncodingOptions(Options):
@@ -9,13 +15,70 @@ class EncodingOptions(Options):
     encoding: str = option("utf-8", "The encoding of text files.", Role.READING)
 
 
-class TextOptions(EncodingOptions):
+class TemplateOptions(EncodingOptions):
+    """Reading text"""
+
+    chat_template: Location | None = option(
+        None, "Use this chat template: a .jinja file, or a model that has it.", Role.LAYOUT, absent=None
+    )
+    template_var: list[str] | None = option(
+        None, "Set a variable of the chat template, as in enable_thinking=false. Repeatable.", Role.LAYOUT, absent=None
+    )
+    layout_version: int = option(
+        2,
+        "1 reads and tokenises rows as caches of format 1 do. Older work keeps it.",
+        Role.LAYOUT,
+        absent=1,
+        ge=1,
+        le=2,
+    )
+
+
+class TextOptions(TemplateOptions):
     """Reading text"""
 
     text_column: str | None = option(None, "The column of a table that holds plain text. Default: text.", Role.COLUMN)
     prompt_column: str | None = option(None, "The column of prompts. Default: prompt.", Role.COLUMN)
     completion_column: str | None = option(None, "The column of completions. Default: completion.", Role.COLUMN)
-    separator: str = option("\n", "Joins prompt and completion if the tokenizer has no chat template.", Role.LAYOUT)
-    max_length: int = option(128, "Cut each row to this many tokens, BOS included.", Role.LAYOUT, ge=2)
+    messages_column: str | None = option(
+        None, "The column of conversations. Default: messages or conversations.", Role.COLUMN, absent=None
+    )
+    separator: str = option("\n", "Joins the turns if the tokenizer has no chat template.", Role.LAYOUT)
+    max_length: int = option(
+        128,
+        f"The most tokens in a sequence. For conversations, token ids and split or whole documents the default is "
+        f"{LONG_ROWS}, or the teacher's context if that is less.",
+        Role.LAYOUT,
+        ge=2,
+    )
     min_words: int = option(1, "Skip rows with fewer words. The paper uses 2.", Role.LAYOUT, ge=1)
-    bos: bool = option(True, "Start each row with BOS. Without it the first token is never predicted.", Role.LAYOUT)
+    bos: bool = option(
+        True, "Start with BOS, unless a chat template decides. Without it no first token is predicted.", Role.LAYOUT
+    )
+    long_rows: Literal["cut", "split"] = option(
+        "cut", "Drop what is past --max-length, or split the row into windows.", Role.LAYOUT, absent="cut"
+    )
+    overlap: int = option(
+        0, "Tokens of the window before that a window repeats as context.", Role.LAYOUT, absent=0, ge=0
+    )
+    whole_files: bool = option(False, "Take each text file as one document, not one a line.", Role.LAYOUT, absent=False)
+    targets: Literal["assistant", "last", "all"] = option(
+        "assistant",
+        "What is predicted in a conversation: each assistant turn, the last one, or every token.",
+        Role.LAYOUT,
+        absent="assistant",
+    )
+    skip_malformed: bool = option(
+        False, "Skip and count rows that cannot be used, instead of stopping.", Role.LAYOUT, absent=False
+    )
+
+
+def parse_variable(assignment: str) -> tuple[str, Any]:
+    """Read a --template-var. Its value is JSON, or else text."""
+    name, equals, text = assignment.partition("=")
+    if not (equals and name.isidentifier()):
+        raise TeacherCacheError(f"--template-var {assignment}: expected NAME=VALUE, as in enable_thinking=false.")
+    try:
+        return name, json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return name, text

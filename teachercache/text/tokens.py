@@ -1,12 +1,12 @@
-"""From text to token ids: BOS, chat templates, EOS and the cut."""
+"""From text to token ids, and from long sequences to windows."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from teachercache.errors import TeacherCacheError
-from teachercache.text.text_options import TextOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -14,15 +14,28 @@ if TYPE_CHECKING:
 CUT_MARGIN = 256  # tokens before a cut in the text that it might change
 
 
-class Text(NamedTuple):
-    prompt: str | None  # None for a plain row
-    body: str  # the plain text, or the completion
+class Piece(NamedTuple):
+    """The tokens of one sequence, and which of them are predicted."""
+
+    ids: list[int]
+    targets: list[range]  # places in `ids`, in order. Place 0 has nothing before it, so is never a target
+
+    @property
+    def target_count(self) -> int:
+        return sum(map(len, self.targets))
+
+    def part(self, start: int, stop: int) -> Piece:
+        """The same with only the targets from place `start` to `stop`, and no token after the last of them."""
+        spans = [span for each in self.targets if (span := range(max(each.start, start), min(each.stop, stop)))]
+        return Piece(self.ids[: spans[-1].stop] if spans else [], spans)
 
 
-class Tokens(NamedTuple):
-    ids: list[int]  # position i predicts ids[i + 1]
-    target_start: int  # the first position that has a target
-    cut: bool
+class Encoded(NamedTuple):
+    """The sequences that one row of a corpus gives."""
+
+    pieces: list[Piece]
+    cut: bool = False
+    lost: int = 0  # targets that the cut dropped; an estimate where they were not all tokenised
 
 
 def start_token(tokenizer: PreTrainedTokenizerBase) -> int:
@@ -40,59 +53,40 @@ def token_ids(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[
     return tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
 
-def tokenize(tokenizer: PreTrainedTokenizerBase, texts: Sequence[Text], options: TextOptions) -> list[Tokens]:
-    start = [start_token(tokenizer)] if options.bos else []
-    rendered = [_render(tokenizer, text, options.separator) for text in texts]
-    wholes = _leading_ids(tokenizer, rendered, options.max_length)
-    prompts = iter(token_ids(tokenizer, [prompt for prompt, _ in rendered if prompt is not None]))
+def leading_ids(
+    tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], tokens: int | None
+) -> list[tuple[list[int], int]]:
+    """The ids of each text, or of enough of it to give so many `tokens`; and an estimate of how many it has in all.
+
+    A book on one line would cost gigabytes for ids that are cut.
+    """
+    enough = (tokens or 0) + CUT_MARGIN
+    sizes = [16 * enough if tokens else len(text) for text in texts]
+    rows = token_ids(tokenizer, [text[:size] for text, size in zip(texts, sizes, strict=True)])
     result = []
-    for text, ids in zip(texts, wholes, strict=True):
-        given = 0
-        if text.prompt is not None:
-            # A token that spans the end of the prompt belongs to the completion.
-            prompt = next(prompts)
-            given = next((i for i, (a, b) in enumerate(zip(prompt, ids, strict=False)) if a != b), len(prompt))
-            if tokenizer.eos_token_id is not None and ids[-1:] != [tokenizer.eos_token_id]:
-                ids = [*ids, tokenizer.eos_token_id]
-        if text.prompt is None or ids[:1] != start:  # a chat template may have put BOS there
-            ids, given = start + ids, given + len(start)
-        result.append(Tokens(ids[: options.max_length], max(given - 1, 0), len(ids) > options.max_length))
+    for text, size, ids in zip(texts, sizes, rows, strict=True):
+        while size < len(text) and len(ids) < enough:
+            [ids] = token_ids(tokenizer, [text[: (size := 4 * size)]])
+        result.append((ids, len(ids) * len(text) // size if size < len(text) else len(ids)))
     return result
 
 
-def prompt_ids(tokenizer: PreTrainedTokenizerBase, prompts: Sequence[str], options: TextOptions) -> list[list[int]]:
-    """What `tokenize` puts before a completion."""
-    start = [start_token(tokenizer)] if options.bos else []
-    rendered = [_opening(tokenizer, prompt, options.separator) for prompt in prompts]
-    return [ids if ids[:1] == start else start + ids for ids in token_ids(tokenizer, rendered)]
+def windows(piece: Piece, max_length: int, overlap: int, start: int | None) -> Iterator[Piece]:
+    """Split a sequence so that each of its targets is a target exactly once.
 
-
-def _leading_ids(
-    tokenizer: PreTrainedTokenizerBase, rendered: Sequence[tuple[str | None, str]], tokens: int
-) -> list[list[int]]:
-    """The ids of each whole text, or of enough of it. A book on one line would cost gigabytes for ids that are cut."""
-    enough = tokens + CUT_MARGIN
-    sizes = [len(prompt or "") + 16 * enough for prompt, _ in rendered]
-    result = token_ids(tokenizer, [whole[:size] for (_, whole), size in zip(rendered, sizes, strict=True)])
-    for i, ((_, whole), size) in enumerate(zip(rendered, sizes, strict=True)):
-        while size < len(whole) and len(result[i]) < enough:
-            [result[i]] = token_ids(tokenizer, [whole[: (size := 4 * size)]])
-    return result
-
-
-def _opening(tokenizer: PreTrainedTokenizerBase, prompt: str, separator: str) -> str:
-    if not tokenizer.chat_template:
-        return prompt + separator
-    turns = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-
-
-def _render(tokenizer: PreTrainedTokenizerBase, text: Text, separator: str) -> tuple[str | None, str]:
-    """What the model is given, and that with what it should write."""
-    if text.prompt is None:
-        return None, text.body
-    prompt = _opening(tokenizer, text.prompt, separator)
-    if not tokenizer.chat_template:
-        return prompt, prompt + text.body
-    turns = [{"role": "user", "content": text.prompt}, {"role": "assistant", "content": text.body}]
-    return prompt, tokenizer.apply_chat_template(turns, tokenize=False).rstrip()
+    Each window repeats the `start` token, if the sequence has it, and then `overlap` tokens of context.
+    """
+    lead = piece.ids[:1] if piece.ids[:1] == [start] else []
+    context = overlap if lead else max(overlap, 1)
+    spans = deque(span for span in piece.targets if span)
+    after_prompt = {span.start for span in spans}  # these get half a window of their prompt
+    while spans:
+        seen = max(context, (max_length - 1) // 2) if spans[0].start in after_prompt else context
+        first = len(lead) if spans[0].start < max_length else spans[0].start - seen
+        stop, shift, targets = first + max_length - len(lead), first - len(lead), []
+        while spans and spans[0].start < stop:
+            span = spans.popleft()
+            targets.append(range(span.start - shift, min(span.stop, stop) - shift))
+            if span.stop > stop:
+                spans.appendleft(range(stop, span.stop))
+        yield Piece(lead + piece.ids[first : targets[-1].stop + shift], targets)

@@ -15,6 +15,7 @@ from teachercache.cache.plan import plan_with
 from teachercache.cache.store.destination import Destination
 from teachercache.model.finding import ModelSource
 from teachercache.text.corpus import Corpus
+from teachercache.text.text_layout import TextLayout
 
 
 def parts(folder):
@@ -190,7 +191,8 @@ def test_any_teacher_that_gives_targets_can_be_cached(caches, corpus, teacher):
     original, source = TeacherCache.open(caches["bucket"]), ModelSource(str(teacher))
     config = CacheConfig(teacher=teacher, top_k=8, samples=0, attention=False)
     build_shard(
-        Destination("copy"), plan_with(Replaying(original), source, Corpus([corpus], source.tokenizer, config), config)
+        Destination("copy"),
+        plan_with(Replaying(original), source, Corpus([corpus], TextLayout(source.tokenizer, config)), config),
     )
     for ours, theirs in zip(TeacherCache.open("copy"), original, strict=True):
         assert torch.equal(ours.probs(), theirs.probs())

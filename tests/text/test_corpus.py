@@ -1,12 +1,18 @@
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+import chats
 import tiny
 from teachercache import TeacherCacheError
 from teachercache.text.corpus import Corpus
+from teachercache.text.text_layout import TextLayout
 from teachercache.text.text_options import TextOptions
+from teachercache.text.tokens import Piece, windows
 
 TEMPLATE = (
     "<end>{% for turn in messages %}[{{ turn.role }}]{{ turn.content }}<end>\n{% endfor %}"
@@ -15,7 +21,7 @@ TEMPLATE = (
 
 
 def read(path, tokenizer=None, limit=None, seed=0, **options):
-    corpus = Corpus([path], tokenizer or tiny.tokenizer(), TextOptions(**options), limit, seed)
+    corpus = Corpus([path], TextLayout(tokenizer or tiny.tokenizer(), TextOptions(**options)), limit, seed)
     return corpus, sorted(corpus.read(0, len(corpus)), key=lambda sentence: sentence.source_row)
 
 
@@ -32,10 +38,15 @@ def pairs(*rows):
 def test_empty_short_and_cut_rows_are_counted():
     path = tiny.write_lines(Path("a.txt"), ["The cat", "", "  ", "one", "the " * 50])
     corpus, sentences = read(path, max_length=8, min_words=2)
-    assert corpus.counts.model_dump() == {"read": 5, "empty": 2, "short": 1, "cut": 1, "no_target": 0}
+    assert corpus.counts.model_dump(include={"read", "empty", "short", "cut"}) == {
+        "read": 5,
+        "empty": 2,
+        "short": 1,
+        "cut": 1,
+    }
     assert [sentence.source_row for sentence in sentences] == [0, 4]
     assert len(sentences[1].arrays["input_ids"]) == 8
-    assert "2 empty, 1 cut to 8 tokens" in corpus.describe()
+    assert "2 empty, 1 under 2 words, 1 cut to 8 tokens" in corpus.describe()
 
 
 @pytest.mark.parametrize(
@@ -79,5 +90,64 @@ def test_an_empty_file_is_refused(content):
 
 def test_a_file_of_carriage_returns_is_one_line_with_a_warning(capsys):
     Path("a.txt").write_bytes(b"The cat\rThe dog\r")
-    assert len(Corpus(["a.txt"], tiny.tokenizer(), TextOptions())) == 1
+    assert len(Corpus(["a.txt"], TextLayout(tiny.tokenizer(), TextOptions()))) == 1
     assert "a carriage return alone ends none" in capsys.readouterr().err
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=7), st.integers(2, 40), st.booleans(), st.data())
+def test_windows_have_each_target_once_after_its_own_context(runs, max_length, bos, data):
+    overlap, edges = data.draw(st.integers(0, max_length - 2)), [1 + sum(runs[:i]) for i in range(len(runs) + 1)]
+    spans = [range(a, b) for a, b in pairwise(edges)][(len(runs) + 1) % 2 :: 2]
+    found = []
+    for window in windows(Piece(list(range(edges[-1])), spans), max_length, overlap, 0 if bos else None):
+        text = window.ids[bos:]  # each id is its own place
+        assert len(window.ids) <= max_length and text == list(range(text[0], text[-1] + 1))
+        assert window.targets[0].start >= 1 and (window.ids[0] == 0 or not bos)
+        first = window.ids[window.targets[0].start]
+        assert first - text[0] >= min(overlap, first - bos)
+        found += [window.ids[place] for span in window.targets for place in span]
+    assert found == [place for span in spans for place in span]
+
+
+def test_a_cut_says_what_it_loses_and_splitting_loses_nothing():
+    documents = [" ".join(tiny.LINES[i : i + 300]) for i in range(0, 600, 100)]
+    path, tokenizer = tiny.write_lines(Path("a.txt"), documents), tiny.tokenizer()
+    total = sum(len(tokenizer(text)["input_ids"]) for text in documents)
+    cut, _ = read(path)
+    assert cut.counts.targets_lost == pytest.approx(total - 6 * 127, rel=0.05)
+    assert f"about {1 - 6 * 127 / total:.0%} of the tokens to predict are lost" in cut.describe()
+    assert "--long-rows split" in cut.describe()
+
+    split, sequences = read(path, long_rows="split", max_length=100, overlap=20)
+    assert split.counts.targets == total and "Warning" not in split.describe() and split.longest == 99
+    assert len({sequence.source_row for sequence in split.read(0, 8)}) > 2  # windows are shuffled, not only documents
+    ours = sorted(token for each in sequences for token in each.arrays["input_ids"][each.target_start + 1 :].tolist())
+    assert ours == sorted(token for text in documents for token in tokenizer(text)["input_ids"])
+
+
+def test_a_whole_file_is_one_document_with_its_line_breaks():
+    Path("docs").mkdir()
+    Path("docs/a.md").write_bytes(b"\xef\xbb\xbf# Cats\r\n\r\n" + b"The cat sat.\r\n" * 40)
+    Path("docs/b.txt").write_text("One\nTwo")
+    corpus, sequences = read("docs", whole_files=True)
+    assert [given_and_predicted(each)[1] for each in sequences] == ["# Cats\n\n" + "The cat sat.\n" * 40, "One\nTwo"]
+    assert corpus.layout.options.max_length == 2048
+
+
+def test_text_that_has_its_bos_gets_no_second_one():
+    _, [sequence] = read(tiny.write_lines(Path("a.txt"), ["<end>The cat"]))
+    assert given_and_predicted(sequence) == ("<end>", "The cat")
+
+
+@pytest.mark.parametrize(
+    ("form", "given", "expected"), [("pair", {}, 128), ("chat", {}, 2048), ("chat", {"max_length": 128}, 128)]
+)
+def test_only_the_newly_read_forms_get_a_longer_default(form, given, expected):
+    path = pairs(("Who?", "I")) if form == "pair" else chats.write([{"messages": chats.turns("Who?", "I")}])
+    assert read(path, **given)[0].layout.options.max_length == expected
+
+
+@pytest.mark.parametrize("options", [{"overlap": 4}, {"overlap": 7, "long_rows": "split", "max_length": 8}])
+def test_an_overlap_needs_windows_with_room_for_a_target(options):
+    with pytest.raises(TeacherCacheError, match="needs --long-rows split, and may be up to"):
+        read(pairs(("Who?", "I")), **options)

@@ -119,9 +119,9 @@ def _run(row: dict[str, Any]) -> Run:
     return Run(row["run"], row["kd"], row["sentences"], row["seed"], step, options, cache)
 
 
-def _cache_settings(location: str | None) -> dict[str, Any]:
+def _cache_settings(location: object) -> dict[str, Any]:
     """The settings of a cache on a disk, for a run that did not record them. Empty if it is gone."""
-    if location and "://" not in location:
+    if isinstance(location, str) and "://" not in location:
         with suppress(TeacherCacheError, OSError):
             return read_manifest(Folder(location), MANIFEST, Manifest).settings
     return {}

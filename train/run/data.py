@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedConfig
 
-from teachercache.cache.build_options import CacheConfig
 from teachercache.cache.reader import TeacherCache, is_cache
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
@@ -12,11 +11,13 @@ from teachercache.model.fingerprints import config_fingerprint, tokenizer_finger
 from teachercache.model.loading import check_fit, find_tokenizer, load_config
 from teachercache.model.model_options import DEFAULT_TEACHER
 from teachercache.model.teacher import LocalTeacher, Teacher
-from teachercache.options import Role, flag
+from teachercache.model.text_settings import layout_from, layout_of, load_generation_config
 from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.terminal import announce
 from teachercache.text.corpus import Corpus
+from teachercache.text.text_layout import TextLayout
 from teachercache.train.losses.distillation import check_divergence
+from teachercache.train.run.cache_checks import check_mixable, fixed_options, parse_mix
 from teachercache.train.run.feed import Feed
 from teachercache.train.train_options import TrainConfig
 
@@ -24,7 +25,8 @@ from teachercache.train.train_options import TrainConfig
 class Data:
     """A run's feeds, and what the student needs to know of the teacher."""
 
-    tokenizer: PreTrainedTokenizerBase
+    layout: TextLayout
+    generation: GenerationConfig  # the teacher's
     train: Feed
     teacher: ModelSource
     cache_settings: dict[str, Any] | None = None
@@ -35,12 +37,14 @@ class Data:
         self._cache: TeacherCache | None = None
         self._weights: str | None = None  # the fingerprint of the teacher's, where a teacher is in play
         self.fingerprints: dict[str, str | None] = {"teacher": None}
-        if config.from_cache is not None:
-            self._open_cache(config.from_cache)
+        if config.from_cache:
+            self._open_caches([config.from_cache] if isinstance(config.from_cache, str) else config.from_cache)
         else:
             self._read_corpus(config.corpus or [])
-        if config.alpha_hidden and not (self._cache and self._cache.manifest.options["exact"]):
-            raise TeacherCacheError("--alpha-hidden needs the teacher's hidden states. Use a cache built with --exact.")
+        caches = [source for source in self.train.sources if isinstance(source, TeacherCache)]
+        teachers = {x.manifest.fingerprints.teacher_weights if x.manifest.options["exact"] else None for x in caches}
+        if config.alpha_hidden and (len(teachers) != 1 or None in teachers):
+            raise TeacherCacheError("--alpha-hidden needs one teacher's hidden states. Use caches built with --exact.")
         self.validation = None if config.validation is None else self._validation(config.validation)
         self.fingerprints |= {
             "training data": self.train.fingerprint,
@@ -51,29 +55,25 @@ class Data:
         """The teacher's config: a new copy on each call."""
         return self._cache.teacher_config() if self._cache else load_config(self.teacher.name, self.teacher.revision)
 
-    def _open_cache(self, location: str) -> None:
-        config, cache = self.config, self._open(location)
-        built, teacher = CacheConfig.absent() | cache.manifest.options, cache.manifest.teacher
+    def _open_caches(self, locations: list[str]) -> None:
+        config, caches = self.config, {location: self._open(location) for location in locations}
+        if len(caches) < len(locations):
+            raise TeacherCacheError("--from-cache names a cache twice. Give it once, and weigh it with --mix.")
+        fixed = {location: fixed_options(config, location, cache) for location, cache in caches.items()}
+        lead = next((location for location, cache in caches.items() if cache.manifest.rows.conversations), locations[0])
+        check_mixable(caches, lead)
+        longest = max(options["max_length"] for options in fixed.values())
+        self.config = config.model_copy(update=fixed[lead] | {"max_length": longest})
+        self._cache = cache = caches[lead]
+        teacher, self._weights = cache.manifest.teacher, cache.manifest.fingerprints.teacher_weights
         self.teacher = ModelSource(teacher.name, teacher.revision, config.allow_pickle)
-        self.cache_settings, columns = cache.manifest.settings, config.names(Role.COLUMN)
-        fixed = {name: built[name] for name in sorted(config.names(Role.LAYOUT))}
-        fixed |= {"teacher": teacher.name, "revision": teacher.revision}
-        for name, value in fixed.items():
-            if name in config.model_fields_set and getattr(config, name) not in (value, None):
-                raise TeacherCacheError(
-                    f"{flag(name)} was fixed at {value!r} when {location} was built. Leave it out, or use --corpus."
-                )
-        if not any(getattr(config, name) for name in columns):
-            fixed |= {name: built[name] for name in columns}
-        best = "exact" if built["exact"] else "sampled" if built["samples"] else "bucket"
-        if (config.tail == "exact" and not built["exact"]) or (config.tail == "sampled" and not built["samples"]):
-            raise TeacherCacheError(
-                f"{location} has no {config.tail} tail. Use --tail {best}, or build a cache with one."
-            )
-        cache.loader(sentences=config.sentences, logits=False, attention=config.uses_attention)  # refuses what it lacks
-        self.config = config.model_copy(update=fixed)
-        self._cache, self.tokenizer, self._weights = cache, cache.tokenizer, cache.manifest.fingerprints.teacher_weights
-        self.train = Feed(cache, config.sentences or len(cache), None, self._ranks)
+        self.generation, self.cache_settings = cache.generation_config(), cache.manifest.settings
+        self.layout = layout_from(cache.tokenizer, cache.teacher_config(), self.generation, self.config)
+        size, weights = sum(map(len, caches.values())), parse_mix(config.mix, len(caches)) if config.mix else None
+        self.train = Feed(list(caches.values()), min(config.sentences or size, size), None, self._ranks, weights)
+        if (config.sentences or 0) > size or not all(self.train.sizes):
+            span = f"1 to {size:,}" if len(caches) == 1 else f"up to {size:,}, and each must give a row"
+            raise TeacherCacheError(f"--sentences {config.sentences}: the rows of {', '.join(caches)} are {span}.")
 
     def _read_corpus(self, locations: list[str]) -> None:
         config = self.config
@@ -82,12 +82,17 @@ class Data:
             name = config.student  # with no teacher in play, the student's own tokenizer reads the text
         else:
             name = config.teacher or DEFAULT_TEACHER
-        self.config = config.model_copy(update={"teacher": name})
+        if config.mix:
+            raise TeacherCacheError("--mix weighs caches. Build one of each corpus, and give each with --from-cache.")
         self.teacher = ModelSource(name, config.revision, config.allow_pickle)
-        teacher_config, self.tokenizer = self.teacher.config, self.teacher.tokenizer
+        teacher_config, self.generation = self.teacher.config, load_generation_config(name, config.revision)
+        self.layout = layout_of(self.teacher, config)
         corpus = self._corpus(locations, config.sentences)
-        if config.sentences and len(corpus) + corpus.counts.no_target < config.sentences:
-            raise TeacherCacheError(f"--sentences {config.sentences}: the corpus has 1 to {len(corpus):,} to give.")
+        self.layout = corpus.layout
+        settled = self.layout.options.model_dump(include={"max_length", "chat_template"})
+        self.config = config.model_copy(update=settled | {"teacher": name})
+        if config.sentences and corpus.drawn < config.sentences:
+            raise TeacherCacheError(f"--sentences {config.sentences}: the corpus has 1 to {corpus.drawn:,} to give.")
         self.fingerprints["teacher"] = config_fingerprint(name, config.revision)
         if config.kd != "none":
             check_fit(teacher_config, "teacher", corpus.longest, corpus.largest_id)
@@ -95,7 +100,7 @@ class Data:
             self._teacher = LocalTeacher(self.teacher, self._ranks.device, layers=tuple(layers))
             self._weights = self._teacher.fingerprint
             self.fingerprints["teacher"] = f"{self.fingerprints['teacher']}-{self._weights}"
-        self.train = Feed(corpus, len(corpus), self._teacher, self._ranks)
+        self.train = Feed([corpus], len(corpus), self._teacher, self._ranks)
 
     def _validation(self, location: str) -> Feed:
         limit = self.config.validation_sentences
@@ -103,9 +108,9 @@ class Data:
             corpus = self._corpus([location], limit)
             if self._teacher:
                 check_fit(self.teacher.config, "teacher", corpus.longest, corpus.largest_id)
-            return Feed(corpus, len(corpus), self._teacher, self._ranks)
+            return Feed([corpus], min(len(corpus), limit), self._teacher, self._ranks)
         cache = self._open(location)
-        if cache.manifest.fingerprints.tokenizer != tokenizer_fingerprint(self.tokenizer):
+        if cache.manifest.fingerprints.tokenizer != tokenizer_fingerprint(self.layout.tokenizer):
             raise TeacherCacheError(
                 f"The validation cache {location} has another tokenizer than the training data. "
                 "Build it with the same teacher."
@@ -116,7 +121,7 @@ class Data:
                 f"those of this run's teacher, {self.config.teacher}. Validation will measure the likeness to another "
                 "model than training does. Unless you mean that, build it with the same --teacher."
             )
-        return Feed(cache, min(len(cache), limit), None, self._ranks)
+        return Feed([cache], min(len(cache), limit), None, self._ranks)
 
     def _open(self, location: str) -> TeacherCache:
         cache = TeacherCache.open(location, local_copy=self.config.local_copy, local_copy_gb=self.config.local_copy_gb)
@@ -124,6 +129,6 @@ class Data:
         return cache
 
     def _corpus(self, locations: list[str], limit: int | None) -> Corpus:
-        corpus = Corpus(locations, self.tokenizer, self.config, limit)
+        corpus = Corpus(locations, self.layout, limit)
         announce(corpus.describe())
         return corpus

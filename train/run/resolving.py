@@ -13,7 +13,7 @@ from teachercache.train.train_options import ResolvedConfig, TrainConfig
 
 def check_together(config: TrainConfig) -> None:
     """Refuse options that contradict one another, before anything is loaded."""
-    if (config.from_cache is None) == (config.corpus is None):
+    if bool(config.from_cache) == bool(config.corpus):
         raise TeacherCacheError("Give either --from-cache CACHE or --corpus FILE, and not both.")
     if config.steps and config.epochs:
         raise TeacherCacheError("Give --steps or --epochs, and not both.")

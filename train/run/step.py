@@ -1,7 +1,7 @@
 """One training step, and the same losses on held-out data."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -44,7 +44,7 @@ class Learner:
         self.parameters = dict(student.model.named_parameters())  # all that is learnt, by its name in a checkpoint
         self._terms, self._hidden = term_names(config), None
         if config.alpha_hidden:
-            self._hidden = HiddenLoss(student.head.weight.shape[1], feed.source).to(ranks.device)
+            self._hidden = HiddenLoss(student.head.weight.shape[1], feed.sources[0]).to(ranks.device)
             self.parameters |= dict(self._hidden.named_parameters("hidden_loss"))
             self._terms.append("hidden_loss")
         self.optimizer = Optimizer(self.parameters, config, student.model, DTYPES[config.precision])
@@ -54,16 +54,16 @@ class Learner:
         if ranks.device.type == "cuda" and config.graphs and student.packs and feed.replayable:
             self.use_graphs(cuda_recorder(ranks.device))
 
-    def step(self, number: int, batch: Batch) -> PendingMetrics:
-        """Take step `number`, counted from 1, on this rank's share of a batch. Nothing here waits for a GPU."""
+    def step(self, number: int, batches: Sequence[Batch]) -> PendingMetrics:
+        """Take step `number`, counted from 1, on this rank's share of each source. Nothing waits for a GPU."""
         config, ranks = self._config, self.ranks
         seed_device(ranks.device, int(draw(Use.DROPOUT, config.seed, number, ranks.index)[0]))
         if not self.student.model.training:  # validation and scoring switch dropout off
             self.student.train()
-        counts, rate = self._count([batch]), learning_rate(config, number, config.steps, self.extended_from)
+        counts, rate = self._count(batches), learning_rate(config, number, config.steps, self.extended_from)
 
         totals = torch.zeros(len(self._terms), device=ranks.device)
-        for micro_batch in batch.split(config.micro_batch_tokens):
+        for micro_batch in (piece for batch in batches for piece in batch.split(config.micro_batch_tokens)):
             learn = self.graphs if self.graphs and self.graphs.takes(micro_batch) else self._forward_backward
             totals += learn(micro_batch, counts)
         ranks.sum_gradients(self.parameters.values())
@@ -98,8 +98,8 @@ class Learner:
         """Try the attention loss on one sequence, so that a wrong --layer-map or --head-map fails before any work."""
         for feed in feeds:
             if feed and feed.shape and feed.shape.attention_layers and self._config.uses_attention:
-                batch = next(iter(feed.loader(1, 0, logits=False, attention=True)))
-                self._measure([batch], feed, self._config.model_copy(update={"kd": "attention"}), Counts(1, 1, 1))
+                batches = [next(iter(loader)) for loader in feed.loaders(1, 0, logits=False, attention=True)]
+                self._measure(batches, feed, self._config.model_copy(update={"kd": "attention"}), Counts(1, 1, 1))
 
     def validate(self, feed: Feed) -> dict[str, float]:
         """Measure every term that the data has targets for. `val_loss` adds up those that the run trains on."""
@@ -117,8 +117,8 @@ class Learner:
         if not (measured.alpha_ce or measured.distils):  # a loss of 0 could not tell the best model
             measured = measured.model_copy(update={"alpha_ce": 1.0})
         self.student.eval()
-        counts = self._count(feed.loader(VALIDATION_BATCH, 0, logits=False, attention=False))
-        batches = feed.loader(VALIDATION_BATCH, 0, logits=True, attention=attention)
+        counts = self._count(feed.epoch(VALIDATION_BATCH, logits=False, attention=False))
+        batches = feed.epoch(VALIDATION_BATCH, logits=True, attention=attention)
         return {f"val_{name}": value for name, value in self._measure(batches, feed, measured, counts).items()}
 
     @torch.no_grad()

@@ -1,12 +1,12 @@
 """`tc train` as a function: set a run up, and resume it if it has begun."""
 
-import json
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from teachercache.errors import TeacherCacheError
-from teachercache.model.packed import PackedModel
+from teachercache.results.jobs import resuming
 from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.terminal import announce
@@ -19,7 +19,7 @@ from teachercache.train.run.loop import Loop
 from teachercache.train.run.resolving import check_together, resolve
 from teachercache.train.run.step import Learner
 from teachercache.train.run.trackers import tracked
-from teachercache.train.students.student import make_student
+from teachercache.train.students.student import Student, make_student
 from teachercache.train.train_options import ResolvedConfig, TrainConfig
 
 
@@ -36,7 +36,7 @@ class TrainResult:
 class _Setup:
     config: ResolvedConfig
     data: Data
-    student: PackedModel
+    student: Student
     curves: Curves
     fingerprints: Fingerprints
     folder: RunFolder
@@ -46,11 +46,11 @@ def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
     """Train a student, resume or extend its run, or do nothing if that has finished."""
     check_together(config)
     ranks = Ranks(config.device)
-    run = _earlier_run(config, ranks, results) or _set_up(config, ranks, results)
+    run = resuming(partial(_set_up, ranks=ranks, results=results), config, results, config.name, config.kd, "runs")
     folder, data = run.folder, run.data
-    learner = Learner(run.student, run.config, data.train, ranks)
+    learner = Learner(run.student.model, run.config, data.train, ranks)
     learner.rehearse(data.train, data.validation)
-    checkpoints = Checkpoints(folder.path, learner, data.tokenizer)
+    checkpoints = Checkpoints(folder.path, learner, run.student.tokenizer)
     with folder.locked() if ranks.is_main else nullcontext():
         ranks.wait()
         if folder.scored_model():
@@ -78,27 +78,12 @@ def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
 
 def _set_up(config: TrainConfig, ranks: Ranks, results: str | Path) -> _Setup:
     data = Data(config, ranks)
-    student, made_from = make_student(data)
+    student = make_student(data)
     resolved = resolve(data.config, data.train.size, ranks.device, cache=data.cache_settings)
-    curves = Curves(resolved, student, data.tokenizer)
-    fingerprints = data.fingerprints | {"student": made_from, "set of minimal pairs": curves.fingerprint}
+    curves = Curves(resolved, student.model, student.tokenizer)
+    fingerprints = data.fingerprints | {"student": student.made_from, "set of minimal pairs": curves.fingerprint}
     name = config.name
     if name is None and config.extend:
         name = find_unnamed_run(results, resolved, fingerprints, auto=config.precision == "auto")
     folder = RunFolder(results, default_name(resolved, fingerprints) if name is None else name)
     return _Setup(resolved.model_copy(update={"name": folder.name}), data, student, curves, fingerprints, folder)
-
-
-def _earlier_run(config: TrainConfig, ranks: Ranks, results: str | Path) -> _Setup | None:
-    """Set up this command's run if an earlier release began it, without the options that were added since."""
-    unnamed = [path.name for path in Path(results).expanduser().glob(f"runs/{config.kd}-????????")]
-    stored: dict[str, TrainConfig] = {}
-    for name in unnamed if config.name is None else [config.name]:
-        with suppress(TeacherCacheError):  # another run's damage
-            for record in RunFolder(results, name).read("runs", "run"):
-                stored[name] = config.continuing(json.loads(record["config"]))
-    for then in {each.model_dump_json(): each for each in stored.values() if each != config}.values():
-        with suppress(TeacherCacheError):  # this command needs what that release lacked
-            if stored.get((run := _set_up(then, ranks, results)).folder.name) == then:
-                return run
-    return None

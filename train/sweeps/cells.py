@@ -28,12 +28,13 @@ MAX_BYTES, MAX_CELLS = 2**20, 10_000
 _TEXT_OPTIONS = TextOptions.names(Role.LAYOUT | Role.COLUMN)  # the cache fixes them for its runs
 _OPTIONS = {
     "cache": set(CacheConfig.model_fields) - {"teacher"} | {"out"},
-    "train": set(TrainConfig.model_fields) - {"from_cache", "corpus", "teacher", "revision", "name", *_TEXT_OPTIONS},
+    "train": set(TrainConfig.model_fields)
+    - {"from_cache", "mix", "corpus", "teacher", "revision", "name", *_TEXT_OPTIONS},
     "eval": set(EvalConfig.model_fields) - {"name", "revision"},
 }
 _KEYS = {"corpus", "teacher", *(f"{section}.{name}" for section, names in _OPTIONS.items() for name in names)}
 _DATA = {"out"} | TrainConfig.names(Role.DATA) | EvalConfig.names(Role.DATA)
-_MODELS = TrainConfig.names(Role.MODEL) | EvalConfig.names(Role.MODEL)
+_MODELS = {"chat_template"} | TrainConfig.names(Role.MODEL) | EvalConfig.names(Role.MODEL)
 
 Settings = dict[str, Any]  # by the names in _KEYS
 
@@ -192,7 +193,7 @@ def _located(key: str, value: Any, folder: Path) -> Any:
     option = key.rpartition(".")[2]
     if isinstance(value, list):
         return [_located(key, each, folder) for each in value]
-    if option not in _DATA | _MODELS or not isinstance(value, str):
+    if option not in _DATA | _MODELS or not isinstance(value, str) or "{%" in value:
         return value
     if unset := [name for name in re.findall(r"\$\{?(\w+)", value) if name not in os.environ]:
         raise TeacherCacheError(f"{key} is {value!r}, and {unset[0]} is not set. Set it, or write the path there.")

@@ -90,6 +90,6 @@ def _trial(cell: Cell, cache: Path) -> tuple[float, int]:
     learner.step(1, next(batches))()
     started, tokens = time.monotonic(), 0
     while time.monotonic() - started < TRIAL_SECONDS or not tokens:
-        learner.step(1, batch := next(batches))()
-        tokens += batch.labels.numel()
+        learner.step(1, parts := next(batches))()
+        tokens += parts[0].labels.numel()
     return (time.monotonic() - started) / tokens, sum(parameter.nbytes for parameter in learner.student.parameters())

@@ -101,7 +101,7 @@ def _checked(file: Path, results: Path, devices: Sequence[str]) -> list[Cell]:
     for device in devices:
         choose_device(device)
     texts = {text for cell in cells for text in (*cell.corpus, cell.train.validation)}
-    texts |= {cell.eval.perplexity for cell in cells if cell.eval}
+    texts |= {text for cell in cells if cell.eval for text in (cell.eval.perplexity, cell.eval.from_cache)}
     for text in filter(None, texts):
         if not is_cache(text):
             find_sources(text)

@@ -24,7 +24,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.runtime.hashes import fingerprint
 from teachercache.text.tallies import RowCounts, SourceSummary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 # What a manifest may claim. A reader sizes its memory and its work by these before it has seen any data.
 MAX_BYTES, MAX_VOCAB, MAX_LAYERS, MAX_POSITIONS, MAX_WIDTH = 2**26, 2**22, 2**10, 2**24, 2**20
@@ -86,6 +86,8 @@ class Manifest(BaseModel):
         widths = {name: array.row_shape[-1] for name, array in self.arrays.items() if array.row_shape}
         shapes: dict[str, tuple[int, ...]] = {name: (widths[name],) for name in TOKEN_ARRAYS if name in widths}
         shapes |= {"slot_ids": (slots,), "slot_logprobs": (slots,), "tail": (2,)}
+        if "target_mask" in self.arrays and self.format_version > 1:
+            shapes["target_mask"] = ()
         if layers:
             shapes["attention"] = len(layers), widths.get("attention", 1)
         expected = array_encodings(teacher.vocab_size, shapes) if options.exact == ("hidden" in shapes) else None
@@ -108,6 +110,11 @@ class Manifest(BaseModel):
         return fingerprint([self.options, self.fingerprints.model_dump(), [source.hash for source in self.sources]])
 
     @property
+    def best_tail(self) -> str:
+        """The most exact form in which the cache has the tokens outside the top k."""
+        return "exact" if self.options["exact"] else "sampled" if self.options["samples"] else "bucket"
+
+    @property
     def settings(self) -> dict[str, Any]:
         """The corpus and the options, by their keys in a sweep's file."""
         corpus = "+".join(Path(source.name).name for source in self.sources)
@@ -126,8 +133,8 @@ class PartManifest(BaseModel):
 
 
 def array_encodings(vocab_size: int, row_shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Encoding]:
-    """The arrays of a cache whose targets have these row shapes."""
-    dtypes = {"records": "int64", "input_ids": IDS, **TOKEN_ARRAYS, "attention": "float16"}
+    """The arrays of a cache whose other arrays have these row shapes."""
+    dtypes = {"records": "int64", "input_ids": IDS, "target_mask": "bool", **TOKEN_ARRAYS, "attention": "float16"}
     shapes = {"records": (len(RECORD_COLUMNS),), "input_ids": (), **row_shapes}
     ids = "uint16" if vocab_size <= 2**16 else "uint32"
     return {

@@ -71,7 +71,7 @@ class PartWriter:
         origins = [(sequence.target_start, sequence.source_row) for sequence in sequences]
         rows = {
             "records": np.column_stack([starts[:-1], lengths, cells[:-1], origins]),
-            "input_ids": np.concatenate([sequence.arrays["input_ids"] for sequence in sequences]),
+            **{name: np.concatenate([each.arrays[name] for each in sequences]) for name in sequences[0].arrays},
             **targets,
         }
         for name, array in self._arrays.items():
@@ -126,13 +126,13 @@ class Part:
         self._readers: dict[str, ArrayReader] = {}
 
     def read(self, start: int, stop: int, arrays: Collection[str]) -> Sequence[TokenSequence]:
-        """Records `start` to `stop` of the cache, with their input ids and the named arrays."""
+        """Records `start` to `stop` of the cache, with their input ids, any target mask, and the named arrays."""
         first, last = start - self._first, stop - self._first
         starts, lengths, cell_starts, target_starts, source_rows = self._array("records").read(first, last).T
         if lengths.min() < 1 or lengths.max() > self._longest:
             raise self._array("records").misshapen()
         pieces = {}
-        for name in ("input_ids", *arrays):
+        for name in {"input_ids", *arrays} | {"target_mask"} & self._encodings.keys():
             base = int({"input_ids": starts[0] + first, "attention": cell_starts[0]}.get(name, starts[0]))
             bounds = offsets(rows_of(name, lengths)).tolist()
             pieces[name] = self._array(name).read(base, base + bounds[-1]), bounds

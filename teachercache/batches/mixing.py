@@ -1,0 +1,51 @@
+"""The batches of a run, epoch after epoch, from one source or a weighted mix of several.
+
+An epoch has as many positions as the sources have sequences. The positions are dealt evenly to the sources by their
+weights, and each source fills its own from its own shuffled epochs. So all of it follows from the seed and the step.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from functools import lru_cache, partial
+from itertools import count
+
+from teachercache.batches.batch import Batch
+from teachercache.batches.loader import Loader
+from teachercache.batches.order import EpochOrder
+
+Weights = Sequence[int | Fraction]
+
+
+def apportion(total: int, weights: Weights) -> list[int]:
+    """Divide a total by weight into whole shares, none of which shrinks as the total grows."""
+    shares = []
+    for i, weight in enumerate(weights):
+        shares.append(total * weight // sum(weights[i:]))
+        total -= shares[-1]
+    return shares
+
+
+def steps(loaders: Sequence[Loader], weights: Weights | None, done: int) -> Iterator[tuple[Batch, ...]]:
+    """Yield each step's batch from each source, without end, leaving out the first `done` steps.
+
+    Without `weights`, an epoch has each sequence once. The sources stay apart, as their targets may differ in form.
+    """
+    weights, batch_size = weights or [loader.size for loader in loaders], loaders[0].batch_size
+    size = sum(loader.size for loader in loaders)
+
+    def order(number: int, loader: Loader) -> Iterator[list[int]]:
+        shuffled = lru_cache(2)(partial(EpochOrder, loader.size, loader.source.block_size, loader.seed))
+        for step in count(done):
+            epoch, batch = divmod(step, -(-size // batch_size))
+            ends = (epoch * size + min(each * batch_size, size) for each in (batch, batch + 1))
+            start, stop = (apportion(end, weights)[number] for end in ends)
+            indices = []
+            for own in range(start // loader.size, -(-stop // loader.size)):
+                first = own * loader.size
+                indices += shuffled(own).share(max(start - first, 0), stop - first, loader.rank, loader.ranks)
+            yield indices
+
+    # A source's share of a batch tells its loader how far to read ahead.
+    shares = [replace(x, batch_size=max(n, 1)) for x, n in zip(loaders, apportion(batch_size, weights), strict=True)]
+    return zip(*(loader.batches(order(number, loader)) for number, loader in enumerate(shares)), strict=False)

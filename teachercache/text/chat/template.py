@@ -1,0 +1,187 @@
+"""The text of a turn: the prompt that a server would send for it, and what the model would then have to write.
+
+Few templates mark their assistant turns, and they differ in what they keep. So each is probed with made-up messages,
+and every rendered turn is checked for what it lost.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any
+
+from teachercache.errors import gist
+from teachercache.text.chat.messages import Conversation, MalformedError, Message, call_as_text, stringified
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+TODAY = datetime(2024, 7, 26)  # for templates that print the date, so that a corpus has the same tokens on any day
+_MARK, _OTHER_MARK = "Zq7probe", "Zq8probe"
+_ASKED = {"role": "user", "content": "Hello"}
+_TOOL = {"type": "function", "function": {"name": _MARK, "description": "A", "parameters": {"properties": {}}}}
+_OPEN_REASONING = re.compile(r"<think>\s*\Z")
+
+
+class ChatTemplate:
+    """A tokenizer's template. Without one, turns are joined by `separator` and each answer ends with EOS."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int], separator: str) -> None:
+        self._tokenizer, self._separator = tokenizer, separator
+        self._added = tokenizer.get_added_vocab()
+        self._known_stops = [token for token, index in self._added.items() if index in stop_ids]
+
+    @cached_property
+    def stops(self) -> list[str]:
+        """The tokens that end a turn: the model's own, and the template's if it uses none of those."""
+        with suppress(MalformedError):
+            ending = self._render([_ASKED, {"role": "assistant", "content": _MARK}]).partition(_MARK)[2]
+            if not _find(self._known_stops, ending) and (own := _find(self._added, ending)):
+                return [own[0], *self._known_stops]
+        return self._known_stops
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return self._keeps([_ASKED], [_TOOL])
+
+    def prompt(self, conversation: Conversation) -> str:
+        """What a server would send to have this conversation answered."""
+        text = self._render(list(map(self._fields, conversation.messages)), conversation.tools, generation=True)
+        for message in conversation.messages:
+            words = message.content.split()  # a template may trim the text, or take a command such as /think from it
+            if message.role in ("system", "user") and words and not (words[0] in text or words[-1] in text):
+                raise MalformedError(
+                    f"the chat template leaves out the {message.role} message {message.content[:40]!r}"
+                )
+        # A tokenizer joins a space to the word after it, so a space that we added goes with the answer.
+        return text if self._tokenizer.chat_template else text.rstrip(" ")
+
+    def answer(self, before: Conversation, prompt: str, turn: Message, following: str, stops: bool = True) -> str:
+        """What the model must write after `prompt` to give this turn, up to its stop token.
+
+        `following` is the role of the next message, for models that stop on that role's marker.
+        """
+        reasoning, content = turn.reasoning_and_answer()
+        whole = self._render([*map(self._fields, before.messages), self._fields(turn, last=True)], before.tools)
+        opened = _OPEN_REASONING.search(prompt)
+        if whole.startswith(prompt):
+            answer = whole[len(prompt) :]
+            if not _contains(answer, reasoning) and "</think>" not in prompt[-20:] + answer:
+                answer = f"<think>\n{reasoning}\n</think>\n\n{answer.lstrip()}"
+        elif opened and whole.startswith(prompt[: opened.start()]):  # DeepSeek opens a block that its turns lack
+            answer = f"{reasoning}\n</think>\n\n{whole[opened.start() :].rpartition('</think>')[2].lstrip()}"
+        else:
+            cause = "it has reasoning, but the prompt switches that off" if reasoning else "it is written another way"
+            raise MalformedError(
+                f"the chat template's form of an answer does not follow its generation prompt: {cause}"
+            )
+
+        stop = _find(self.stops, answer)
+        answer = answer[: stop.start()] if stop else answer.rstrip()
+        ending = stop[0] if stop else self._next_marker(following)
+        _check_kept(answer + ending, reasoning, content, turn)
+        return answer + ending if stops else answer
+
+    def _fields(self, message: Message, last: bool = False) -> dict[str, Any]:
+        """A message as this template takes it. What it has no place for goes into the content."""
+        if message.role == "tool" and not self._takes_results:
+            return {"role": "user", "content": f"<tool_response>\n{message.content}\n</tool_response>"}
+        fields: dict[str, Any] = {"role": message.role, "content": message.content, **message.extra}
+        reasoning, answer = message.reasoning_and_answer()
+        if reasoning and self._takes_reasoning:
+            fields |= {"content": answer, "reasoning_content": reasoning, "thinking": reasoning}
+        elif message.reasoning and last:
+            fields["content"] = f"<think>\n{reasoning}\n</think>\n\n{answer}"
+        return self._with_calls(fields, message.calls, self._call_form) if message.calls else fields
+
+    @staticmethod
+    def _with_calls(fields: dict[str, Any], calls: Sequence[dict[str, Any]], form: str) -> dict[str, Any]:
+        if form == "text":
+            return fields | {"content": "\n".join(filter(None, [fields["content"], *map(call_as_text, calls)]))}
+        return fields | {"tool_calls": [stringified(call) if form == "strings" else call for call in calls]}
+
+    def _calling(self, value: str, form: str) -> dict[str, Any]:
+        call = {"id": "call12345", "type": "function", "function": {"name": "f", "arguments": {"x": value}}}
+        return self._with_calls({"role": "assistant", "content": ""}, [call], form)
+
+    @cached_property
+    def _call_form(self) -> str:
+        """How the template takes a tool call: with arguments as objects, as JSON strings, or only as text."""
+        return next((x for x in ("objects", "strings") if self._keeps([_ASKED, self._calling(_MARK, x)])), "text")
+
+    @cached_property
+    def _takes_results(self) -> bool:
+        result = {"role": "tool", "content": _MARK, "tool_call_id": "call12345"}
+        return self._keeps([_ASKED, self._calling("a", self._call_form), result])
+
+    @cached_property
+    def _takes_reasoning(self) -> bool:
+        return self._keeps(
+            [_ASKED, {"role": "assistant", "content": "A", "reasoning_content": _MARK, "thinking": _MARK}]
+        )
+
+    def _next_marker(self, role: str) -> str:
+        """The stop token of a template that ends no turn: the next role's marker if the model stops on it, or EOS."""
+        with suppress(MalformedError):
+            turns = [_ASKED, {"role": "assistant", "content": _MARK}, {"role": role, "content": _OTHER_MARK}]
+            if stop := _find(self.stops, self._render(turns).partition(_MARK)[2].partition(_OTHER_MARK)[0]):
+                return stop[0]
+        return self._tokenizer.eos_token or ""
+
+    def _keeps(self, messages: list[dict[str, Any]], tools: Sequence[dict[str, Any]] = ()) -> bool:
+        with suppress(MalformedError):
+            return _MARK in self._render(messages, tools)
+        return False
+
+    def _render(
+        self, messages: list[dict[str, Any]], tools: Sequence[dict[str, Any]] = (), generation: bool = False
+    ) -> str:
+        tokenizer = self._tokenizer
+        if not tokenizer.chat_template:
+            ends = {"assistant": tokenizer.eos_token or self._separator}
+            return "".join(message["content"] + ends.get(message["role"], self._separator) for message in messages)
+        try:
+            options = {"tools": list(tools) or None, "tokenize": False, "add_generation_prompt": generation}
+            template = _with_fixed_date(tokenizer.get_chat_template(None, options["tools"]))
+            return tokenizer.apply_chat_template(messages, chat_template=template, **options)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise MalformedError(f"the chat template refuses it ({gist(error)[:200]})") from None
+
+
+@cache
+def _with_fixed_date(template: str) -> str:
+    """Replace the clock in a template. transformers lets no function of ours stand in for its `strftime_now`."""
+    if "strftime_now" not in template:
+        return template
+    dates = {
+        text: TODAY.strftime(text) for text in re.findall(r"""['"]([^'"{}\n]*%[a-zA-Z][^'"{}\n]*)['"]""", template)
+    }
+    clock = f"{{{{ {dates!r}.get(format, '{TODAY:%Y-%m-%d}') }}}}"
+    return f"{{% macro strftime_now(format) %}}{clock}{{% endmacro -%}}\n{template}"
+
+
+def _check_kept(answer: str, reasoning: str, content: str, turn: Message) -> None:
+    names = Counter(call["function"]["name"] for call in turn.calls)
+    kept = {
+        "reasoning": _contains(answer, reasoning),
+        "text": _contains(answer, content),
+        "tool calls": all(answer.count(name) >= uses for name, uses in names.items()),
+    }
+    if lost := [part for part, present in kept.items() if not present]:
+        raise MalformedError(
+            f"the chat template would lose the {' and '.join(lost)} of an answer, or a stop token in it ends it early"
+        )
+
+
+def _contains(text: str, part: str) -> bool:
+    return " ".join(part.split()) in " ".join(text.split())
+
+
+def _find(tokens: Sequence[str] | dict[str, int], text: str) -> re.Match[str] | None:
+    """The first of these tokens in a text."""
+    present = sorted((token for token in tokens if token.strip() and token in text), key=len, reverse=True)
+    return re.search("|".join(map(re.escape, present)), text) if present else None
