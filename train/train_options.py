@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from teachercache.cache.build_options import LOCAL_COPY_GB
+from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.eval_options import BenchmarkOptions
 from teachercache.model.model_options import DEFAULT_TEACHER, ModelOptions
 from teachercache.options import Location, Locations, Options, Role, Seed, option
@@ -57,6 +58,19 @@ class LossConfig(Options):
     def distils(self) -> bool:
         """Whether the teacher's logits or attention have any weight in the loss."""
         return (self.uses_logits and self.alpha_logits > 0) or (self.uses_attention and self.alpha_attention > 0)
+
+    def check_divergence(self, exact: bool, targets: str) -> None:
+        """Refuse a divergence that needs the whole distribution, unless the targets, as named, are `exact`."""
+        if not self.uses_logits or self.divergence == "forward":
+            return
+        needs = f"--divergence {self.divergence} needs the teacher's probability of every token"
+        if self.tail not in ("auto", "exact"):
+            raise TeacherCacheError(f"{needs}, and --tail {self.tail} uses only a few. Leave out --tail.")
+        if not exact:
+            raise TeacherCacheError(
+                f"{needs}, and {targets} has only a few. Build the cache with --exact, train from --corpus with a live "
+                "teacher, or use --divergence forward."
+            )
 
 
 class HiddenOptions(Options):

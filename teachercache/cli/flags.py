@@ -33,9 +33,9 @@ def flags_from(options: type[Options]) -> Callable[[Command], Command]:
         parameters.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
         for name, field in options.model_fields.items():
             group = next(base for base in reversed(options.__mro__) if name in inspect.get_annotations(base))
-            kind = list[str] | None if list in map(get_origin, _members(field)) else field.annotation
+            kind = list[str] | None if any(get_origin(each) is list for each in _members(field)) else field.annotation
             option = _option(name, field, group.__doc__)
-            annotation = Annotated[kind, option]  # type: ignore[name-defined]
+            annotation = Annotated[kind, option]  # type: ignore[valid-type]
             parameters.append(
                 inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
             )

@@ -68,7 +68,7 @@ def generation_config_for(layout: TextLayout, teacher: GenerationConfig) -> Gene
 
 def _token_ids(name: str, *configs: PreTrainedConfig | GenerationConfig) -> list[int]:
     nested = [config.get_text_config() for config in configs if isinstance(config, PreTrainedConfig)]
-    values = (np.ravel(getattr(config, name, None)).tolist() for config in (*configs, *nested))
+    values = (np.ravel(getattr(config, name, [])).tolist() for config in (*configs, *nested))
     return list(dict.fromkeys(token for tokens in values for token in tokens if isinstance(token, int) and token >= 0))
 
 

@@ -115,8 +115,8 @@ class Corpus:
             lines.append(f"The first malformed row is {self._first_skipped}.")
         if self._hidden_tools:
             lines.append(
-                f"Warning: the chat template has no place for tools, so the prompts of {self._hidden_tools:,} "
-                "conversations do not list theirs. Give one that has with --chat-template."
+                f"Warning: the chat template has no place for tools, so the prompts of "
+                f"{count(self._hidden_tools, 'conversation')} list none. Give another with --chat-template."
             )
         if unread := self._forms.unread:
             lines.append(f"Columns that were not read: {', '.join(repr(name[:40]) for name in unread[:12])}.")

@@ -31,7 +31,8 @@ def test_a_padded_batch_continues_each_prompt_as_the_model_does(kind):
         ids, new = [0, *tokenizer.encode(f"{prompt}\n")], []
         while len(new) < 8 and (token := int(tiny.alone(model, ids + new)[0][-1].argmax())):
             new.append(token)
-        assert row == {"instruction": prompt, "output": tokenizer.decode(new).strip()}
+        ending = "length" if len(new) == 8 else "stop"
+        assert row == {"instruction": prompt, "output": tokenizer.decode(new).strip(), "finish_reason": ending}
 
 
 def test_samples_depend_on_the_seed_and_not_on_the_batch(teacher):

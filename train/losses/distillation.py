@@ -49,20 +49,6 @@ def term_names(config: LossConfig) -> list[str]:
     return ["loss", "ce", *(name for name in used if used[name])]
 
 
-def check_divergence(config: LossConfig, exact: bool, targets: str) -> None:
-    """Refuse a divergence that needs the whole distribution, unless the targets, as named, are `exact`."""
-    if not config.uses_logits or config.divergence == "forward":
-        return
-    needs = f"--divergence {config.divergence} needs the teacher's probability of every token"
-    if config.tail not in ("auto", "exact"):
-        raise TeacherCacheError(f"{needs}, and --tail {config.tail} uses only a few. Leave out --tail.")
-    if not exact:
-        raise TeacherCacheError(
-            f"{needs}, and {targets} has only a few. Build the cache with --exact, train from --corpus with a live "
-            "teacher, or use --divergence forward."
-        )
-
-
 def distillation_loss(
     output: Any, batch: Batch, config: LossConfig | None = None, whole: Batch | Counts | None = None
 ) -> Losses:
@@ -72,7 +58,7 @@ def distillation_loss(
     `whole` is the batch that this one was split from, if any: the losses of its pieces then add up to its own.
     """
     config = config or LossConfig()
-    check_divergence(config, batch.hidden is not None, "the batch")
+    config.check_divergence(batch.hidden is not None, "the batch")
     counts = whole if isinstance(whole, Counts) else Counts.of(whole or batch)
     counts = Counts(*(n.clamp_min(1) if isinstance(n, Tensor) else max(n, 1) for n in counts))
     loss, ce, kl = _token_losses(output, batch, config, counts)

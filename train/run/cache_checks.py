@@ -33,7 +33,7 @@ def fixed_options(config: TrainConfig, location: str, cache: TeacherCache) -> di
 
 def check_mixable(caches: Mapping[str, TeacherCache], lead: str) -> None:
     """Refuse caches whose tokens differ, or that are the same. The student takes its template from the `lead`."""
-    first, seen = caches[lead], {}
+    first, seen = caches[lead], dict[str, str]()
     for location, cache in caches.items():
         prints = cache.manifest.fingerprints
         if (twin := seen.setdefault(cache.manifest.identity, location)) != location:

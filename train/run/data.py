@@ -16,7 +16,6 @@ from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.terminal import announce
 from teachercache.text.corpus import Corpus
 from teachercache.text.text_layout import TextLayout
-from teachercache.train.losses.distillation import check_divergence
 from teachercache.train.run.cache_checks import check_mixable, fixed_options, parse_mix
 from teachercache.train.run.feed import Feed
 from teachercache.train.train_options import TrainConfig
@@ -125,7 +124,7 @@ class Data:
 
     def _open(self, location: str) -> TeacherCache:
         cache = TeacherCache.open(location, local_copy=self.config.local_copy, local_copy_gb=self.config.local_copy_gb)
-        check_divergence(self.config, cache.manifest.options["exact"], location)
+        self.config.check_divergence(cache.manifest.options["exact"], location)
         return cache
 
     def _corpus(self, locations: list[str], limit: int | None) -> Corpus:

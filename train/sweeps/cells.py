@@ -21,7 +21,6 @@ from teachercache.options import Role
 from teachercache.results.run_folder import fits_as_name
 from teachercache.runtime.hashes import fingerprint
 from teachercache.text.text_options import TextOptions
-from teachercache.train.losses.distillation import check_divergence
 from teachercache.train.train_options import TrainConfig
 
 MAX_BYTES, MAX_CELLS = 2**20, 10_000
@@ -115,7 +114,7 @@ def _cell(name: str, settings: Settings, results: Path) -> Cell:
         raise TeacherCacheError(f"the cell {name} distils attention, and its cache keeps none. Set cache.attention.")
     if trained.alpha_hidden and not built.exact:
         raise TeacherCacheError(f"the cell {name} distils hidden states, and its cache keeps none. Set cache.exact.")
-    check_divergence(trained, built.exact, f"the cache of the cell {name}")
+    trained.check_divergence(built.exact, f"the cache of the cell {name}")
     return Cell(name, corpus, built, trained, EvalConfig(**scoring) if scoring else None)
 
 

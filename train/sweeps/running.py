@@ -104,7 +104,7 @@ def _checked(file: Path, results: Path, devices: Sequence[str]) -> list[Cell]:
     texts |= {text for cell in cells if cell.eval for text in (cell.eval.perplexity, cell.eval.from_cache)}
     for text in filter(None, texts):
         if not is_cache(text):
-            find_sources(text)
+            find_sources(text, whole_files=any(cell.cache.whole_files for cell in cells))
     scorings = {str([x.blimp, x.zorro, x.linzen, x.pairs]): x for cell in cells for x in (cell.train, cell.eval) if x}
     for config in scorings.values():
         find_benchmarks(config, config.encoding)

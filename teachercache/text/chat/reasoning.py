@@ -11,7 +11,7 @@ _CHANNEL = re.compile(r"(.*?)<\|channel\|>(.*?)<\|message\|>(.*?)(?:<\|end\|>|\Z
 def split_reasoning(text: str, prompt: str = "") -> tuple[str, str]:
     """The reasoning and the answer of a text with its special tokens. The prompt may have opened a <think> block."""
     if messages := _CHANNEL.findall(text):
-        reasoning, answer = [], []
+        reasoning, answer = list[str](), list[str]()
         for before, channel, content in messages:
             if function := re.search(r"to=(?:functions\.)?([\w.-]+)", before + " " + channel):
                 answer.append(call_markup(function[1], content))
