@@ -1,6 +1,9 @@
 from .losses.distillation import distillation_loss as distillation_loss
 from .reports.page import report as report
 from .run.training import train as train
+from .shrinking.shapes import plan_shape as plan_shape
+from .shrinking.shrink_options import ShrinkConfig as ShrinkConfig
+from .shrinking.shrinker import shrink as shrink
 from .sweeps.running import estimate_sweep as estimate_sweep
 from .sweeps.running import sweep as sweep
 from .train_options import LossConfig as LossConfig

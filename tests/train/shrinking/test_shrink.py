@@ -1,0 +1,205 @@
+"""Cuts of tiny random models. Parts that are planted dead must be the ones to go, and then nothing may change."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+import tiny
+from teachercache import TeacherCacheError
+from teachercache.train import ShrinkConfig, plan_shape, shrink
+from teachercache.train.shrinking import least_squares
+from teachercache.train.shrinking.anatomy import find_anatomy, find_layers, matrix
+
+WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
+LLAMA = tiny.ARCHITECTURES["llama"] | {"pad_token_id": None}
+FAMILIES = {
+    "gpt2": {"n_embd": 32, "n_head": 4, "n_inner": 48, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": tiny.ARCHITECTURES["gpt_neox"],
+    "llama": LLAMA | {"mlp_bias": True, "attention_bias": True},
+    "mistral": LLAMA | {"sliding_window": 6},
+    "ministral": LLAMA | WINDOWS | {"head_dim": 8},
+    "qwen2": LLAMA | WINDOWS | {"use_sliding_window": True, "max_window_layers": 2},
+    "qwen3": LLAMA | {"head_dim": 16, "num_key_value_heads": 4},
+    "smollm3": LLAMA | {"no_rope_layers": [1, 1, 0]},
+    "gemma": LLAMA | {"head_dim": 8, "num_key_value_heads": 1},
+    "gemma2": tiny.ARCHITECTURES["gemma2"] | WINDOWS,
+    "gemma3_text": LLAMA | WINDOWS | {"head_dim": 8},
+}
+IDS = torch.arange(1, 25)[None]
+
+
+@pytest.fixture(autouse=True)
+def _in_fp32(monkeypatch):
+    monkeypatch.setattr("teachercache.train.shrinking.probing.has_fast_bf16", lambda _: False)
+
+
+def configured(kind, **changes):
+    options = FAMILIES.get(kind) or tiny.ARCHITECTURES[kind]
+    common = {"vocab_size": tiny.VOCAB, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.3}
+    return AutoConfig.for_model(kind, **common | options | {"num_hidden_layers": 3} | changes)
+
+
+def made(kind, **changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(configured(kind, **changes), attn_implementation="eager")
+    return model.eval().requires_grad_(False)
+
+
+def cut(model, corpus, out="student", **options):
+    model.save_pretrained("teacher")
+    tiny.tokenizer(chat_template="{{ messages }}").save_pretrained("teacher")
+    return shrink("teacher", corpus, out, ShrinkConfig(**{"calibration_tokens": 400, "device": "cpu"} | options))
+
+
+def assert_same_logits(model, folder="student"):
+    assert tiny.distance(tiny.load(folder)(IDS).logits.detach(), model(IDS).logits) < 1e-3
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_dead_layers_neurons_and_heads_are_the_ones_cut(kind, corpus):
+    model = made(kind)
+    anatomy, layers = find_anatomy(model.config), find_layers(model)
+    for parameter in layers[1].parameters():
+        parameter.zero_()
+    for layer, heads in ((layers[0], [0, 3]), (layers[2], [1, 2])):
+        matrix(layer.get_submodule(anatomy.mlp_out))[torch.randperm(48)[:18]] = 0
+        if anatomy.cuts_heads:
+            matrix(layer.get_submodule(anatomy.attention_out)).unflatten(0, (4, -1))[heads] = 0
+    result = cut(model, corpus, layers=2, mlp=30, heads=2 if anatomy.cuts_heads else None)
+    assert result.layers == (0, 2) and result.kl < 1e-5
+    assert_same_logits(model)
+    planned = plan_shape(model.config, ShrinkConfig(layers=2, mlp=30, heads=result.heads))
+    assert result.parameters == planned.parameters == tiny.load("student").num_parameters() < model.num_parameters()
+
+
+def test_a_whole_key_value_group_can_go(corpus):
+    model = made("qwen2", num_attention_heads=8, num_key_value_heads=4)
+    for layer, heads in zip(model.model.layers, ([0, 5, 6], [3, 4, 7], [1, 2, 7]), strict=True):
+        matrix(layer.self_attn.o_proj).unflatten(0, (8, -1))[[x for x in range(8) if x not in heads]] = 0
+    cut(model, corpus, heads=3)
+    assert_same_logits(model)
+
+
+def test_a_neuron_that_repeats_another_is_merged_into_it(corpus, monkeypatch):
+    monkeypatch.setattr(least_squares, "RIDGE", 0)
+    model = made("gpt2")
+    for layer in model.transformer.h:
+        layer.mlp.c_fc.weight[:, 40:] = layer.mlp.c_fc.weight[:, :8]
+    assert cut(model, corpus, mlp=40).kl < 1e-3
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+def test_the_refit_makes_up_for_dropped_layers(parallel, corpus):
+    """Layers 1 and 3 add a constant, which a bias of the other two can add in their place."""
+    model = made("gpt_neox", num_hidden_layers=4, use_parallel_residual=parallel)
+    for layer in model.gpt_neox.layers[1::2]:
+        for parameter in layer.parameters():
+            parameter.zero_()
+        layer.mlp.dense_4h_to_h.bias.normal_(std=0.5)
+    result = cut(model, corpus, layers=2)
+    assert result.layers == (0, 2)
+    teacher = model(IDS).logits
+    del model.gpt_neox.layers[1::2]
+    unfitted = tiny.distance(model(IDS, use_cache=False).logits, teacher)
+    assert tiny.distance(tiny.load("student")(IDS).logits.detach(), teacher) < 0.7 * unfitted
+
+
+def test_products_in_blocks_are_the_whole_products(monkeypatch):
+    monkeypatch.setattr(least_squares, "BLOCK", 5)
+    x, products = torch.randn(50, 12), torch.zeros(12, 12)
+    for part in x.split(30):
+        least_squares.add_products(products, part.T)
+    difference = least_squares.with_ridge(products, 50) - x.T @ x
+    assert difference[0, 0] > 0 and torch.allclose(difference, difference[0, 0] * torch.eye(12), atol=1e-4)
+
+
+def test_least_squares_agrees_with_the_dense_problem():
+    torch.manual_seed(0)
+    x, weights, errors = torch.randn(50, 12) @ torch.randn(12, 12), torch.randn(12, 5), torch.randn(50, 5)
+    scales, gram = torch.rand(5), x.T @ x + 4 * torch.eye(12)
+    inputs, targets = torch.cat([x, 2 * torch.eye(12)]), torch.cat([x @ weights + errors, 2 * weights])
+
+    def solved(kept):
+        return torch.linalg.lstsq(inputs[:, kept], targets).solution
+
+    def error(kept):
+        return ((inputs[:, kept] @ solved(kept) - targets) * scales).norm()
+
+    kept = list(range(12))
+    while len(kept) > 6:  # the last input stands for the bias
+        kept.remove(min(kept[:-1], key=lambda i: error([j for j in kept if j != i])))
+    assert least_squares.best_neurons(gram, x.T @ errors, weights, scales, 11, 5).tolist() == kept[:-1]
+    assert torch.allclose(
+        least_squares.refit(gram, x.T @ errors, weights, torch.tensor(kept))[kept], solved(kept), 1e-3
+    )
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3", "phi"])
+def test_a_size_is_never_exceeded_and_the_smallest_is_named(kind):
+    config = configured(kind, num_hidden_layers=6)
+    with pytest.raises(TeacherCacheError, match=r"--size 0\.01 cannot be reached") as refusal:
+        plan_shape(config, ShrinkConfig(size=0.01))
+    least = float(str(refusal.value).split()[-1].rstrip("."))
+    with pytest.raises(TeacherCacheError, match="cannot be reached"):
+        plan_shape(config, ShrinkConfig(size=least - 0.001))
+    for size in (least, 0.8, 0.99, 1):
+        shape = plan_shape(config, ShrinkConfig(size=size))
+        assert size - (0.01 if shape.mlp else 0.15) < shape.parameters / shape.teacher_parameters <= size
+
+
+def test_gpt2_at_the_size_of_distilgpt2():
+    shape = plan_shape(AutoConfig.for_model("gpt2"), ShrinkConfig(size=0.66))
+    assert (shape.layers, shape.mlp, shape.teacher_parameters) == (9, 1536, 124_439_808)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("gpt2", {}, "Give either --size"),
+        ("gpt2", {"size": 0.9, "layers": 1}, "Give either --size"),
+        ("gpt2", {"layers": 4}, "more than the model's 3"),
+        ("gpt2", {"heads": 2}, "cannot express fewer than its 4 heads"),
+        ("llama", {"heads": 3}, "Choose from: 1, 2, 4"),
+        ("gemma2", {"heads": 3}, "Choose from: 1, 2, 4"),
+        ("phi", {"mlp": 8}, "only whole layers"),
+    ],
+)
+def test_a_shape_that_cannot_be_made_is_refused(kind, options, message):
+    with pytest.raises(TeacherCacheError, match=message):
+        plan_shape(configured(kind), ShrinkConfig(**options))
+
+
+@pytest.mark.parametrize("kind", ["phi", "bloom", "mamba"])
+def test_other_architectures_lose_whole_layers_and_are_told(kind, corpus, capsys):
+    model = made(kind)
+    for parameter in find_layers(model)[1].parameters():
+        parameter.zero_()
+    assert cut(model, corpus, layers=2, calibration_tokens=64).layers == (0, 2)
+    assert "Only whole layers" in capsys.readouterr().err
+    assert_same_logits(model)
+
+
+def test_the_command_writes_a_whole_model_once(tc, corpus, monkeypatch):
+    monkeypatch.setattr("teachercache.train.shrinking.probing.has_fast_bf16", lambda _: True)
+    model = made("llama").bfloat16()
+    model.generation_config.repetition_penalty = 1.25
+    first = cut(model, corpus, size=0.8)
+    assert first.parameters <= 0.8 * model.num_parameters() and first.kl > 0
+    assert tiny.load("student").dtype == torch.bfloat16
+    assert AutoTokenizer.from_pretrained("student").chat_template == "{{ messages }}"
+    assert GenerationConfig.from_pretrained("student").repetition_penalty == 1.25
+
+    written = Path("student/model.safetensors").stat().st_mtime_ns
+    command = "shrink", "teacher", "--out", "student", "--calibration-tokens", 400, "--size"
+    assert tc(*command, 0.8, corpus, "--json").json == json.loads(json.dumps(vars(first)))
+    assert "--size was 0.8 and is now 0.9" in tc(*command, 0.9, corpus).err
+    assert "the corpus changed" in tc(*command, 0.8, tiny.write_lines(Path("other.txt"), tiny.LINES[100:])).err
+    model.lm_head.weight[0] += 1
+    with pytest.raises(TeacherCacheError, match="the model changed"):
+        cut(model, corpus, size=0.8)
+    with pytest.raises(TeacherCacheError, match="teacher holds something that `tc shrink` did not write"):
+        cut(model, corpus, "teacher", size=0.8)
+    assert Path("student/model.safetensors").stat().st_mtime_ns == written

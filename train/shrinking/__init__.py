@@ -1,0 +1,1 @@
+"""Cutting a student from its teacher."""

@@ -1,0 +1,105 @@
+"""Cuts a smaller model from a larger one, and writes it to a folder."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from teachercache.errors import TeacherCacheError
+from teachercache.model.finding import ModelSource, find_model
+from teachercache.model.fingerprints import config_fingerprint, weights_fingerprint
+from teachercache.model.loading import load_model, save_model
+from teachercache.options import Inputs, check_same_inputs
+from teachercache.runtime.devices import choose_device
+from teachercache.runtime.files import staged
+from teachercache.runtime.terminal import count, say
+from teachercache.train.shrinking.anatomy import find_anatomy
+from teachercache.train.shrinking.calibration import CalibrationText, read_calibration
+from teachercache.train.shrinking.depth import choose_layers, mean_kls
+from teachercache.train.shrinking.probing import LayerProbe
+from teachercache.train.shrinking.refitting import Refitter
+from teachercache.train.shrinking.shapes import StudentShape, plan_shape
+from teachercache.train.shrinking.shrink_options import ShrinkConfig
+from teachercache.train.shrinking.surgery import remove_cut_parts
+
+RECORD = "shrink.json"
+
+
+@dataclass(frozen=True)
+class ShrinkResult:
+    folder: str
+    teacher_parameters: int
+    parameters: int
+    layers: tuple[int, ...]  # the teacher's layers that were kept, from 0
+    mlp: int | None  # None, like `heads`, where only whole layers can be cut
+    heads: int | None
+    kl: float  # from the teacher, in nats per token, on rows that were not used for the cut
+    calibration_tokens: int
+
+
+@torch.no_grad()
+def shrink(
+    model: str | Path,
+    corpus: str | Path | Sequence[str | Path],
+    out: str | Path,
+    config: ShrinkConfig,
+    results: str | Path = "results",
+) -> ShrinkResult:
+    """Cut layers, neurons and heads from a model by their importance on a corpus. The same call again does nothing."""
+    source, folder = find_model(str(model), results, config.revision, config.allow_pickle), Path(out).expanduser()
+    shape, device = plan_shape(source.config, config), choose_device(config.device)
+    _check_destination(folder)
+    text = read_calibration([corpus] if isinstance(corpus, str | Path) else corpus, source, config, device)
+    teacher = source.load()
+    identity = [config_fingerprint(source.name, source.revision), weights_fingerprint(teacher)]
+    inputs = Inputs(config.identity(), {"the model": identity, "the corpus": text.fingerprint})
+    if (folder / RECORD).exists():
+        record = json.loads((folder / RECORD).read_bytes())
+        check_same_inputs(str(folder), ShrinkConfig, Inputs(**record["inputs"]), inputs, "Delete it, or change --out.")
+        say(f"{folder} already holds this cut.")
+    else:
+        if shape.mlp is None:
+            say(f"Only whole layers can be cut from a {source.config.model_type} model, and nothing is refitted.")
+        say(f"Cutting {model} to {shape.parameters:,} parameters, on {count(text.tokens, 'token')}.")
+        dtype = teacher.dtype
+        with staged(folder.resolve()) as draft:
+            result = _cut(LayerProbe(teacher.float().to(device)), source, shape, text, dtype, draft)
+            record = {"model": source.name, "inputs": inputs._asdict(), "result": asdict(result)}
+            del record["result"]["folder"]
+            (draft / RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+            _check_destination(folder)  # again, since minutes have passed
+    return ShrinkResult(str(folder), **record["result"] | {"layers": tuple(record["result"]["layers"])})
+
+
+def _cut(
+    probe: LayerProbe, source: ModelSource, shape: StudentShape, text: CalibrationText, dtype: torch.dtype, folder: Path
+) -> ShrinkResult:
+    """Cut the probe's model in place, save it in `dtype`, and score what was saved."""
+    model, anatomy = probe.packed.model, find_anatomy(source.config)
+    teacher = probe.at_targets(text.held_out, range(len(probe.layers)))
+    kept = choose_layers(probe, text.ranking, shape.layers)
+    inputs = Refitter(probe, anatomy, text.fitting).fit(kept, shape) if anatomy else {}
+    expected = probe.at_targets(text.held_out, kept)
+    remove_cut_parts(model, shape, kept, inputs)
+    device = model.device
+    save_model(model.to("cpu", dtype), source.tokenizer, folder)
+
+    student = LayerProbe(load_model(str(folder), dtype=torch.float32).to(device))
+    found = student.at_targets(text.held_out, range(len(kept)))
+    if not (found - expected).norm() <= 0.1 * expected.norm():
+        raise TeacherCacheError(
+            f"A {source.config.model_type} model with only layers {kept} does not load as it was cut: what its layers "
+            "do depends on their places. Choose another model."
+        )
+    [kl] = mean_kls(student.packed.head, teacher, [found])
+    parameters = student.packed.model.num_parameters()
+    return ShrinkResult(
+        str(folder), shape.teacher_parameters, parameters, tuple(kept), shape.mlp, shape.heads, kl, text.tokens
+    )
+
+
+def _check_destination(folder: Path) -> None:
+    if folder.exists() and not (folder / RECORD).is_file() and (not folder.is_dir() or any(folder.iterdir())):
+        raise TeacherCacheError(f"{folder} holds something that `tc shrink` did not write. Give --out a new folder.")
