@@ -10,7 +10,7 @@ from torch import Tensor
 
 from teachercache.model.cpu.matmul import linear
 
-RIDGE = 0.25  # λ is the weight of this many average tokens for each input
+RIDGE = 0.5  # λ is the weight of this many average tokens for each input
 MIN_RIDGE = 1e-3  # of XᵀX's mean diagonal, so that fp32 can solve
 ROUNDS = 32
 BLOCK = 512
