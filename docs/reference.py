@@ -14,7 +14,8 @@ from teachercache.__main__ import app
 def commands(name: str, command: Any) -> Iterator[str]:
     if hasattr(command, "commands"):
         for word, child in command.commands.items():
-            yield from commands(f"{name} {word}", child)
+            if not child.hidden:
+                yield from commands(f"{name} {word}", child)
         return
     summary, _, example = " ".join(command.help.split()).partition(" Example: ")
     yield f"### `{name}`\n\n{summary}\n\n```sh\n{example}\n```\n\n| Option | Default | Meaning |\n|---|---|---|"

@@ -16,9 +16,10 @@ from teachercache.evaluate import eval_commands
 from teachercache.model.cpu.allocator import tune_torch
 from teachercache.runtime.signals import stop_politely
 from teachercache.runtime.terminal import say
-from teachercache.train import shrink_command, train_commands
+from teachercache.train import distil_command, shrink_command, train_commands
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(distil_command.app)
 app.add_typer(train_commands.app)
 app.add_typer(shrink_command.app)
 app.add_typer(eval_commands.app)

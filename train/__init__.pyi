@@ -1,3 +1,5 @@
+from .distilling.distil_options import DistilConfig as DistilConfig
+from .distilling.distiller import distil as distil
 from .losses.distillation import distillation_loss as distillation_loss
 from .reports.page import report as report
 from .run.training import train as train

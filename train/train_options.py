@@ -97,6 +97,9 @@ class _Inputs(Options):
         Role.MODEL | Role.STEP_TIME,
     )
     pretrained: bool = option(False, "Start from the student's weights instead of fresh ones.")
+    retokenize: bool = option(
+        False, "Give a pretrained student that has another tokenizer the teacher's.", absent=False
+    )
     local_copy: Location | None = option(
         None, "Keep what is read of a remote cache in this folder.", Role.DATA | Role.RUNTIME
     )

@@ -44,7 +44,7 @@ def plan_build(locations: Sources, config: CacheConfig) -> Plan:
     layers = _attention_layers(config, architecture.num_hidden_layers)
     _check_top_k(config.top_k, architecture.vocab_size)
     paths = [locations] if isinstance(locations, str | Path) else locations
-    corpus = Corpus(paths, layout_of(source, config), config.limit, config.seed)
+    corpus = Corpus(paths, layout_of(source, config), config.limit, config.seed, config.skip)
     announce(corpus.describe())
     check_fit(source.config, "teacher", corpus.longest, corpus.largest_id)
     _note_attention(corpus, config, len(layers) * getattr(architecture, "num_attention_heads", 1))

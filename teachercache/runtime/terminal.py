@@ -38,6 +38,16 @@ def say(message: str) -> None:
 announce = on_main_rank(say)  # for what every rank would say alike
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Say nothing, as during a trial run."""
+    before, _stderr.quiet = _stderr.quiet, True
+    try:
+        yield
+    finally:
+        _stderr.quiet = before
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

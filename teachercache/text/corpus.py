@@ -40,12 +40,18 @@ class Corpus:
     """Reads its sources twice: to count and fingerprint the rows, then to tokenise those that the shuffle chose.
 
     A `limit` keeps the rows at the start of the shuffled order, so a smaller sample is contained in a larger one.
+    `skip` leaves out that many rows first.
     """
 
     teacher = None
 
     def __init__(
-        self, locations: Sequence[str | Path], layout: TextLayout, limit: int | None = None, seed: int = 0
+        self,
+        locations: Sequence[str | Path],
+        layout: TextLayout,
+        limit: int | None = None,
+        seed: int = 0,
+        skip: int = 0,
     ) -> None:
         self._options = options = (
             layout.resolved(False).options if layout.options.layout_version == 1 else layout.options
@@ -57,14 +63,16 @@ class Corpus:
         _warn_of_carriage_returns([] if options.whole_files else self._sources, options.encoding)
         self._first_skipped: str | None = None
         self._hidden_tools = 0  # conversations whose tools the template does not show
-        usable = sum(1 for _ in self._lines())
+        self.usable = usable = sum(1 for _ in self._lines())
         if not usable:
             self._refuse(f"has {options.min_words} words. Lower --min-words")
+        if skip >= usable:
+            raise TeacherCacheError(f"--skip {skip} leaves none of the {usable:,} rows of {self._name}. Lower it.")
         self.layout = layout.resolved(self._forms.long)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the corpus)
         weakref.finalize(self, self._file.close)
-        self.drawn = min(usable, limit or usable)  # rows
-        self._spool(permutation(usable, Use.CORPUS_ORDER, seed)[:limit], seed)
+        self.drawn = len(order := permutation(usable, Use.CORPUS_ORDER, seed)[skip:][:limit])  # rows
+        self._spool(order, seed)
         if not len(self):
             self._refuse(f"has a token to predict within {self.layout.options.max_length} tokens. Raise --max-length")
         self.block_size = choose_block_size(self.lengths)
@@ -89,8 +97,8 @@ class Corpus:
             sequences.append(TokenSequence(index, source_row, target_start, found))
         return sequences
 
-    def describe(self) -> str:
-        """What was read, and a line for each thing that the user may not expect."""
+    def describe(self, sampled: bool = False) -> str:
+        """What was read, and a line for each thing that the user may not expect. A mere sample gives no totals."""
         counts, options, tokens = self.counts, self.layout.options, int(self.lengths.sum())
         lost = counts.targets_lost / (counts.targets + counts.targets_lost)
         notes = {
@@ -106,6 +114,8 @@ class Corpus:
             f"{self._name}: {count(len(self), 'sequence')} and {count(tokens, 'token')}{targets} "
             f"from {count(counts.read, 'row')}{f' ({shown})' if shown else ''}."
         ]
+        if sampled:
+            lines = [f"{self._name}: {count(self.usable, 'row')} of about {tokens / self.drawn:,.0f} tokens."]
         if lost > WARN_LOST and options.layout_version > 1:
             lines.append(
                 f"Warning: about {lost:.0%} of the tokens to predict are lost to the cut. "

@@ -31,6 +31,8 @@ def check_together(config: TrainConfig) -> None:
         raise TeacherCacheError("--patience and --validate-every need held-out text. Give it with --validation.")
     if config.eval_every and not _scores_pairs(config):
         raise TeacherCacheError("--eval-every needs pairs to score. Give --blimp, --zorro, --linzen or --pairs.")
+    if config.retokenize and not (config.student and config.pretrained):
+        raise TeacherCacheError("--retokenize converts a trained model. Give it with --student and --pretrained.")
     if config.student == "tiny" and config.pretrained:
         raise TeacherCacheError("The tiny student has no weights to start from. Leave out --pretrained.")
     if config.corpus is not None and config.uses_logits and config.tail not in ("auto", "exact"):

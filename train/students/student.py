@@ -18,8 +18,9 @@ from teachercache.model.loading import (
 )
 from teachercache.model.packed import PackedModel
 from teachercache.model.text_settings import generation_config_for
-from teachercache.runtime.terminal import say
+from teachercache.runtime.terminal import announce
 from teachercache.train.run.data import Data
+from teachercache.train.students.retokenizing import retokenize
 
 _DROPOUT_RATE = re.compile(r"(dropout|pdrop|dropout_prob|dropout_rate)$")
 
@@ -38,7 +39,8 @@ def make_student(data: Data) -> Student:
     else:
         (architecture, tokenizer), identity = _named(name, data), config_fingerprint(name)
     longest = max(feed.longest for feed in (data.train, data.validation) if feed)
-    check_fit(architecture, "student", longest, max(data.layout.tokenizer.vocab_size - 1, *data.layout.stop_ids, 0))
+    largest_id = 0 if config.retokenize else max([data.layout.tokenizer.vocab_size - 1, *data.layout.stop_ids])
+    check_fit(architecture, "student", longest, largest_id)
     text = architecture.get_text_config()
     rates = [key for key, rate in text.to_dict().items() if _DROPOUT_RATE.search(key) and type(rate) in (int, float)]
     if config.dropout is not None:
@@ -49,6 +51,9 @@ def make_student(data: Data) -> Student:
         source = ModelSource(name, None, config.allow_pickle) if name else data.teacher
         model = source.load(config=architecture, dtype=torch.float32)
         identity += f"-{weights_fingerprint(model)}"
+        if config.retokenize:
+            shared = retokenize(model, source.tokenizer, tokenizer)
+            announce(f"{name} takes on the teacher's {len(tokenizer):,} tokens, of which it had {shared:,}.")
     else:
         vars(architecture).pop("quantization_config", None)  # describes the teacher's weights, not fresh ones
         model = fresh_model(architecture)
@@ -80,15 +85,19 @@ def _tiny(data: Data) -> PreTrainedConfig:
 
 def _named(name: str, data: Data) -> tuple[PreTrainedConfig, PreTrainedTokenizerBase]:
     architecture, own, tokenizer = load_config(name), find_tokenizer(name), data.layout.tokenizer
+    if data.config.retokenize:
+        return architecture, tokenizer
     if own is not None:
         fix = "Choose a student with the teacher's tokenizer, or pass only its config.json, which takes that on."
+        if data.config.pretrained:
+            fix = "Choose a student with the teacher's tokenizer, or give it that one with --retokenize."
         check_same_tokens(name, own, tokenizer, fix)
         if len(own) > len(tokenizer):  # it keeps its own tokens, and takes on what gives the teacher's their roles
             for setting in ("chat_template", "bos_token", "eos_token"):
                 setattr(own, setting, getattr(tokenizer, setting))
             tokenizer = own
     elif data.config.pretrained:
-        say(f"Warning: {name} has no tokenizer to check. It must have been trained with the teacher's.")
+        announce(f"Warning: {name} has no tokenizer to check. It must have been trained with the teacher's.")
     else:  # a bare architecture takes on the teacher's vocabulary
         text = architecture.get_text_config()
         text.update({"vocab_size": max(text.vocab_size, len(tokenizer)), **_special_ids(tokenizer)})

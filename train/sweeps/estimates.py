@@ -1,7 +1,6 @@
 """What a sweep will cost, scaled up from a small cache and a few steps of each kind of cell."""
 
 import tempfile
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +13,9 @@ from teachercache.evaluate.pairs.benchmarks import find_benchmarks
 from teachercache.options import Role
 from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.devices import choose_device
-from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.terminal import say
-from teachercache.train.run.data import Data
 from teachercache.train.run.resolving import resolve
-from teachercache.train.run.step import Learner
-from teachercache.train.students.student import make_student
+from teachercache.train.run.timing import time_steps
 from teachercache.train.sweeps.cells import Cell
 from teachercache.train.train_options import ResolvedConfig
 
@@ -82,14 +78,4 @@ def _trial(cell: Cell, cache: Path) -> tuple[float, int]:
         limit = min(cell.cache.limit or TRIAL_SENTENCES, TRIAL_SENTENCES)
         build_cache(cell.corpus, cache, cell.cache.model_copy(update={"limit": limit}))
     plain = dict.fromkeys(["sentences", "validation", "validate_every", "patience", "local_copy"])
-    ranks = Ranks(cell.train.device)
-    data = Data(cell.train.model_copy(update=plain | {"from_cache": str(cache)}), ranks)
-    config = resolve(data.config, data.train.size, ranks.device)
-    learner = Learner(make_student(data)[0], config, data.train, ranks)
-    batches = data.train.from_step(0, config)
-    learner.step(1, next(batches))()
-    started, tokens = time.monotonic(), 0
-    while time.monotonic() - started < TRIAL_SECONDS or not tokens:
-        learner.step(1, parts := next(batches))()
-        tokens += parts[0].labels.numel()
-    return (time.monotonic() - started) / tokens, sum(parameter.nbytes for parameter in learner.student.parameters())
+    return time_steps(cell.train.model_copy(update=plain | {"from_cache": str(cache)}), TRIAL_SECONDS)

@@ -1,0 +1,155 @@
+"""The plan of a distillation: what is held out, cached and trained on. It is made once, from a few timed passes."""
+
+import math
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from teachercache.cache.build import build_cache
+from teachercache.cache.build_options import CacheConfig
+from teachercache.cache.reader import is_cache
+from teachercache.cache.sizing import estimate_cache
+from teachercache.errors import TeacherCacheError
+from teachercache.model.finding import ModelSource
+from teachercache.model.fingerprints import config_fingerprint, weights_fingerprint
+from teachercache.model.text_settings import layout_of
+from teachercache.runtime.devices import choose_device, has_fast_bf16
+from teachercache.runtime.hashes import fingerprint
+from teachercache.runtime.terminal import silenced
+from teachercache.text.corpus import Corpus
+from teachercache.text.text_options import TextOptions
+from teachercache.train.distilling.budget import (
+    SAMPLED_EPOCHS,
+    STEP_TOKENS,
+    VALIDATIONS,
+    Speeds,
+    divide,
+    rows_in_a_step,
+)
+from teachercache.train.distilling.distil_options import DistilConfig
+from teachercache.train.run.timing import time_steps
+from teachercache.train.shrinking.shapes import StudentShape, student_config
+from teachercache.train.train_options import TrainConfig
+
+HELD_OUT_TOKENS, HELD_OUT_SHARE = 4096, 0.1  # the most, of the rows
+SAMPLE_TOKENS = 2**16  # from which the length of a row is judged
+TRIAL_SECONDS = 4.0
+SHOWCASE_SECONDS = 10.0  # loading and saving models, and their sample outputs
+# Chosen on validation KL; docs/distil.md has what each adds.
+RECIPE: dict[str, Any] = {"pretrained": True, "alpha_ce": 0, "alpha_logits": 1, "dropout": 0, "max_grad_norm": 1}
+RECIPE |= {"lr": 2e-4, "schedule": "linear", "warmup": 0.05}
+
+
+@dataclass(frozen=True)
+class DistilPlan:
+    held_out: int  # rows
+    caches: list[dict[str, Any]]  # for each, its `skip`, its `limit` and whether it is `exact`
+    cut_tokens: int
+    batch_size: int
+    steps: int
+    recipe: dict[str, Any]  # stored, so that a job resumes under a later release too
+    precision: str  # of the teacher
+    tokens: int
+    epochs: float
+    seconds: float
+    bytes: int
+
+
+class Material:
+    """A teacher and a corpus, checked and fingerprinted, and the folder of the caches that they share."""
+
+    def __init__(self, teacher: ModelSource, corpus: list[str], config: DistilConfig, results: str | Path) -> None:
+        self.teacher, self.corpus, self._config, started = teacher, corpus, config, time.monotonic()
+        layout = layout_of(teacher, config)
+        for limit in (16, 256, 4096):  # few, in case they are books
+            self.sample = Corpus(corpus, layout, limit)
+            if self.sample.lengths.sum() >= SAMPLE_TOKENS or self.sample.drawn < limit:
+                break
+        self.reading_seconds = (time.monotonic() - started) / 2
+        if self.sample.usable < 3:
+            raise TeacherCacheError("The corpus needs three rows or more, since some are held out. Split it up.")
+        self.text = self.sample.layout.options.model_dump(include=set(TextOptions.model_fields))
+        self.fingerprints = {
+            "the teacher": [config_fingerprint(teacher.name, teacher.revision), weights_fingerprint(teacher.load())],
+            "the corpus": [self.sample.fingerprint, *(source.hash for source in self.sample.sources)],
+        }
+        identity = fingerprint([self.fingerprints, TextOptions(**self.text).identity()])[:8]
+        self._root = Path(results).expanduser() / "caches" / f"{Path(teacher.name).name}-{identity}"
+
+    def cache_config(self, precision: str, **rows: Any) -> CacheConfig:
+        model = {"teacher": self.teacher.name, "revision": self.teacher.revision, "precision": precision}
+        model |= self._config.model_dump(include={"device", "allow_pickle"})
+        return CacheConfig(attention=False, **self.text, **model, **rows)
+
+    def cache_folder(self, precision: str, skip: int, limit: int, exact: bool) -> Path:
+        return self._root / precision / f"{skip}-{limit}{'-exact' if exact else ''}"
+
+    def build(self, precision: str, **rows: Any) -> Path:
+        build_cache(self.corpus, folder := self.cache_folder(precision, **rows), self.cache_config(precision, **rows))
+        return folder
+
+    def earlier_caches(self, precision: str, skip: int) -> list[dict[str, Any]]:
+        """The caches of other students that follow one another from this row on."""
+        for folder in sorted(self._root.glob(f"{precision}/{skip}-*")):
+            if is_cache(folder):
+                limit = int(folder.name.split("-")[1])
+                rows = {"skip": skip, "limit": limit, "exact": folder.name.endswith("exact")}
+                return [rows, *self.earlier_caches(precision, skip + limit)]
+        return []
+
+
+def make_plan(
+    material: Material, student: ModelSource | StudentShape, config: DistilConfig, started: float
+) -> DistilPlan:
+    """Cache the held-out rows, time the teacher and the student on them, and divide what is left of the minutes."""
+    sample, tokens = material.sample, int(material.sample.lengths.sum())
+    row_tokens, length = tokens / sample.drawn, tokens / len(sample)
+    held_out = max(min(math.ceil(HELD_OUT_TOKENS / row_tokens), int(HELD_OUT_SHARE * sample.usable)), 1)
+    precision = "bf16" if has_fast_bf16(choose_device(config.device)) else "fp32"
+    with silenced():
+        trial = estimate_cache(material.corpus, material.cache_config(precision, limit=sample.drawn))
+        cache = material.build(precision, skip=0, limit=held_out, exact=True)
+        training, student_bytes = _time_training(material, student, config, cache, rows_in_a_step(STEP_TOKENS, length))
+    caching, caches = trial.seconds / trial.tokens, material.earlier_caches(precision, held_out)
+    scoring = (VALIDATIONS + 3) * held_out * row_tokens * caching
+    speeds = Speeds(caching, training, SHOWCASE_SECONDS + scoring + 2 * material.reading_seconds)
+    spent, cached = time.monotonic() - started, sum(rows["limit"] for rows in caches)
+    cuts = isinstance(student, StudentShape)
+    budget = divide(60 * config.minutes - spent, speeds, sample.usable - held_out, cached, row_tokens, length, cuts)
+    size = student_bytes * (6 if cuts else 5)  # a checkpoint with its moments, the best model, the result, and the cut
+    if budget.rows > cached:
+        exact = budget.epochs > SAMPLED_EPOCHS
+        caches.append({"skip": held_out + cached, "limit": budget.rows - cached, "exact": exact})
+        hidden = 2 * material.teacher.config.get_text_config().hidden_size if exact else 0
+        size += round((budget.rows - cached) * row_tokens * (trial.bytes / trial.tokens + hidden))
+    return DistilPlan(
+        held_out,
+        caches,
+        budget.cut_tokens,
+        budget.batch_size,
+        budget.steps,
+        RECIPE,
+        precision,
+        round(budget.steps * budget.batch_size * length),
+        budget.epochs,
+        spent + budget.seconds,
+        size,
+    )
+
+
+def _time_training(
+    material: Material, student: ModelSource | StudentShape, config: DistilConfig, cache: Path, batch_size: int
+) -> tuple[float, int]:
+    """Time the student, which also shows that it fits the teacher. One that is not cut yet has random weights."""
+    options = RECIPE | config.model_dump(include={"device", "allow_pickle", "retokenize"})
+    with tempfile.TemporaryDirectory() as scratch:
+        if isinstance(student, StudentShape):
+            student_config(material.teacher.config, student, range(student.layers)).save_pretrained(scratch)
+            options |= {"student": scratch, "pretrained": False}
+        else:
+            options["student"] = student.name
+        return time_steps(
+            TrainConfig(from_cache=cache, tail="sampled", batch_size=batch_size, **options), TRIAL_SECONDS
+        )
