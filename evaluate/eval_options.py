@@ -55,6 +55,9 @@ class _Measures(Options):
     text_column: str = option("text", "The column of a table that holds that text.", Role.READING)
     prompt_column: str | None = option(None, "The column of prompts. Default: prompt.", Role.READING)
     completion_column: str | None = option(None, "The column of completions. Default: completion.", Role.READING)
+    messages_column: str | None = option(None, "The column of conversations. Default: messages.", Role.READING)
+    chat_template: Location | None = option(None, "Use this chat template: a .jinja file or a model.", Role.READING)
+    template_var: list[str] | None = option(None, "Set a variable of the chat template. Repeatable.", Role.READING)
     from_cache: Location | None = option(
         None, "A held-out cache, for the KL to its teacher and the top-1 agreement.", Role.DATA
     )

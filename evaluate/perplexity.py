@@ -5,6 +5,7 @@ Each row is scored on its own. Plain text gets BOS and no EOS, and of a conversa
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +18,7 @@ from teachercache.evaluate.overlap import TrainingSentences
 from teachercache.evaluate.scorer import Span
 from teachercache.evaluate.subject import Subject
 from teachercache.model.loading import context_length
-from teachercache.model.text_settings import layout_from, load_generation_config, trained_options
+from teachercache.model.text_settings import layout_of, trained_options
 from teachercache.runtime.draws import Use, permutation
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import count, progress, say
@@ -25,6 +26,7 @@ from teachercache.text.chat.messages import MalformedError
 from teachercache.text.forms import Content, FormReader, as_json, words_to_predict
 from teachercache.text.readers.tables import Row, find_sources
 from teachercache.text.text_layout import TextLayout
+from teachercache.text.text_options import TextOptions
 from teachercache.text.tokens import Piece, start_token, token_ids
 
 DEFAULT_WINDOW = 1024
@@ -39,7 +41,7 @@ class PerplexityJob:
         self._window = config.window or min(context or DEFAULT_WINDOW, DEFAULT_WINDOW)
         if context and self._window > context:
             raise TeacherCacheError(f"--window {self._window} is more than the model takes. Use {context} or less.")
-        reading = config.model_dump(include={"encoding", "prompt_column", "completion_column"})
+        reading = config.model_dump(include=TextOptions.model_fields.keys() - {"text_column"})
         reading["text_column"] = config.text_column if config.text_column != "text" else None
         sliding = {"long_rows": "split", "max_length": self._window + 1, "overlap": self._window // 2}
         scored = {"targets": "assistant", "layout_version": 2}
@@ -58,7 +60,11 @@ class PerplexityJob:
 
     def run(self) -> dict[str, Any]:
         """The row of `perplexities`, measured and stored unless it is stored already."""
-        return self._subject.stored("perplexities", fingerprint([self._hash, self._window]), self._measure)
+        template = (
+            self._layout.tokenizer.chat_template if self._options.chat_template or self._options.template_var else None
+        )
+        inputs = [self._hash, self._window, template] if template else [self._hash, self._window]
+        return self._subject.stored("perplexities", fingerprint(inputs), self._measure)
 
     def _measure(self) -> dict[str, Any]:
         subject, scorer = self._subject, self._subject.scorer
@@ -103,9 +109,7 @@ class PerplexityJob:
 
     @cached_property
     def _layout(self) -> TextLayout:
-        source = self._subject.source
-        settings = load_generation_config(source.name, source.revision)
-        return layout_from(source.tokenizer, source.config, settings, self._options)
+        return layout_of(replace(self._subject.source), self._options)  # a copy, with a tokenizer of its own
 
     def _laid_out(self, block: list[tuple[Row, Content]]) -> list[list[Piece]]:
         """The sequences of each row that is not plain text."""

@@ -19,7 +19,7 @@ work = Path("on-policy")
 for number in range(int(sys.argv[4]) if sys.argv[4:] else 3):
     answers, cache = work / f"answers-{number}.jsonl", work / f"cache-{number}"
     generate(student, prompts, answers, GenerateConfig(temperature=1, max_new_tokens=64, seed=number))
-    build_cache(answers, cache, CacheConfig(teacher=teacher, exact=True, attention=False, targets="last"))
+    build_cache(answers, cache, CacheConfig(teacher=teacher, exact=True, attention=False))
     kl = evaluate(student, EvalConfig(from_cache=cache)).agreement["kl"]
     print(f"Round {number}: the KL on the student's own answers is {kl:.3f}")
     # The student's answers are no labels, so there is no cross-entropy. Reverse KL needs the exact cache.

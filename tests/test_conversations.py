@@ -104,7 +104,7 @@ def test_another_template_and_its_variables_reach_the_student_and_its_reasoning_
     assert generate(run.run, "chats.jsonl", "out.jsonl", GenerateConfig(temperature=0)).endings == {"stop": 4}
     assert lines("out.jsonl") == [row | {"finish_reason": "stop"} for row in rows]
     with pytest.raises(TeacherCacheError, match="has no such variable"):
-        build_cache("chats.jsonl", "other", CacheConfig(teacher=built / "teacher", template_var=["thinkng=true"]))
+        build_cache("chats.jsonl", "other", CacheConfig(teacher=built / "teacher", template_var=["role_=true"]))
 
 
 def test_plain_text_starts_with_the_models_bos_where_its_tokenizer_names_none(corpus):
@@ -121,19 +121,19 @@ def test_a_space_as_the_separator_loses_no_letter_of_the_answer(teacher):
 
 
 def test_generation_answers_a_conversations_last_question_and_its_file_trains(built):
-    rows = [ROWS[0], {"system": "Be brief.", "instruction": "Name it.", "input": "A fruit"}]
+    rows = [ROWS[0] | {"prompt": "Fruit?"}, {"system": "Be brief.", "instruction": "Name it.", "input": "A fruit"}]
     result = generate(
         built / "teacher", chats.write(rows), "out.jsonl", GenerateConfig(max_new_tokens=3, temperature=0)
     )
     chat, alpaca = answers = lines("out.jsonl")
-    assert chat["messages"] == [*ROWS[0]["messages"][:3], {"role": "assistant", "content": chat["output"]}]
+    assert [turn["content"] for turn in chat["messages"]] == ["Fruit?", "A pear.", "And 0?", chat["output"]]
     assert alpaca["instruction"] == "Be brief.\n\nName it.\n\nA fruit" and result.endings == {"length": 2}
     model, words = tiny.load(built / "teacher"), chats.tokenizer()
     for answer in answers:
         prompt = words.apply_chat_template(answer["messages"][:-1], add_generation_prompt=True, return_tensors="pt")
         expected = model.generate(**prompt, max_new_tokens=3, do_sample=False)[0, -3:]
         assert answer["output"] == words.decode(expected, skip_special_tokens=True).strip()
-    assert chats.texts(chats.corpus("out.jsonl", targets="last"))[-1][1] == alpaca["output"]
+    assert [text for _, text in chats.texts(chats.corpus("out.jsonl"))] == [chat["output"], alpaca["output"]]
 
 
 def test_perplexity_kl_and_agreement_are_over_the_targets(built, tc):
@@ -163,6 +163,14 @@ def test_perplexity_scores_the_completions_of_pairs(built):
     ids = words("<|user|>Fruit?<|end|>\n<|assistant|>A pear.<|end|>")["input_ids"]
     expected = tiny.logprob(tiny.load(built / "teacher"), ids, len(ids) - 8)
     assert scored.perplexity["perplexity"] == pytest.approx(math.exp(-expected / 8), rel=1e-4)
+
+
+def test_perplexity_follows_a_template_that_is_given(built):
+    path, teacher = chats.write([{"dialog": chats.turns("Q", "<think>\nHm.\n</think>\n\nA")}]), built / "teacher"
+    given = [{}, {"chat_template": chats.THINKING, "template_var": ["thinking=true"]}]
+    scored = (evaluate(teacher, EvalConfig(perplexity=path, messages_column="dialog", **each)) for each in given)
+    own, opened = (each.perplexity["tokens"] for each in scored)
+    assert own - opened == len("<think>\n")
 
 
 def test_attention_that_dwarfs_the_logits_is_pointed_out(built, tc):

@@ -38,12 +38,18 @@ def build_cache(
     return TeacherCache.open(out, allow_incomplete=shards > 1)
 
 
+def options_for(destination: Destination, config: CacheConfig) -> CacheConfig:
+    """The options with which a build there would go on."""
+    if not destination.folder.exists(MANIFEST):
+        return config
+    return config.continuing(read_manifest(destination.folder, MANIFEST, Manifest).options)
+
+
 def plan_for(destination: Destination, corpus: Sources, config: CacheConfig) -> Plan:
     """Plan a build. A cache that an earlier release began goes on without the options that were added since."""
     destination.check_ours()
-    if destination.folder.exists(MANIFEST):
-        config = config.continuing(read_manifest(destination.folder, MANIFEST, Manifest).options)
-    elif destination.folder.exists("parts") and (released := config.continuing({})) != config:
+    config, lost = options_for(destination, config), not destination.folder.exists(MANIFEST)
+    if lost and destination.folder.exists("parts") and (released := config.continuing({})) != config:
         plan = plan_build(corpus, released)  # with the manifest lost, only the parts know what they were built with
         if not _foreign_parts(destination, plan):
             return plan

@@ -39,7 +39,7 @@ def build(
 
     for location in corpus:  # a misspelt path is told before torch is loaded
         find_sources(location, whole_files=config.whole_files)
-    from teachercache.cache.build import build_cache
+    from teachercache.cache.build import build_cache, options_for
     from teachercache.cache.sizing import estimate_cache
     from teachercache.cache.store.destination import Destination
 
@@ -48,7 +48,7 @@ def build(
         if launched().rank == 0:
             _print_info(cache, json)
         return
-    estimate, free = estimate_cache(corpus, config), Destination(out).free_bytes()
+    estimate, free = estimate_cache(corpus, options_for(place := Destination(out), config)), place.free_bytes()
     if json:
         print_json(asdict(estimate) | {"free_bytes": free})
         return

@@ -19,7 +19,7 @@ from teachercache.results.run_folder import FLUSH_SECONDS, RunFolder
 from teachercache.runtime.files import staged
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import count, progress, say
-from teachercache.text.chat.messages import Message
+from teachercache.text.chat.messages import Message, with_calls_parsed
 
 SEGMENT = 1000  # answers in a file of the results
 _TABLE = "generations"
@@ -80,7 +80,7 @@ def generate(
         for row in rows
     )
     if cut := endings["length"]:
-        say(f"{cut:,} of {count(total, 'answer')} were cut off. Raise --max-new-tokens to let them finish.")
+        say(f"--max-new-tokens cut off {cut:,} of {count(total, 'answer')}. Raise it to let them finish.")
     return Generation(folder.name, out, total, dict(endings))
 
 
@@ -101,7 +101,9 @@ def _context(prompt: Prompt) -> str | None:
     """A prompt's messages and tools as JSON, where it is more than one question."""
     if prompt.conversation is None:
         return None
-    messages, tools = [message.as_dict() for message in prompt.conversation.messages], prompt.conversation.tools
+    # Earlier answers are not this model's, so they are marked as no targets.
+    messages = [x.as_dict() | ({"weight": 0} if x.role == "assistant" else {}) for x in prompt.conversation.messages]
+    tools = prompt.conversation.tools
     return json.dumps({"messages": messages} | ({"tools": tools} if tools else {}), ensure_ascii=False)
 
 
@@ -163,7 +165,8 @@ def _lines(folder: RunFolder, config: GenerateConfig) -> Iterator[bytes]:
                 answer |= {key: row[key] for key in ("reasoning", "finish_reason") if row[key]}
                 if row["prompt"]:
                     answer |= json.loads(row["prompt"])
-                    answer["messages"].append(Message("assistant", row["output"], row["reasoning"]).as_dict())
+                    turn = Message("assistant", row["output"], row["reasoning"] or "")
+                    answer["messages"].append((with_calls_parsed(turn) if "tools" in answer else turn).as_dict())
             yield json.dumps(answer, ensure_ascii=False).encode() + b"\n"
 
 

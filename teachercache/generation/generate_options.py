@@ -13,7 +13,7 @@ class _Prompts(Options):
     """The prompts"""
 
     prompt_column: str | None = option(
-        None, "The column of prompts. Default: the first of instruction, prompt, text and messages.", Role.READING
+        None, "The column of prompts. Default: the first of messages, instruction, prompt and text.", Role.READING
     )
     preset: Preset | None = option(None, "Make prompts from one of the data sets of Wadhwa et al.", Role.READING)
     explain: bool = option(

@@ -92,11 +92,13 @@ def _rows(location: str | Path, config: GenerateConfig, *columns: str) -> Iterat
 
 def _own(location: str, config: GenerateConfig) -> Iterator[Prompt]:
     released, fix = config.layout_version == 1, "Name the column with --prompt-column."
-    columns = [config.prompt_column] if config.prompt_column else _COLUMNS if released else (*_COLUMNS, *MESSAGES)
+    columns = [config.prompt_column] if config.prompt_column else _COLUMNS if released else (*MESSAGES, *_COLUMNS)
     for source in find_sources(location, released):
         for row in read_rows(source, [*columns, *CONTEXT], config.encoding):
             cells = Cells(row, set())
-            column = "text" if is_lines(source) else next(filter(row.find, columns), columns[0])
+            column = (
+                "text" if is_lines(source) else next(filter(row.find, columns), config.prompt_column or _COLUMNS[0])
+            )
             if released or is_lines(source) or not row.find(column):
                 yield Prompt(row.text(column, fix), row.place)
                 continue

@@ -1,5 +1,6 @@
 """What a model's files say about its text: its chat template, and the tokens that start and stop it."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -88,7 +89,7 @@ def _read_template(given: str) -> str:
 def _with_variable(template: str | dict[str, str] | None, assignment: str) -> str | dict[str, str]:
     """Write a variable's value into a template as its default, so that a student is served as it was trained."""
     name, value = parse_variable(assignment)
-    if name not in str(template or ""):
+    if not re.search(rf"\b{name}\b", str(template or "")):
         raise TeacherCacheError(
             f"--template-var {assignment}: the chat template has no such variable. "
             "Check its name, or give a template with --chat-template."

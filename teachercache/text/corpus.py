@@ -18,7 +18,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.runtime.draws import Use, draw, permutation
 from teachercache.runtime.terminal import count, progress, say
 from teachercache.text.chat.messages import Conversation, MalformedError
-from teachercache.text.forms import Content, FormReader, as_json, words_to_predict
+from teachercache.text.forms import MESSAGES, Content, FormReader, as_json, words_to_predict
 from teachercache.text.readers.lines import read_lines
 from teachercache.text.readers.tables import Row, Source, find_sources, is_lines
 from teachercache.text.tallies import RowCounts, SourceSummary
@@ -97,16 +97,19 @@ class Corpus:
             sequences.append(TokenSequence(index, source_row, target_start, found))
         return sequences
 
-    def describe(self, sampled: bool = False) -> str:
+    def describe(
+        self, sampled: bool = False, cut_fix: str = "Keep them with --long-rows split, or raise --max-length"
+    ) -> str:
         """What was read, and a line for each thing that the user may not expect. A mere sample gives no totals."""
         counts, options, tokens = self.counts, self.layout.options, int(self.lengths.sum())
         lost = counts.targets_lost / (counts.targets + counts.targets_lost)
+        share = "under 1%" if lost < 0.01 else f"{lost:.0%}"
         notes = {
             "empty": counts.empty,
             f"under {options.min_words} words": counts.short,
             "malformed": counts.malformed,
-            f"cut to {options.max_length:,} tokens, which loses {lost:.1%} of the targets": counts.cut,
-            "skipped with no token to predict": counts.no_target,
+            f"cut to {options.max_length:,} tokens, which loses {share} of the targets": counts.cut,
+            "left with no token to predict": counts.no_target,
         }
         shown = ", ".join(f"{number:,} {note}" for note, number in notes.items() if number)
         targets = f", {counts.targets:,} of them targets," if counts.targets < tokens else ""
@@ -117,10 +120,7 @@ class Corpus:
         if sampled:
             lines = [f"{self._name}: {count(self.usable, 'row')} of about {tokens / self.drawn:,.0f} tokens."]
         if lost > WARN_LOST and options.layout_version > 1:
-            lines.append(
-                f"Warning: about {lost:.0%} of the tokens to predict are lost to the cut. "
-                "Keep them with --long-rows split, or raise --max-length."
-            )
+            lines.append(f"Warning: about {lost:.0%} of the tokens to predict are lost to the cut. {cut_fix}.")
         if self._first_skipped:
             lines.append(f"The first malformed row is {self._first_skipped}.")
         if self._hidden_tools:
@@ -130,6 +130,8 @@ class Corpus:
             )
         if unread := self._forms.unread:
             lines.append(f"Columns that were not read: {', '.join(repr(name[:40]) for name in unread[:12])}.")
+            if column := next((name for name in unread if name in MESSAGES), None):
+                lines.append(f"To read the conversations instead, pass --messages-column {column}.")
         return "\n".join(lines)
 
     def _lines(self) -> Iterator[_Line]:

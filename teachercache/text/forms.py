@@ -116,6 +116,11 @@ class FormReader:
                 return ""
         if not self._named and not row.find(self._text) and row.find(self._completion):
             return self._pair(cells, self._prompt, self._completion)
+        if not self._current and not row.find(self._text) and (column := next(filter(row.find, MESSAGES), None)):
+            raise TeacherCacheError(
+                f"{row.place}: {column!r} holds conversations, which the layout of older caches and runs does not "
+                "read. Build a new cache of them, and give that."
+            )
         return cells.text(self._text)
 
     def _pair(self, cells: "Cells", prompt: str, completion: str) -> Conversation:
@@ -123,6 +128,8 @@ class FormReader:
             return Conversation((Message("user", cells.text(prompt)), Message("assistant", cells.text(completion))))
         asked, answers = cells.prompt(prompt), cells.messages(completion, "assistant")
         self.long |= any(isinstance(cells.get(column), list) for column in (prompt, completion))
+        if asked and answers and asked[-1].role == answers[0].role == "assistant":
+            raise MalformedError("its prompt ends inside the answer that its completion goes on with, so join the two")
         if len(answers) == 1 and isinstance(reasoning := cells.get("reasoning"), str) and reasoning:
             answers = [replace(answers[0], reasoning=reasoning)]
         return self._checked(cells, [*(replace(message, trained=False) for message in asked), *answers])

@@ -76,13 +76,13 @@ class TextLayout:
         for content in contents:
             if isinstance(content, str):
                 encoded.append(self._plain(*next(texts)))
-            elif isinstance(content, TokenIds):
-                encoded.append(self._given_ids(content))
-            elif self.options.layout_version == 1:
+            elif isinstance(content, Conversation) and self.options.layout_version == 1:
                 encoded.append(first_pair(self.tokenizer, content, self.options))
             else:
                 try:
-                    encoded.append(self._conversation(content))
+                    encoded.append(
+                        self._given_ids(content) if isinstance(content, TokenIds) else self._conversation(content)
+                    )
                 except MalformedError as error:
                     encoded.append(error)
         return encoded
@@ -96,12 +96,18 @@ class TextLayout:
     def _start(self) -> list[int]:
         return [start_token(self.tokenizer)] if self.options.bos else []
 
+    @cached_property
+    def _size(self) -> int:
+        return len(self.tokenizer)
+
     def _plain(self, ids: list[int], total: int) -> Encoded:
         if ids[:1] != self._start or self.options.layout_version == 1:
             ids, total = self._start + ids, total + len(self._start)
         return self._fit(Piece(ids, [range(1, len(ids))]), total - len(ids))
 
     def _given_ids(self, row: TokenIds) -> Encoded:
+        if (largest := max(row.ids)) >= self._size:
+            raise MalformedError(f"it has the id {largest:,}, and the tokenizer has {self._size:,} tokens")
         wanted = row.targets if self.options.targets != "all" else [True] * len(row.ids)
         runs = (list(places) for on, places in groupby(range(1, len(row.ids)), wanted.__getitem__) if on)
         spans = [range(places[0], places[-1] + 1) for places in runs]
@@ -159,7 +165,10 @@ class TextLayout:
         before, after = replace(conversation, messages=history), conversation.messages[turn + 1 : turn + 2]
         message, prompt = conversation.messages[turn], self.template.prompt(before)
         following = "tool" if message.calls else "user"
-        answer = self.template.answer(before, prompt, message, following, conversation.finished or bool(after))
+        try:
+            answer = self.template.answer(before, prompt, message, following, conversation.finished or bool(after))
+        except MalformedError as error:
+            raise MalformedError(f"at message {turn + 1}, {error}") from None
         (asked, start), (ids, total) = (self._chat_ids(text, self._limit) for text in (prompt, prompt + answer))
         if len(asked) < start:  # the prompt alone is far over the limit
             return asked, start, start + len(answer) // CHARACTERS

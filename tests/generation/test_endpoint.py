@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import chats
 import tiny
 import writers
 
@@ -106,3 +107,24 @@ def test_a_teachers_reasoning_and_the_answer_become_the_students_target(server):
     row, [seen] = json.loads(Path("out.jsonl").read_text()), server.seen
     assert row == {"instruction": "Which? (A) ice (B) sand", "output": f"{seen['prompt'].upper()}\nAnswer: (B)"}
     assert "right answer is (B)" in seen["prompt"]
+
+
+def test_a_conversation_is_sent_whole_and_its_reasoning_and_tool_calls_come_back_apart(server):
+    said = [("human", "calls"), ("function_call", '{"name": "f", "arguments": {"x": 1}}'), ("observation", "R")]
+    rows = [{"conversations": [{"from": who, "value": text} for who, text in said], "tools": [{"name": "f"}]}]
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"x": 2}'}}
+    replies = {
+        "calls": {"message": {"reasoning_content": "Hm.", "tool_calls": [call]}, "finish_reason": "tool_calls"},
+        "thinks": {"message": {"content": "Hm.\n</think>\n\nA pe"}, "finish_reason": "length"},
+    }
+    server.faults = {prompt: [(200, {}, {"choices": [choice]})] for prompt, choice in replies.items()}
+    done = server.ask("--template-var=effort=low", "--json", file=chats.write([*rows, {"prompt": "thinks"}]))
+    assert done.json["endings"] == {"tool_calls": 1, "length": 1}
+    [sent] = (seen for seen in server.seen if seen["prompt"] == "calls")
+    _, calling, result = sent["messages"]
+    assert calling["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"x": 1}'}
+    assert result["tool_call_id"] == calling["tool_calls"][0]["id"]
+    assert (sent["tools"][0]["function"], sent["chat_template_kwargs"]) == ({"name": "f"}, {"effort": "low"})
+    calls, thinks = map(json.loads, Path("out.jsonl").read_text().splitlines())
+    assert calls["messages"][-1]["tool_calls"][0]["function"] == {"name": "f", "arguments": {"x": 2}}
+    assert thinks == {"instruction": "thinks", "output": "A pe", "reasoning": "Hm.", "finish_reason": "length"}

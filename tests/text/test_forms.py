@@ -149,6 +149,8 @@ def test_token_ids_are_taken_as_they_are(row, expected):
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "not shifted"),
         ({"input_ids": [1, 2, 3], "labels": [1]}, "one for each token"),
         ({"input_ids": [1, -2]}, "no token's id"),
+        ({"input_ids": [1, 80_000]}, "has the id 80,000"),
+        ({"prompt": [ASKED, ANSWER], "completion": " Or a fig."}, "ends inside the answer"),
     ],
 )
 def test_a_malformed_row_is_refused_with_its_line_or_skipped_and_counted(row, cause):

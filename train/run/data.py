@@ -104,7 +104,9 @@ class Data:
     def _validation(self, location: str) -> Feed:
         limit = self.config.validation_sentences
         if not is_cache(location):
-            corpus = self._corpus([location], limit)
+            corpus = self._corpus(
+                [location], limit, cut_fix="Validation text is cut like the training data. Or give a cache of it"
+            )
             if self._teacher:
                 check_fit(self.teacher.config, "teacher", corpus.longest, corpus.largest_id)
             return Feed([corpus], min(len(corpus), limit), self._teacher, self._ranks)
@@ -127,7 +129,7 @@ class Data:
         self.config.check_divergence(cache.manifest.options["exact"], location)
         return cache
 
-    def _corpus(self, locations: list[str], limit: int | None) -> Corpus:
+    def _corpus(self, locations: list[str], limit: int | None, **advice: Any) -> Corpus:
         corpus = Corpus(locations, self.layout, limit)
-        announce(corpus.describe())
+        announce(corpus.describe(**advice))
         return corpus

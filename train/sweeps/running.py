@@ -88,8 +88,9 @@ def _teachers(cells: Sequence[Cell]) -> list[_TeacherScoring]:
     teachers = {}
     for cache, scoring in ((cell.cache, cell.eval) for cell in cells if cell.eval):
         own = {"alignment": False, "teacher": None, "revision": cache.revision, "allow_pickle": cache.allow_pickle}
+        own |= cache.model_dump(include={"chat_template", "template_var"})  # which its students are saved with
         teacher = _TeacherScoring(cache.teacher, scoring.model_copy(update=own))
-        teachers[str([cache.teacher, cache.revision, scoring])] = teacher
+        teachers[str(teacher)] = teacher
     return list(teachers.values())
 
 

@@ -14,7 +14,7 @@ _ROLES = {
     "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"),
     "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
 }
-_INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(.*)", re.DOTALL)
+_CALL_MARKUP = re.compile(r"<tool_call>\s*(\{.*?\})\s*</tool_call>", re.DOTALL)
 
 
 class MalformedError(TeacherCacheError):
@@ -35,13 +35,13 @@ class Message:
 
     @property
     def is_target(self) -> bool:
-        return self.role == "assistant" and self.trained and bool(self.content.strip() or self.calls)
+        return self.role == "assistant" and self.trained and bool(self.calls or self.reasoning_and_answer()[1].strip())
 
     def reasoning_and_answer(self) -> tuple[str, str]:
         """The two apart, also where the content starts with a <think> block."""
-        if self.role == "assistant" and not self.reasoning and (inline := _INLINE_REASONING.match(self.content)):
-            return inline[1].strip(), inline[2]
-        return self.reasoning, self.content
+        if self.role != "assistant" or self.reasoning:
+            return self.reasoning, self.content
+        return split_think(self.content)
 
     def as_dict(self) -> dict[str, Any]:
         optional = {"reasoning_content": self.reasoning, "tool_calls": list(self.calls)}
@@ -59,6 +59,14 @@ class Conversation:
         return cls((Message("user", question),))
 
 
+def split_think(text: str, opened: bool = False) -> tuple[str, str]:
+    """Split a leading <think> block from a text. A prompt may have `opened` it, and the text may end inside it."""
+    if not (opened or text.lstrip().startswith("<think>") or "\n</think>\n" in text):
+        return "", text
+    reasoning, _, answer = text.lstrip().removeprefix("<think>").partition("</think>")
+    return reasoning.strip(), answer.lstrip()
+
+
 def parse_messages(value: Any, column: str, role: str | None = None) -> list[Message]:
     """Read a list of messages, or the JSON text of one. With a `role`, any text is one message of that role."""
     if isinstance(value, str):
@@ -73,7 +81,8 @@ def parse_messages(value: Any, column: str, role: str | None = None) -> list[Mes
             message = _message(fields)
         except MalformedError as error:
             raise MalformedError(f"message {number} of {column!r} {error}") from None
-        if message.calls and not message.content and messages and messages[-1].role == "assistant":
+        joins = messages and (messages[-1].role, messages[-1].trained) == ("assistant", message.trained)
+        if message.calls and not message.content and joins:
             last = messages.pop()  # ShareGPT writes one turn's text and each of its calls as messages
             message = replace(last, calls=last.calls + message.calls)
         messages.append(message)
@@ -108,6 +117,15 @@ def stringified(call: dict[str, Any]) -> dict[str, Any]:
 def call_markup(name: str, arguments: str) -> str:
     """A tool call in the text form of Hermes and Qwen, for a template or a file that has no place for one."""
     return f'<tool_call>\n{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": {arguments}}}\n</tool_call>'
+
+
+def with_calls_parsed(message: Message) -> Message:
+    """Turn the <tool_call> markup in an answer into tool calls, if all of it is well formed."""
+    try:
+        calls = tuple(_call(parse_json(text, "")) for text in _CALL_MARKUP.findall(message.content))
+    except MalformedError:
+        return message
+    return replace(message, content=_CALL_MARKUP.sub("", message.content).strip(), calls=calls)
 
 
 def call_as_text(call: dict[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import re
 
-from teachercache.text.chat.messages import call_markup
+from teachercache.text.chat.messages import call_markup, split_think
 
 # gpt-oss writes messages into channels: analysis is its reasoning, and one "to=" a function is a tool call.
 _CHANNEL = re.compile(r"(.*?)<\|channel\|>(.*?)<\|message\|>(.*?)(?:<\|end\|>|\Z)", re.DOTALL)
@@ -10,7 +10,7 @@ _CHANNEL = re.compile(r"(.*?)<\|channel\|>(.*?)<\|message\|>(.*?)(?:<\|end\|>|\Z
 
 def split_reasoning(text: str, prompt: str = "") -> tuple[str, str]:
     """The reasoning and the answer of a text with its special tokens. The prompt may have opened a <think> block."""
-    if messages := _CHANNEL.findall(text):
+    if "<|message|>" in text and (messages := _CHANNEL.findall(text)):
         reasoning, answer = list[str](), list[str]()
         for before, channel, content in messages:
             if function := re.search(r"to=(?:functions\.)?([\w.-]+)", before + " " + channel):
@@ -18,7 +18,4 @@ def split_reasoning(text: str, prompt: str = "") -> tuple[str, str]:
             else:
                 (reasoning if channel.startswith("analysis") else answer).append(content)
         return "\n".join(reasoning), "\n".join(answer)
-    if prompt.rstrip().endswith("<think>") or text.lstrip().startswith("<think>"):
-        thought, _, rest = text.lstrip().removeprefix("<think>").partition("</think>")
-        return thought.strip(), rest
-    return "", text
+    return split_think(text, opened=prompt.rstrip().endswith("<think>"))

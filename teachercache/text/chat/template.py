@@ -10,6 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
@@ -24,7 +25,6 @@ TODAY = datetime(2024, 7, 26)  # for templates that print the date, so that a co
 _MARK, _OTHER_MARK = "Zq7probe", "Zq8probe"
 _ASKED = {"role": "user", "content": "Hello"}
 _TOOL = {"type": "function", "function": {"name": _MARK, "description": "A", "parameters": {"properties": {}}}}
-_OPEN_REASONING = re.compile(r"<think>\s*\Z")
 
 
 class ChatTemplate:
@@ -51,9 +51,11 @@ class ChatTemplate:
     def prompt(self, conversation: Conversation) -> str:
         """What a server would send to have this conversation answered."""
         text = self._render(list(map(self._fields, conversation.messages)), conversation.tools, generation=True)
-        for message in conversation.messages:
-            words = message.content.split()  # a template may trim the text, or take a command such as /think from it
-            if message.role in ("system", "user") and words and not (words[0] in text or words[-1] in text):
+        spaced = " ".join(text.split())
+        for message in (each for each in conversation.messages if each.role in ("system", "user")):
+            # A template may trim a message, or take a command such as /think out of it.
+            words = [word for word in message.content.split() if word not in ("/think", "/no_think")]
+            if not any(" ".join(end) in spaced for end in (words[:8], words[-8:])):
                 raise MalformedError(
                     f"the chat template leaves out the {message.role} message {message.content[:40]!r}"
                 )
@@ -66,25 +68,40 @@ class ChatTemplate:
         `following` is the role of the next message, for models that stop on that role's marker.
         """
         reasoning, content = turn.reasoning_and_answer()
-        whole = self._render([*map(self._fields, before.messages), self._fields(turn, last=True)], before.tools)
-        opened = _OPEN_REASONING.search(prompt)
-        if whole.startswith(prompt):
-            answer = whole[len(prompt) :]
-            if not _contains(answer, reasoning) and "</think>" not in prompt[-20:] + answer:
-                answer = f"<think>\n{reasoning}\n</think>\n\n{answer.lstrip()}"
-        elif opened and whole.startswith(prompt[: opened.start()]):  # DeepSeek opens a block that its turns lack
-            answer = f"{reasoning}\n</think>\n\n{whole[opened.start() :].rpartition('</think>')[2].lstrip()}"
-        else:
-            cause = "it has reasoning, but the prompt switches that off" if reasoning else "it is written another way"
-            raise MalformedError(
-                f"the chat template's form of an answer does not follow its generation prompt: {cause}"
+        answer = self._written(before, prompt, turn)
+        if answer is None:  # the template rewrites earlier turns once this one is there, so take it from a short talk
+            short = replace(before, messages=Conversation.asking(_ASKED["content"]).messages)
+            own = self.prompt(short)
+            if prompt.endswith(own.removeprefix(self._render([_ASKED], short.tools))):
+                answer = self._written(short, own, turn)
+        if answer is None:
+            cause = (
+                "has reasoning, which the generation prompt switches off"
+                if reasoning
+                else "is not what follows the generation prompt"
             )
-
+            raise MalformedError(f"the answer, as the chat template writes it, {cause}")
         stop = _find(self.stops, answer)
         answer = answer[: stop.start()] if stop else answer.rstrip()
         ending = stop[0] if stop else self._next_marker(following)
+        if (written := _find(self.stops, content)) and content[written.end() :].strip():
+            raise MalformedError(f"the answer has the stop token {written[0]} inside it, which would end it early")
         _check_kept(answer + ending, reasoning, content, turn)
         return answer + ending if stops else answer
+
+    def _written(self, before: Conversation, prompt: str, turn: Message) -> str | None:
+        """What the template writes for a turn after its prompt, with its reasoning. None if it has another prompt."""
+        reasoning, _ = turn.reasoning_and_answer()
+        whole = self._render([*map(self._fields, before.messages), self._fields(turn, last=True)], before.tools)
+        if whole.startswith(prompt):
+            answer = whole[len(prompt) :]
+            dropped = not _contains(answer, reasoning) and "</think>" not in prompt[-20:] + answer
+            return f"<think>\n{reasoning}\n</think>\n\n{answer.lstrip()}" if dropped else answer
+        opening = prompt.rstrip()
+        if opening.endswith("<think>") and whole.startswith(start := opening.removesuffix("<think>")):
+            # DeepSeek's prompt opens a block that its turns lack.
+            return f"{reasoning}\n</think>\n\n{whole[len(start) :].rpartition('</think>')[2].lstrip()}"
+        return None
 
     def _fields(self, message: Message, last: bool = False) -> dict[str, Any]:
         """A message as this template takes it. What it has no place for goes into the content."""
@@ -172,9 +189,7 @@ def _check_kept(answer: str, reasoning: str, content: str, turn: Message) -> Non
         "tool calls": all(answer.count(name) >= uses for name, uses in names.items()),
     }
     if lost := [part for part, present in kept.items() if not present]:
-        raise MalformedError(
-            f"the chat template would lose the {' and '.join(lost)} of an answer, or a stop token in it ends it early"
-        )
+        raise MalformedError(f"the chat template would lose the {' and '.join(lost)} of the answer")
 
 
 def _contains(text: str, part: str) -> bool:

@@ -63,11 +63,10 @@ def call(word):
 @st.composite
 def conversations(draw):
     words = st.text("ab é\n", max_size=6).map(lambda text: f"x{text}y")
-    messages, calls = [{"role": "system", "content": draw(words)}] * draw(st.booleans()), 0
+    messages = [{"role": "system", "content": draw(words)}] * draw(st.booleans())
     for _ in range(draw(st.integers(1, 3))):
         messages.append({"role": "user", "content": draw(words)})
-        if not calls and draw(st.booleans()):
-            calls += 1
+        if draw(st.booleans()):
             messages.append({"role": "assistant", "content": "", "tool_calls": [call("pear")]})
             messages.append({"role": "tool", "content": draw(words)})
         messages.append({"role": "assistant", "content": f"Answer {len(messages)}: {draw(words)}"})
@@ -144,7 +143,8 @@ def test_a_conversation_is_one_sequence_unless_the_template_rewrites_its_past(na
         ("llama3_2", {"content": "Let me see.", "tool_calls": [call("a")]}, "would lose the text"),
         ("gptoss", {"tool_calls": [call("a"), call("b")]}, "would lose the tool calls"),
         ("llama3_2", {"tool_calls": [call("a"), call("b")]}, "only supports single tool-calls"),
-        ("qwen2_5", {"content": "Write <|im_end|> last."}, "a stop token in it"),
+        ("qwen3", {"content": "Split on `</think>` first."}, "at message 2, .* would lose the text"),
+        ("qwen2_5", {"content": "Write <|im_end|> last."}, "stop token .* inside it"),
     ],
 )
 def test_an_answer_that_a_template_would_not_keep_is_refused(name, turn, cause):
@@ -215,3 +215,24 @@ def test_an_answer_longer_than_a_window_is_split_and_keeps_its_stop_token():
     answer = "".join(chr(ord("A") + i % 26) for i in range(150))
     read = chats.corpus(chats.write([{"messages": chats.turns("q" * 90, answer)}]), max_length=40, long_rows="split")
     assert sorted("".join(text for _, text in chats.texts(read))) == sorted(answer + "<|end|>") and read.longest == 39
+
+
+def test_an_answer_that_mentions_the_end_of_reasoning_is_kept_as_it_is():
+    path = chats.write([{"messages": chats.turns("How?", "Split on `</think>` first.")}])
+    [(_, answer)] = chats.texts(chats.corpus(path, load("gptoss"), STOPS["gptoss"]))
+    assert answer == "<|channel|>final<|message|>Split on `</think>` first.<|return|>"
+
+
+def test_an_answer_is_found_where_the_template_rewrites_the_turn_before_it():
+    calling = {"role": "assistant", "content": "Let me see.", "tool_calls": [call("a")]}
+    messages = [*chats.turns("Q"), calling, {"role": "tool", "content": "R"}, {"role": "assistant", "content": "Done."}]
+    prompt, answer = chats.texts(chats.corpus(chats.write([{"messages": messages}]), load("gptoss"), STOPS["gptoss"]))[
+        1
+    ]
+    assert "Let me see." in prompt and answer == "<|channel|>final<|message|>Done.<|return|>"
+
+
+def test_a_second_system_message_that_a_template_drops_is_refused():
+    systems = [{"role": "system", "content": text} for text in ("First.", "You must answer in French.")]
+    with pytest.raises(TeacherCacheError, match="leaves out the system message 'You must"):
+        chats.corpus(chats.write([{"messages": systems + chats.turns("Q", "A")}]), load("gptoss"), STOPS["gptoss"])
