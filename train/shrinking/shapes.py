@@ -52,7 +52,7 @@ def plan_shape(teacher: PreTrainedConfig, config: ShrinkConfig) -> StudentShape:
 
 def whole_shape(teacher: PreTrainedConfig) -> StudentShape:
     """The shape of the model as it is."""
-    model, text = _skeleton(teacher), teacher.get_text_config()
+    model, text = skeleton(teacher), teacher.get_text_config()
     layers, total = find_layers(model), model.num_parameters()
     if not (anatomy := find_anatomy(teacher)):
         return StudentShape(len(layers), None, None, None, total, total)
@@ -136,16 +136,16 @@ def _counted(teacher: PreTrainedConfig, shape: StudentShape) -> StudentShape:
     """The shape with its number of parameters."""
     full_depth = student_config(teacher, shape, range(teacher.get_text_config().num_hidden_layers))
     dropped = sum(_layer_sizes(full_depth)[shape.layers :])
-    return replace(shape, parameters=_skeleton(full_depth).num_parameters() - dropped)
+    return replace(shape, parameters=skeleton(full_depth).num_parameters() - dropped)
 
 
 def _layer_sizes(config: PreTrainedConfig) -> list[int]:
     """The number of parameters in each layer, largest first."""
-    sizes = [sum(p.numel() for p in layer.parameters()) for layer in find_layers(_skeleton(config))]
+    sizes = [sum(p.numel() for p in layer.parameters()) for layer in find_layers(skeleton(config))]
     return sorted(sizes, reverse=True)
 
 
-def _skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
     """The model with weights that take no memory."""
     with torch.device("meta"):
         return fresh_model(copy.deepcopy(config))

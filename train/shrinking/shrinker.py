@@ -22,7 +22,7 @@ from teachercache.train.shrinking.probing import LayerProbe
 from teachercache.train.shrinking.refitting import Refitter
 from teachercache.train.shrinking.shapes import StudentShape, plan_shape
 from teachercache.train.shrinking.shrink_options import ShrinkConfig
-from teachercache.train.shrinking.surgery import remove_cut_parts
+from teachercache.train.shrinking.surgery import fits_config, remove_cut_parts
 
 RECORD = "shrink.json"
 
@@ -83,20 +83,26 @@ def _cut(
     inputs = Refitter(probe, anatomy, text.fitting).fit(kept, shape) if anatomy else {}
     expected = probe.at_targets(text.held_out, kept)
     remove_cut_parts(model, shape, kept, inputs)
+    if not fits_config(model):
+        raise _placed_layers(source, kept)
     device = model.device
     save_model(model.to("cpu", dtype), source.tokenizer, folder)
 
     student = LayerProbe(load_model(str(folder), dtype=torch.float32).to(device))
     found = student.at_targets(text.held_out, range(len(kept)))
-    if not (found - expected).norm() <= 0.1 * expected.norm():
-        raise TeacherCacheError(
-            f"A {source.config.model_type} model with only layers {kept} does not load as it was cut: what its layers "
-            "do depends on their places. Choose another model."
-        )
+    if not (found - expected).norm() <= 0.1 * expected.norm():  # rounding to 16 bits stays well below this
+        raise _placed_layers(source, kept)
     [kl] = mean_kls(student.packed.head, teacher, [found])
     parameters = student.packed.model.num_parameters()
     return ShrinkResult(
         str(folder), shape.teacher_parameters, parameters, tuple(kept), shape.mlp, shape.heads, kl, text.tokens
+    )
+
+
+def _placed_layers(source: ModelSource, kept: Sequence[int]) -> TeacherCacheError:
+    return TeacherCacheError(
+        f"A {source.config.model_type} model with only layers {kept} would not load as it was cut: what its layers "
+        "do depends on their places. Choose another model."
     )
 
 

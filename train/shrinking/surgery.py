@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from teachercache.train.shrinking.anatomy import find_anatomy, find_layers, matrix
 from teachercache.train.shrinking.refitting import KeptInputs
-from teachercache.train.shrinking.shapes import StudentShape, student_config
+from teachercache.train.shrinking.shapes import StudentShape, skeleton, student_config
 
 
 def remove_cut_parts(
@@ -32,6 +32,12 @@ def remove_cut_parts(
     for index in sorted(set(range(len(layers))) - set(kept), reverse=True):
         del layers[index]
     model.config = student_config(model.config, shape, kept)
+
+
+def fits_config(model: PreTrainedModel) -> bool:
+    """Whether the model's weights are those that its config describes."""
+    found, described = ({name: x.shape for name, x in m.named_parameters()} for m in (model, skeleton(model.config)))
+    return found == described
 
 
 def _keep_heads(attention: nn.Module, channels: Tensor, heads: int) -> None:

@@ -182,6 +182,18 @@ def test_other_architectures_lose_whole_layers_and_are_told(kind, corpus, capsys
     assert_same_logits(model)
 
 
+def test_layers_that_depend_on_their_places_are_refused(corpus):
+    """Only the first layer of this model has no experts, and it is the one to go."""
+    experts = {"mlp_only_layers": [0], "num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    config = AutoConfig.for_model("qwen3_moe", vocab_size=tiny.VOCAB, **LLAMA | experts)
+    model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    for parameter in model.model.layers[0].parameters():
+        parameter.zero_()
+    with pytest.raises(TeacherCacheError, match="depends on their places"):
+        cut(model, corpus, layers=1, calibration_tokens=64)
+    assert not Path("student").exists()
+
+
 def test_the_command_writes_a_whole_model_once(tc, corpus, monkeypatch):
     monkeypatch.setattr("teachercache.train.shrinking.probing.has_fast_bf16", lambda _: True)
     model = made("llama").bfloat16()
