@@ -83,7 +83,7 @@ def _licence(source: ModelSource) -> str | None:
             if folder.exists()
             else hf_hub_download(source.name, "README.md", revision=source.revision)
         )
-        licence = ModelCard(Path(card).read_text(encoding="utf-8"), ignore_metadata_errors=True).data.license
+        licence = ModelCard(Path(card).read_text(encoding="utf-8"), ignore_metadata_errors=True).data.get("license")
         return licence if isinstance(licence, str) else None
     return None
 
