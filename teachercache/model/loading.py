@@ -1,6 +1,7 @@
 """The one way to load a model, its config and its tokenizer. No remote code runs, and no pickle loads unasked."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -109,8 +110,12 @@ def fresh_model(config: PreTrainedConfig) -> PreTrainedModel:
 
 
 def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    if model.config.model_type == "gpt2":
+        model.config.n_ctx = model.config.n_positions  # llama.cpp's converter reads only this older name
     with quietly(logging.WARNING):
         model.save_pretrained(folder)
+    for weights in folder.glob("*.safetensors"):  # safetensors lets only the owner read them, whatever the umask
+        shutil.copymode(folder / "config.json", weights)
     tokenizer.save_pretrained(folder)
 
 

@@ -150,6 +150,8 @@ def test_a_run_is_one_epoch_by_default_and_records_itself(run):
     assert (result.steps, row["sentences"], row["status"]) == (8, 60, "finished")
     assert json.loads(row["config"])["alpha_logits"] == 10 and "torch" in json.loads(row["versions"])
     assert row["tokens"] == sum(metric("run", "tokens")) and row["tokens_per_second"] > 0
+    assert len({file.stat().st_mode for file in result.model.iterdir()}) == 1
+    assert json.loads((result.model / "config.json").read_bytes())["n_ctx"] == 1024
     assert AutoTokenizer.from_pretrained(result.model).get_vocab() == tiny.tokenizer().get_vocab()
 
 
