@@ -54,6 +54,13 @@ def test_a_cache_keeps_which_positions_are_targets_and_shows_them(built, tc):
     assert ["target", "A pear.<|end|>"] in shown and ["context", "<|user|>Fruit?<|end|>"] in shown
 
 
+def test_a_lost_manifest_is_restored_with_the_layout_of_its_parts(built):
+    shutil.copytree(built / "cache", "cache")
+    Path("cache/manifest.json").unlink()
+    build_cache(built / "chats.jsonl", "cache", CacheConfig(teacher=built / "teacher", exact=True, top_k=8, samples=8))
+    assert tiny.contents(Path("cache")) == tiny.contents(built / "cache")
+
+
 def test_a_cache_trains_like_a_live_teacher_and_counts_targets(built):
     options = {"kd": "both", "steps": 3, "batch_size": 4, "precision": "fp32", "device": "cpu", "seed": 1}
     train(TrainConfig(name="cached", from_cache=built / "cache", **options))

@@ -4,6 +4,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -49,10 +50,14 @@ def plan_for(destination: Destination, corpus: Sources, config: CacheConfig) -> 
     """Plan a build. A cache that an earlier release began goes on without the options that were added since."""
     destination.check_ours()
     config, lost = options_for(destination, config), not destination.folder.exists(MANIFEST)
-    if lost and destination.folder.exists("parts") and (released := config.continuing({})) != config:
-        plan = plan_build(corpus, released)  # with the manifest lost, only the parts know what they were built with
-        if not _foreign_parts(destination, plan):
-            return plan
+    released = config.continuing({})
+    if lost and released != config and destination.folder.store.whole_folders("parts", MANIFEST) - {"zarr.json"}:
+        with suppress(TeacherCacheError):  # only the parts know what they were built with, so try the older way
+            plan = plan_build(corpus, released)
+            if len(missing_parts(destination.folder, plan.manifest)) < plan.manifest.parts and not _foreign_parts(
+                destination, plan
+            ):
+                return plan
     return plan_build(corpus, config)
 
 

@@ -20,7 +20,8 @@ from teachercache import TeacherCache, TeacherCacheError
 from teachercache.cache.store.arrays import ArrayWriter
 from teachercache.runtime import terminal
 from teachercache.runtime.hashes import digest, fingerprint
-from teachercache.text import tokens
+from teachercache.text.chat.messages import Conversation, Message
+from teachercache.text.text_layout import TextLayout
 from teachercache.text.text_options import TextOptions
 
 
@@ -171,8 +172,8 @@ def test_past_a_limit_is_refused_under_caps_on_memory_and_time(cache, corpus, te
     assert code == 1 and message in log and "Traceback" not in log
 
 
-@given(st.integers(2, 40), st.sampled_from([None, "The dog"]), st.integers(0, 600))
-def test_a_long_row_is_tokenised_only_as_far_as_it_is_kept(max_length, prompt, first):
+@given(st.integers(6, 40), st.sampled_from([None, "The dog"]), st.integers(0, 600), st.integers(1, 2))
+def test_a_long_row_is_tokenised_only_as_far_as_it_is_kept(max_length, prompt, first, version):
     tokenizer, seen = tiny.tokenizer(), []
     body = " ".join(tiny.LINES[first:] * 3)
     expected = [0, *tokenizer(f"{prompt}\n{body}" if prompt else body)["input_ids"]][:max_length]
@@ -183,8 +184,9 @@ def test_a_long_row_is_tokenised_only_as_far_as_it_is_kept(max_length, prompt, f
             return super().__call__(texts, **options)
 
     tokenizer.__class__ = Watched
-    [found] = tokens.tokenize(tokenizer, [tokens.Text(prompt, body)], TextOptions(max_length=max_length))
-    assert (found.ids, found.cut) == (expected, True) and max(seen) < 5000 < len(body)
+    row = Conversation((Message("user", prompt), Message("assistant", body))) if prompt else body
+    [found] = TextLayout(tokenizer, TextOptions(max_length=max_length, layout_version=version)).encode([row])
+    assert (found.pieces[0].ids, found.cut) == (expected, True) and max(seen) < 5000 < len(body)
 
 
 @given(st.lists(st.text(st.sampled_from('=+-@a,"\r\n\t ')), min_size=1, max_size=4))

@@ -68,5 +68,5 @@ def test_a_repair_needs_the_original_inputs(tc, sound):
     repair = ["cache", "verify", "cache", "--repair"]
     assert "name them with --corpus" in tc(*repair).err
     assert "checkpoint changed" in tc(*repair, "--corpus", "moved.txt", "--teacher", tiny.save("other", seed=1)).err
-    assert "the corpus has changed" in tc(*repair, "--corpus", tiny.write_lines(Path("a.txt"), ["The cat"])).err
+    assert "the corpus file a.txt changed" in tc(*repair, "--corpus", tiny.write_lines(Path("a.txt"), ["The cat"])).err
     assert tc(*repair, "--corpus", "moved.txt").code == 0 and tiny.contents(Path("cache")) == sound

@@ -29,8 +29,8 @@ from teachercache.train.distilling.budget import (
     rows_in_a_step,
 )
 from teachercache.train.distilling.distil_options import DistilConfig
-from teachercache.train.run.timing import time_steps
 from teachercache.train.shrinking.shapes import StudentShape, student_config
+from teachercache.train.timing import time_steps
 from teachercache.train.train_options import TrainConfig
 
 HELD_OUT_TOKENS, HELD_OUT_SHARE = 4096, 0.1  # the most, of the rows

@@ -71,8 +71,8 @@ class Data:
         size, weights = sum(map(len, caches.values())), parse_mix(config.mix, len(caches)) if config.mix else None
         self.train = Feed(list(caches.values()), min(config.sentences or size, size), None, self._ranks, weights)
         if (config.sentences or 0) > size or not all(self.train.sizes):
-            span = f"1 to {size:,}" if len(caches) == 1 else f"up to {size:,}, and each must give a row"
-            raise TeacherCacheError(f"--sentences {config.sentences}: the rows of {', '.join(caches)} are {span}.")
+            span = f"has 1 to {size:,} to give" if len(caches) == 1 else f"have {size:,} rows, and each must give a row"
+            raise TeacherCacheError(f"--sentences {config.sentences}: {', '.join(caches)} {span}.")
 
     def _read_corpus(self, locations: list[str]) -> None:
         config = self.config

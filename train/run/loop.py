@@ -18,7 +18,7 @@ from teachercache.train.run.data import Data
 from teachercache.train.run.feed import Feed
 from teachercache.train.run.journal import Journal
 from teachercache.train.run.step import DivergedError, Learner, PendingMetrics
-from teachercache.train.run.trackers import Track
+from teachercache.train.trackers import Track
 from teachercache.train.train_options import ResolvedConfig
 
 CHECKPOINT_SECONDS = 600

@@ -7,7 +7,7 @@ import torch
 
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.devices import has_fast_bf16, token_budget
-from teachercache.train.run.trackers import check_installed
+from teachercache.train.trackers import check_installed
 from teachercache.train.train_options import ResolvedConfig, TrainConfig
 
 

@@ -18,8 +18,8 @@ from teachercache.train.run.journal import Fingerprints, Journal, default_name
 from teachercache.train.run.loop import Loop
 from teachercache.train.run.resolving import check_together, resolve
 from teachercache.train.run.step import Learner
-from teachercache.train.run.trackers import tracked
 from teachercache.train.students.student import Student, make_student
+from teachercache.train.trackers import tracked
 from teachercache.train.train_options import ResolvedConfig, TrainConfig
 
 
