@@ -42,7 +42,7 @@ def _root(
         bool, typer.Option("--version", metavar="", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Run a teacher language model once, then distil any number of students from its cache. Start with `tc demo`."""
+    """Run a teacher language model once, then distil any number of students from its cache. Start with `tc distil`."""
 
 
 def main() -> None:
