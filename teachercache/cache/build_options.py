@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from teachercache.model.model_options import DEFAULT_TEACHER, DeviceOptions, ModelOptions
+from teachercache.model.model_options import DEFAULT_TEACHER, DeviceOptions, ModelOptions, TeacherMemoryOptions
 from teachercache.options import Location, Locations, Options, Role, Seed, option
 from teachercache.text.text_options import EncodingOptions, TextOptions
 
@@ -28,11 +28,11 @@ class _Targets(Options):
     )
 
 
-class CacheConfig(ModelOptions, TextOptions, _Targets):
+class CacheConfig(TeacherMemoryOptions, ModelOptions, TextOptions, _Targets):
     """Everything that `tc cache build` takes but the corpus, the destination and the shard."""
 
 
-class RepairConfig(DeviceOptions, EncodingOptions):
+class RepairConfig(TeacherMemoryOptions, DeviceOptions, EncodingOptions):
     """With --repair"""
 
     corpus: Locations | None = option(None, "Where the corpus is now. Default: where it was. Repeatable.", Role.DATA)

@@ -48,7 +48,7 @@ def plan_build(locations: Sources, config: CacheConfig) -> Plan:
     announce(corpus.describe())
     check_fit(source.config, "teacher", corpus.longest, corpus.largest_id)
     _note_attention(corpus, config, len(layers) * getattr(architecture, "num_attention_heads", 1))
-    return plan_with(LocalTeacher(source, device, config.precision, layers), source, corpus, config)
+    return plan_with(LocalTeacher(source, device, config.precision, layers, config.max_memory), source, corpus, config)
 
 
 def plan_with(teacher: Teacher, source: ModelSource, corpus: Corpus, config: CacheConfig) -> Plan:

@@ -14,7 +14,6 @@ from teachercache.cache.plan import Plan, Sources, plan_build, stored_head
 from teachercache.cache.store.destination import Destination
 from teachercache.cache.store.parts import rows_of
 from teachercache.errors import TeacherCacheError
-from teachercache.runtime.devices import token_budget
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def _bytes(plan: Plan, numbers: Sequence[int], ratios: dict[str, float]) -> int:
 def _trial(plan: Plan) -> tuple[dict[str, float], float]:
     """Measure how well each array compresses, and the tokens a second, over the first few batches."""
     lengths = plan.corpus.lengths
-    records = next(runs_within(lengths, 2 * token_budget(plan.teacher_pass.teacher.device)))
+    records = next(runs_within(lengths, 2 * plan.teacher_pass.teacher.budget))
     with tempfile.TemporaryDirectory() as scratch:
         plan.teacher_pass.write_part(Path(scratch, "warm-up"), plan.manifest, 0, plan.corpus, range(1))
         started = time.monotonic()

@@ -20,7 +20,6 @@ from teachercache.cache.store.manifest import Manifest, PartManifest
 from teachercache.cache.store.parts import PartWriter
 from teachercache.errors import TeacherCacheError
 from teachercache.model.teacher import Teacher
-from teachercache.runtime.devices import token_budget
 from teachercache.runtime.transfers import fetch
 from teachercache.text.corpus import Corpus
 
@@ -51,7 +50,7 @@ class TeacherPass:
         with ThreadPoolExecutor(COMPRESSORS) as compressors, ThreadPoolExecutor(1) as writer:
             part = writer.submit(PartWriter, path, manifest, number, lengths, compressors.map)
             writing: Future[Any] = part
-            for run in runs_within(lengths, token_budget(self.teacher.device)):
+            for run in runs_within(lengths, self.teacher.budget):
                 sequences = corpus.read(records.start + run.start, records.start + run.stop)
                 targets = fetch(self._targets(sequences))
                 writing.result()

@@ -16,3 +16,11 @@ class ModelOptions(DeviceOptions):
     """Loading and running models"""
 
     revision: str | None = option(None, "The teacher's branch, tag or commit on the Hub.", Role.READING)
+
+
+class TeacherMemoryOptions(Options):
+    """Loading and running models"""
+
+    max_memory: str | None = option(
+        None, "The most of the teacher's weights to hold on a device, as in 20GB.", Role.RUNTIME
+    )

@@ -11,7 +11,7 @@ from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import weights_fingerprint
 from teachercache.model.head import Head
 from teachercache.model.packed import PackedModel
-from teachercache.runtime.devices import DTYPES, autocast
+from teachercache.runtime.devices import DTYPES, autocast, token_budget
 
 
 class Teacher(Protocol):
@@ -20,6 +20,7 @@ class Teacher(Protocol):
     precision: str  # of its computation
     weights_dtype: torch.dtype
     fingerprint: str  # of its weights
+    budget: int  # tokens in a pass that keep it busy
     replayable: bool  # whether `targets` can be recorded in a CUDA graph
 
     @property
@@ -34,10 +35,15 @@ class LocalTeacher:
     """A model on this machine. Its targets are exact, and have the attention maps of the chosen layers."""
 
     def __init__(
-        self, source: ModelSource, device: torch.device, precision: str = "auto", layers: tuple[int, ...] = ()
+        self,
+        source: ModelSource,
+        device: torch.device,
+        precision: str = "auto",
+        layers: tuple[int, ...] = (),
+        max_memory: str | None = None,
     ) -> None:
         weights = source.load()
-        self.fingerprint, self.device = weights_fingerprint(weights), device
+        self.fingerprint, self.device, self.budget = weights_fingerprint(weights), device, token_budget(device)
         self.model, self.precision, self._autocast = freeze(weights, device, precision)
         self.head, self.replayable = self.model.head.to(torch.float32), self.model.packs
         self.weights_dtype = self.model.head.weight.dtype
