@@ -91,7 +91,9 @@ def adopt(
 ) -> Manifest:
     """Go on with the cache that is there, and by its division into parts, if it has the same inputs."""
     manifest = read_manifest(destination.folder, MANIFEST, Manifest)
-    names = [source.name for source in plan.manifest.sources]
+    names, then, now = [source.name for source in plan.manifest.sources], manifest.teacher, plan.manifest.teacher
+    if then.name == now.name and then.revision and now.revision not in (None, then.revision):
+        fix += f" It was built from another commit of {then.name}: pass --revision {then.revision} to load that."
     for inputs in (partial(_inputs, names), _tokens):  # other tokens are worth naming only if nothing explains them
         check_same_inputs(destination.folder.location, CacheConfig, inputs(manifest), inputs(plan.manifest), fix)
     plan.manifest = manifest

@@ -15,7 +15,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint
 from teachercache.model.head import Head
-from teachercache.model.loading import check_fit
+from teachercache.model.loading import check_fit, hub_commit
 from teachercache.model.teacher import LocalTeacher, Teacher
 from teachercache.model.text_settings import layout_of
 from teachercache.runtime.devices import choose_device
@@ -39,7 +39,11 @@ class Plan:
 
 def plan_build(locations: Sources, config: CacheConfig) -> Plan:
     """Tokenise the corpus and load the teacher. What can be refused without them is refused first."""
-    device, source = choose_device(config.device), ModelSource(config.teacher, config.revision, config.allow_pickle)
+    commit = hub_commit(config.teacher, config.revision)  # so that every file is of one commit, which a repair loads
+    device, source = (
+        choose_device(config.device),
+        ModelSource(config.teacher, commit or config.revision, config.allow_pickle),
+    )
     architecture = source.config.get_text_config()
     layers = _attention_layers(config, architecture.num_hidden_layers)
     _check_top_k(config.top_k, architecture.vocab_size)
@@ -65,7 +69,7 @@ def plan_with(teacher: Teacher, source: ModelSource, corpus: Corpus, config: Cac
         options=config.identity(),
         teacher=TeacherSummary(
             name=config.teacher,
-            revision=getattr(source.config, "_commit_hash", None) or config.revision,
+            revision=source.revision,
             vocab_size=shape.vocab_size,
             layers=shape.layers,
             attention_layers=shape.attention_layers,

@@ -24,7 +24,8 @@ def repair_cache(location: str | Path, config: RepairConfig | None = None) -> di
     teacher = config.teacher or _found(manifest.teacher.name, location)
     say(f"Repairing from the teacher {teacher} and the corpus {', '.join(corpus)}.")
     options = CacheConfig.absent() | manifest.options | config.model_dump(exclude={"corpus"}) | {"teacher": teacher}
-    options |= {"layers": options["layers"] or None, "revision": None if config.teacher else manifest.teacher.revision}
+    revision = manifest.teacher.revision if teacher == manifest.teacher.name else None
+    options |= {"layers": options["layers"] or None, "revision": revision}
     try:
         plan = plan_build(corpus, CacheConfig(**options))
     except TeacherCacheError as error:

@@ -22,7 +22,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.activations import NewGELUActivation
-from transformers.utils import ADAPTER_CONFIG_NAME, is_peft_available, logging
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file, is_peft_available, logging
 
 from teachercache.errors import TeacherCacheError, gist
 
@@ -41,6 +41,14 @@ def load_config(name: str, revision: str | None = None) -> PreTrainedConfig:
             f"{name} is a {config.model_type} model. Choose a causal language model, such as GPT-2."
         )
     return config
+
+
+def hub_commit(name: str, revision: str | None = None) -> str | None:
+    """The commit that a Hub model's revision stands for now. None for a folder, or where no config is found."""
+    with suppress(Exception):  # a wrong name is reported by the loading itself
+        if not Path(name).exists():
+            return Path(cached_file(name, CONFIG_NAME, revision=revision)).parent.name  # snapshots/COMMIT/config.json
+    return None
 
 
 def find_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenizerBase | None:

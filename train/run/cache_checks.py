@@ -8,6 +8,7 @@ from typing import Any
 from teachercache.cache.build_options import CacheConfig
 from teachercache.cache.reader import TeacherCache
 from teachercache.errors import TeacherCacheError
+from teachercache.model.loading import hub_commit
 from teachercache.options import Role, flag
 from teachercache.runtime.terminal import announce, count
 from teachercache.train.train_options import TrainConfig
@@ -18,6 +19,8 @@ def fixed_options(config: TrainConfig, location: str, cache: TeacherCache) -> di
     built, teacher = CacheConfig.absent() | cache.manifest.options, cache.manifest.teacher
     fixed = {name: built[name] for name in sorted(config.names(Role.LAYOUT))}
     fixed |= {"teacher": teacher.name, "revision": teacher.revision}
+    if config.revision not in (None, teacher.revision) and (commit := hub_commit(teacher.name, config.revision)):
+        config = config.model_copy(update={"revision": commit})  # a branch or a tag may stand for the cache's commit
     for name, value in fixed.items():
         if name in config.model_fields_set and getattr(config, name) not in (value, None):
             raise TeacherCacheError(
