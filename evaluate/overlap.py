@@ -10,14 +10,18 @@ import xxhash
 from teachercache.evaluate.subject import Subject
 from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.files import staged
+from teachercache.runtime.ranks import Ranks
 from teachercache.text.tokens import start_token
 
 _FILE = "sentences.safetensors"
 
 
-def record_sentences(run: RunFolder, rows: Iterable[np.ndarray]) -> None:
-    with staged(run.path / _FILE) as draft:
-        safetensors.numpy.save_file({"hashes": np.unique(_hashes(rows))}, draft)
+def record_sentences(run: RunFolder, rows: Iterable[np.ndarray], ranks: Ranks) -> None:
+    """Every rank calls this, with its share of the rows."""
+    hashes = np.unique(np.concatenate(ranks.gather(_hashes(rows))))
+    if ranks.is_main:
+        with staged(run.path / _FILE) as draft:
+            safetensors.numpy.save_file({"hashes": hashes}, draft)
 
 
 @dataclass(frozen=True)

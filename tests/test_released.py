@@ -14,7 +14,7 @@ from teachercache.cache.store import manifest
 from teachercache.evaluate import EvalConfig, evaluate
 from teachercache.results import run_folder
 from teachercache.train import TrainConfig, train
-from teachercache.train.run import checkpoints
+from teachercache.train.run import checkpoint_files
 
 ARCHIVES = sorted((Path(__file__).parent / "fixtures").glob("*.zip"))
 
@@ -38,9 +38,8 @@ def assert_same_records(expected, tolerance):
 
 
 def test_the_current_versions_have_a_fixture():
-    name = (
-        f"cache-{manifest.FORMAT_VERSION}-checkpoint-{checkpoints.FORMAT_VERSION}-results-{run_folder.FORMAT_VERSION}"
-    )
+    versions = (module.FORMAT_VERSION for module in (manifest, checkpoint_files, run_folder))
+    name = "cache-{}-checkpoint-{}-results-{}".format(*versions)
     assert name in [path.stem for path in ARCHIVES]
 
 
@@ -79,7 +78,7 @@ def test_a_checkpoint_resumes_to_the_same_losses_and_a_model_scores_the_same(exp
 
 
 def test_a_newer_checkpoint_is_refused_and_kept(expected):
-    [state] = Path("results").rglob("state.json")
+    [state] = Path("results").rglob("step-*/state.json")
     state.write_text(json.dumps({"format_version": 99}))
     with pytest.raises(TeacherCacheError, match=r"format version 99\. Upgrade"):
         train(TrainConfig(**expected["train"]))

@@ -100,6 +100,13 @@ class _Inputs(Options):
     retokenize: bool = option(
         False, "Give a pretrained student that has another tokenizer the teacher's.", absent=False
     )
+    lora: int | None = option(
+        None,
+        "Train LoRA adapters of this rank on a pretrained student, and publish it merged.",
+        Role.STEP_TIME,
+        absent=None,
+        ge=1,
+    )
     local_copy: Location | None = option(
         None, "Keep what is read of a remote cache in this folder.", Role.DATA | Role.RUNTIME
     )
@@ -139,8 +146,12 @@ class _Schedule(Options):
         "auto", "auto is bf16 where the hardware has it.", Role.STEP_TIME
     )
     micro_batch_tokens: int | None = option(
-        None, "Tokens in a forward pass. Lower it to save memory. Default: 1024; 8192 on CUDA.", Role.RUNTIME, ge=1
+        None, "Tokens in a forward pass. It halves if memory runs out. Default: 1024; 8192 on CUDA.", Role.RUNTIME, ge=1
     )
+    gradient_checkpointing: bool = option(
+        False, "Run each layer again in the backward pass instead of keeping its activations.", Role.RUNTIME
+    )
+    fsdp: bool = option(False, "Shard the weights and the optimiser over the ranks.", Role.RUNTIME)
     graphs: bool = option(True, "On CUDA, replay each small pass as a graph.", Role.RUNTIME)
 
 

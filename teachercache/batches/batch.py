@@ -1,6 +1,6 @@
 """Sentences packed end to end, with whatever the teacher said about them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
@@ -50,6 +50,7 @@ class Batch(TokenTargets):
     attention: Tensor | None = None  # (C, layers, heads)
     teacher: TeacherShape | None = None
     padded_cells: int | None = None  # C, in a batch that `padded` made
+    read_attention: Callable[[list[int]], Tensor] | None = None  # of some records, where `split` is left to read it
 
     def tensors(self) -> dict[str, Any]:
         """The tensors that go to the device, by name."""
@@ -87,6 +88,8 @@ class Batch(TokenTargets):
                 if (tensor := getattr(self, name)) is not None
             }
             attention = None if self.attention is None else self.attention[cells[run.start] : cells[run.stop]]
+            if self.read_attention:
+                attention, pieces["read_attention"] = self.read_attention(self.indices[run].tolist()), None
             yield replace(self, indices=self.indices[run], lengths=self.lengths[run], attention=attention, **pieces)
 
 

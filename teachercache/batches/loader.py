@@ -3,10 +3,12 @@
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Protocol
 
+import numpy as np
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from teachercache.batches.batch import Batch, TeacherHead, TeacherShape, collate
@@ -45,6 +47,7 @@ class Loader(IterableDataset[Batch]):
     ranks: int = 1
     arrays: Collection[str] = ()
     head: TeacherHead | None = None
+    late_attention: bool = False  # whether `Batch.split` reads the attention maps, a micro-batch at a time
 
     def __post_init__(self) -> None:
         if self.batch_size < 1 or not 0 <= self.rank < self.ranks or min(self.start, self.seed, self.epoch) < 0:
@@ -64,10 +67,15 @@ class Loader(IterableDataset[Batch]):
 
     def batches(self, order: Iterator[list[int]]) -> Iterator[Batch]:
         """Yield a batch for each list of indices."""
-        return (collate(sequences, self.source.teacher, self.head) for sequences in self._read(order))
+        batches = (collate(sequences, self.source.teacher, self.head) for sequences in self.read(order))
+        return (replace(batch, read_attention=self._attention) for batch in batches) if self.late_attention else batches
 
-    def _read(self, order: Iterator[list[int]]) -> Iterator[list[TokenSequence]]:
-        """Asks for a block when its stream is halfway through the one before, and drops it after its last use."""
+    def _attention(self, indices: list[int]) -> torch.Tensor:
+        maps = [self.source.read(i, i + 1, ["attention"])[0].arrays["attention"] for i in indices]
+        return torch.from_numpy(np.concatenate(maps))
+
+    def read(self, order: Iterator[list[int]]) -> Iterator[list[TokenSequence]]:
+        """Yield each list's sequences. A block is read when its stream is halfway through the one before."""
         size = self.source.block_size
         ahead = -(-STREAMS * size // (2 * self.batch_size))  # batches
         readers = ThreadPoolExecutor(READERS, thread_name_prefix="teachercache-loader")

@@ -31,6 +31,14 @@ def steps(loaders: Sequence[Loader], weights: Weights | None, done: int) -> Iter
 
     Without `weights`, an epoch has each sequence once. The sources stay apart, as their targets may differ in form.
     """
+    # A source's share of a batch tells its loader how far to read ahead.
+    shares = apportion(loaders[0].batch_size, weights or [loader.size for loader in loaders])
+    readers = (replace(loader, batch_size=max(n, 1)) for loader, n in zip(loaders, shares, strict=True))
+    return zip(*map(Loader.batches, readers, orders(loaders, weights, done)), strict=False)
+
+
+def orders(loaders: Sequence[Loader], weights: Weights | None, done: int) -> list[Iterator[list[int]]]:
+    """For each source, the indices that it gives to each step."""
     weights, batch_size = weights or [loader.size for loader in loaders], loaders[0].batch_size
     size = sum(loader.size for loader in loaders)
 
@@ -46,6 +54,4 @@ def steps(loaders: Sequence[Loader], weights: Weights | None, done: int) -> Iter
                 indices += shuffled(own).share(max(start - first, 0), stop - first, loader.rank, loader.ranks)
             yield indices
 
-    # A source's share of a batch tells its loader how far to read ahead.
-    shares = [replace(x, batch_size=max(n, 1)) for x, n in zip(loaders, apportion(batch_size, weights), strict=True)]
-    return zip(*(loader.batches(order(number, loader)) for number, loader in enumerate(shares)), strict=False)
+    return [order(number, loader) for number, loader in enumerate(loaders)]

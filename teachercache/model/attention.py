@@ -1,26 +1,34 @@
 """Attention over a packed row, as a function that transformers calls in each layer."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from functools import cache
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
+from teachercache.model.cpu.kernels import fast_kernels
 from teachercache.model.layouts import Layout, MaskedRow
+from teachercache.runtime.fast_paths import agree, noise, trusted
+
+VARLEN = "variable-length attention"
+QUERIES = 1024  # in a block of attention that no fused kernel can do
 
 
-@dataclass
 class Pass:
-    """One forward pass, as the model hands it down to each of its attention layers."""
+    """One forward pass, as the model hands it down to each of its attention layers.
 
-    layout: Layout | MaskedRow
-    keep: Collection[int]  # the layers whose attention maps are wanted
-    maps: dict[int, Tensor] = field(default_factory=dict)
-    windowed: bool = False  # whether any layer named a sliding window
+    It is no dataclass, because FSDP copies those on their way into a layer.
+    """
+
+    def __init__(self, layout: Layout | MaskedRow, keep: Collection[int]) -> None:
+        self.layout, self.keep = layout, keep  # the layers whose attention maps are wanted
+        self.maps: dict[int, Tensor] = {}
+        self.windowed = False  # whether any layer named a sliding window
+        self.router_loss: Tensor | None = None
 
 
 def packed_attention(
@@ -59,29 +67,49 @@ def packed_attention(
         if by_hand or (sliding_window and sliding_window < q.shape[2]):
             if repeats > 1:
                 k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
-            maps.append(_attention_map(q, k, scaling, softcap, sliding_window, layout.mask))
-            output = F.dropout(maps[-1].to(v.dtype), dropout) @ v
+            weigh = partial(_attention_map, scaling=scaling, softcap=softcap, window=sliding_window)
+            if layer in packed.keep or layout.mask is not None or q.shape[2] <= QUERIES:
+                maps.append(weigh(q, k, visible=layout.mask))
+                output = F.dropout(maps[-1].to(v.dtype), dropout) @ v
+            else:
+                output = _in_blocks(q, k, v, weigh, dropout)
         else:
             output = F.scaled_dot_product_attention(
                 q, k, v, layout.mask, dropout, layout.mask is None, scale=scaling, enable_gqa=repeats > 1
             )
         outputs.append(output.transpose(1, 2))
     if layer is not None and layer in packed.keep:
-        packed.maps[layer] = layout.cells(maps)
+        packed.maps.setdefault(layer, layout.cells(maps))  # gradient checkpointing comes here twice
     return layout.scatter(outputs).unsqueeze(0), None
 
 
+def _in_blocks(query: Tensor, key: Tensor, value: Tensor, weigh: Callable[..., Tensor], dropout: float) -> Tensor:
+    """Attend a block of queries at a time, and again in the backward pass, so that memory is linear in the length."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with fast_kernels(q.device):  # or the second time would draw another dropout
+            return F.dropout(weigh(q, k).to(v.dtype), dropout) @ v
+
+    outputs, stop = [], 0
+    for block in query.split(QUERIES // 4, 2):
+        stop += block.shape[2]
+        outputs.append(checkpoint(attend, block, key[:, :, :stop], value[:, :, :stop], use_reentrant=False))
+    return torch.cat(outputs, 2)
+
+
 def _attention_map(
-    query: Tensor, key: Tensor, scaling: float, softcap: float | None, window: int | None, visible: Tensor | None
+    query: Tensor, key: Tensor, scaling: float, softcap: float | None, window: int | None, visible: Tensor | None = None
 ) -> Tensor:
+    """The attention weights of the last queries of sequences, over all of their keys."""
+    earlier = key.shape[2] - query.shape[2]
     with torch.autocast(query.device.type, enabled=False):
         scores = (query.float() * scaling) @ key.float().transpose(-1, -2)
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
     if visible is None:
-        visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril(earlier)
     if window:
-        visible = visible.triu(1 - window)
+        visible = visible.triu(earlier + 1 - window)
     return torch.where(visible, scores, -torch.inf).softmax(-1)
 
 
@@ -96,16 +124,26 @@ def _varlen(rows: list[Tensor], layout: Layout, scaling: float) -> Tensor:
     return output
 
 
-@cache
+def offers_varlen(device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    """Whether flash attention claims such heads: it needs an Ampere card or later, and half precision."""
+    suits = device.type == "cuda" and dtype != torch.float32 and width % 8 == 0 and width <= 256
+    return suits and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def _has_varlen(device: torch.device, dtype: torch.dtype, width: int, value_width: int) -> bool:
-    """Whether the variable-length kernel works here. That changes with torch's release, so it is tried."""
-    if device.type != "cuda" or dtype == torch.float32 or width != value_width:
-        return False
-    row = torch.arange(12 * width, device=device).sin().to(dtype).view(6, 2, width)
-    halves = row.view(2, 3, 2, width).transpose(1, 2)
-    expected = F.scaled_dot_product_attention(halves, halves, halves, is_causal=True, scale=0.1).transpose(1, 2)
-    try:
-        found = _varlen([row] * 3, Layout(np.array([3, 3]), device), 0.1)
-    except (ImportError, RuntimeError, TypeError):
-        return False
-    return torch.allclose(found, expected.flatten(0, 1), atol=0.05)
+    offered = width == value_width and offers_varlen(device, dtype, width)
+    return offered and trusted(VARLEN, device, partial(check_varlen, device, dtype, width), (dtype, width))
+
+
+def check_varlen(device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    """Compare the kernel's output and gradients with the formula's, on sequences of unlike length with shared heads."""
+    lengths, scaling = [5, 1, 140], 0.5 * width**-0.5
+    *rows, pull = (noise(sum(lengths), n, width, device=device, seed=i).to(dtype) for i, n in enumerate([4, 2, 2, 4]))
+    rows = [row.requires_grad_() for row in rows]
+    plain = []
+    for sequence in zip(*(row.split(lengths) for row in rows), strict=True):
+        q, k, v = (x.repeat_interleave(4 // x.shape[1], 1).transpose(0, 1)[None].float() for x in sequence)
+        plain.append((_attention_map(q, k, scaling, None, None) @ v)[0].transpose(0, 1))
+    outputs = _varlen(rows, Layout(np.array(lengths), device), scaling), torch.cat(plain)
+    results = ((output, *torch.autograd.grad((output * pull).sum(), rows)) for output in outputs)
+    return all(agree(ours, expected, dtype) for ours, expected in zip(*results, strict=True))

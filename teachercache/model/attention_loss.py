@@ -34,8 +34,7 @@ def match_heads(student: Tensor, teacher: Tensor, rule: str = "pool") -> tuple[T
     """
     if rule in ("pool", "mean"):
         heads = min(student.shape[1], teacher.shape[1]) if rule == "pool" else 1
-        student, teacher = (x if x.shape[1] == heads else F.adaptive_avg_pool1d(x, heads) for x in (student, teacher))
-        return student, teacher
+        return _pooled(student, heads), _pooled(teacher, heads)
     ours, theirs = zip(*_pairs("--head-map", rule, range(student.shape[1]), range(teacher.shape[1])), strict=True)
     return torch.stack([student[:, i] for i in ours], 1), torch.stack([teacher[:, i] for i in theirs], 1)
 
@@ -61,6 +60,13 @@ def squared_error(
             student, target = match_heads(maps[ours], target, head_map)
         errors.append(((student - target).square().sum(1) * counted).sum())
     return torch.stack(errors).mean(), student.shape[1]
+
+
+def _pooled(weights: Tensor, heads: int) -> Tensor:
+    """`adaptive_avg_pool1d`, which MPS has only for groups of equal size."""
+    if (own := weights.shape[1]) % heads == 0:
+        return weights if own == heads else F.adaptive_avg_pool1d(weights, heads)
+    return torch.stack([weights[:, i * own // heads : -(-(i + 1) * own // heads)].mean(1) for i in range(heads)], 1)
 
 
 def _nearest_heads(student: Tensor, teacher: Tensor, counted: Tensor, sequence: Tensor, tokens: int) -> Tensor:

@@ -1,14 +1,18 @@
 """Runs any Hugging Face causal model on a packed batch, and stops short of its head."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from teachercache.batches.batch import Batch
 from teachercache.batches.ragged import counting
@@ -21,6 +25,9 @@ from teachercache.model.loading import quietly
 
 IMPLEMENTATION = "teachercache_packed"
 AttentionInterface.register(IMPLEMENTATION, packed_attention)
+# Not cuDNN's, which torch prefers on an H100: it plans each new shape for about a second, and a run has a thousand.
+SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_CHECKPOINT, _PLAIN_CHECKPOINT = "_gradient_checkpointing_func", partial(checkpoint, use_reentrant=False)
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Output:
     maps: dict[int, Tensor]  # (C, heads) attention weights of each layer that was asked for, as in `Batch.attention`
     layers: int  # how many the model has
     dtype: torch.dtype  # for the head's matmuls: autocast's, if the pass ran under it
+    router_loss: Tensor | None = None  # a mixture of experts' balancing loss in training, times its config's weight
 
     @property
     def logits(self) -> Tensor:
@@ -50,6 +58,8 @@ class PackedModel(nn.Module):
         self.layers: int = model.config.get_text_config().num_hidden_layers
         if not isinstance(model.get_output_embeddings(), nn.Linear):
             raise TeacherCacheError(f"{type(model).__name__} has no linear head. Choose a causal language model.")
+        self.blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        self.router_weight: float = getattr(model.config.get_text_config(), "router_aux_loss_coef", None) or 0.0
         was_training = model.training
         model.eval()
         with torch.no_grad(), quietly():
@@ -71,31 +81,41 @@ class PackedModel(nn.Module):
             layout = MaskedRow(batch.position_ids[0], batch.padded_cells)
         else:
             layout = Layout(batch.lengths.numpy(), batch.input_ids.device)
-        hidden, maps = self.run(batch.input_ids[0], batch.position_ids[0], layout, keep)
+        state = Pass(layout, keep)
+        hidden = self._hidden(batch.input_ids[0], batch.position_ids[0], state)
         head, kind = self.head, hidden.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
-        return Output(hidden[None], head, maps, self.layers, dtype)
+        return Output(hidden[None], head, state.maps, self.layers, dtype, state.router_loss)
 
     def run(
         self, input_ids: Tensor, position_ids: Tensor, layout: Layout | MaskedRow, keep: Collection[int] = ()
     ) -> tuple[Tensor, dict[int, Tensor]]:
         """Give the (T, d) hidden states of a row of T tokens, and the attention maps of the layers in `keep`."""
         state = Pass(layout, keep)
-        hidden = self._packed(input_ids, position_ids, state) if self.packs else self._padded(input_ids, state)
-        return hidden, state.maps
+        return self._hidden(input_ids, position_ids, state), state.maps
+
+    def idle_loss(self, device: torch.device) -> Tensor:
+        """A loss of 0 that passes through every layer, for a rank with no rows that must keep in step with others."""
+        zero = torch.zeros(1, dtype=torch.int64, device=device)
+        return self.run(zero, zero, Layout(np.array([1]), device))[0].float().sum() * 0
 
     @torch.no_grad()
     def gives_maps(self) -> bool:
         ids = torch.ones(1, 2, dtype=torch.int64, device=self.model.device)
         return self.packs or _has_maps(self._body("eager", ids, output_attentions=True)[1], self.layers)
 
+    def _hidden(self, input_ids: Tensor, position_ids: Tensor, state: Pass) -> Tensor:
+        return self._packed(input_ids, position_ids, state) if self.packs else self._padded(input_ids, state)
+
     def _packed(self, input_ids: Tensor, position_ids: Tensor, state: Pass) -> Tensor:
-        hidden, _ = self._body(IMPLEMENTATION, input_ids[None], position_ids=position_ids[None], packed=state)
+        hidden, output = self._body(IMPLEMENTATION, input_ids[None], position_ids=position_ids[None], packed=state)
+        state.router_loss = self._router_loss([output])
         return hidden.squeeze(0)
 
     def _padded(self, input_ids: Tensor, state: Pass) -> Tensor:
         layout, options = state.layout, {"output_attentions": True} if state.keep else {}
         hidden, outputs = zip(*(self._body("eager", ids, **options) for ids in layout.gather(input_ids)), strict=True)
+        state.router_loss = self._router_loss(outputs)
         if state.keep and not _has_maps(outputs[0], self.layers):
             raise TeacherCacheError(
                 f"{type(self.model).__name__} does not give an attention map for each layer. "
@@ -113,10 +133,42 @@ class PackedModel(nn.Module):
             hidden.append(arguments[0])
             return arguments[0][:, :0]
 
-        head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(intercept), self._using(implementation), fast_kernels(input_ids.device):
+        if self.router_weight and self.model.training:
+            inputs["output_router_logits"] = True
+        with (
+            self.model.get_output_embeddings().register_forward_pre_hook(intercept),
+            self._running(implementation, input_ids.device),
+            self._recomputing(implementation, input_ids.device),
+        ):
             output = self.model(input_ids=input_ids, use_cache=False, **inputs)
         return hidden[0], output
+
+    def _router_loss(self, outputs: Sequence[Any]) -> Tensor | None:
+        losses = [loss for output in outputs if isinstance(loss := getattr(output, "aux_loss", None), Tensor)]
+        return self.router_weight * torch.stack(losses).mean() if losses and self.model.training else None
+
+    @contextmanager
+    def _running(self, implementation: str, device: torch.device) -> Iterator[None]:
+        with self._using(implementation), fast_kernels(device), sdpa_kernel(SDPA_BACKENDS):
+            yield
+
+    @contextmanager
+    def _recomputing(self, implementation: str, device: torch.device) -> Iterator[None]:
+        """Make gradient checkpointing, whoever turned it on, repeat a layer with the attention and kernels of its pass.
+
+        It is never the reentrant kind, under which the attention maps would have no gradient.
+        """
+        function = partial(
+            checkpoint, use_reentrant=False, context_fn=lambda: (nullcontext(), self._running(implementation, device))
+        )
+        before = {x: getattr(x, _CHECKPOINT, _PLAIN_CHECKPOINT) for x in self.blocks if x.gradient_checkpointing}
+        for block in before:
+            setattr(block, _CHECKPOINT, function)
+        try:
+            yield
+        finally:
+            for block, own in before.items():
+                setattr(block, _CHECKPOINT, own)
 
     @contextmanager
     def _using(self, implementation: str) -> Iterator[None]:

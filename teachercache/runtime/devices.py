@@ -20,7 +20,9 @@ def choose_device(name: str) -> torch.device:
         raise TeacherCacheError(f"--device {name} is not present. Choose from: auto, {', '.join(present)}.")
     device = torch.device(present[0] if name == "auto" else name)
     if device == torch.device("cuda"):  # under a launcher, each process of a machine takes its own
-        return torch.device("cuda", launched().local_rank % torch.cuda.device_count())
+        device = torch.device("cuda", launched().local_rank % torch.cuda.device_count())
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # or pinned memory and streams would also take room on the first GPU
     return device
 
 

@@ -1,24 +1,35 @@
 """The processes of a run. Without a launcher there is one, and each of these methods does nothing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 from accelerate import PartialState
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 
+from teachercache.errors import TeacherCacheError
 from teachercache.runtime.devices import choose_device
 from teachercache.runtime.launch import launched
+
+_T = TypeVar("_T")
+PATIENCE = timedelta(hours=6)  # for a rank that is scoring or saving. NCCL would give up after ten minutes
 
 
 class Ranks:
     def __init__(self, device: str) -> None:
         self.device, (self.index, self.count, _) = choose_device(device), launched()
+        if self.count > 1 and self.device.type == "mps":
+            raise TeacherCacheError(
+                f"{self.count} ranks were started, but torch cannot join ranks on MPS. Run the command without a "
+                "launcher, or pass --device cpu."
+            )
         if self.count > 1:
             state = PartialState(cpu=self.device.type == "cpu")  # starts the process group
             if self.device.type != "cpu":
                 self.device = state.device
             # Numbers that the host needs go between the hosts, so that none of them waits for its GPU.
-            self._hosts = None if self.device.type == "cpu" else distributed.new_group(backend="gloo")
+            self._hosts = distributed.new_group(backend="gloo", timeout=PATIENCE)
 
     @property
     def is_main(self) -> bool:
@@ -26,7 +37,7 @@ class Ranks:
 
     def wait(self) -> None:
         if self.count > 1:
-            PartialState().wait_for_everyone()
+            distributed.barrier(self._hosts)
 
     def sum(self, values: Sequence[float]) -> list[float]:
         if self.count == 1:
@@ -40,16 +51,9 @@ class Ranks:
             distributed.all_reduce(tensor)
         return tensor
 
-    def sum_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Sum the ranks' gradients. DistributedDataParallel would need every rank to have a share of every step."""
-        if self.count == 1:
-            return
-        parameters = list(parameters)
-        used = self.sum([parameter.grad is not None for parameter in parameters])
-        pending = []
-        for parameter in (parameter for parameter, users in zip(parameters, used, strict=True) if users):
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            pending.append(distributed.all_reduce(parameter.grad, async_op=True))
-        for work in pending:
-            work.wait()
+    def gather(self, value: _T) -> list[_T]:
+        """Each rank's value, in order."""
+        values: list[Any] = [value] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(values, value, self._hosts)
+        return values

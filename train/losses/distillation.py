@@ -12,7 +12,7 @@ from teachercache.model.attention_loss import squared_error
 from teachercache.model.layouts import cell_positions
 from teachercache.model.packed import Output
 from teachercache.train.losses.divergences import DIVERGENCES
-from teachercache.train.losses.fused import TokenLoss
+from teachercache.train.losses.fused import TokenLoss, can_fuse
 from teachercache.train.train_options import LossConfig
 
 _METRICS = {"forward": "logit_kl", "reverse": "logit_reverse_kl", "jsd": "logit_jsd"}
@@ -96,10 +96,12 @@ def _token_losses(
         temperature=config.temperature,
         divergence=DIVERGENCES.get(config.divergence) if config.uses_logits else None,
     )
-    if fused:
+    if fused and can_fuse(counted.device, output.dtype):
         total, ce, kl = loss.fused(output.hidden.squeeze(0).index_select(0, positions), output.head, output.dtype)
     else:
         total, ce, kl = loss.dense(output.logits[0, positions].float())
+    if fused and output.router_loss is not None:
+        total = total + output.router_loss * ce_shares.sum()
     return total, (ce.detach() * ce_shares).sum(), (kl.detach() * kl_shares).sum() if config.uses_logits else None
 
 

@@ -6,17 +6,21 @@ tensor outlives its chunk.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from teachercache.batches.targets import Dense, Sparse, Target
+from teachercache.batches.targets import Bucket, Dense, Sparse, Target
 from teachercache.model.cpu.matmul import aligned, linear
 from teachercache.model.head import Head
-from teachercache.train.losses.divergences import Divergence
+from teachercache.runtime.fast_paths import agree, noise, trusted
+from teachercache.train.losses.divergences import Divergence, reverse_kl
+
+FUSED_LOSS = "the fused loss"
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,30 @@ class TokenLoss:
 
     def total(self, ce: Tensor, kl: Tensor) -> Tensor:
         return (self.ce_weights * ce + self.kl_weights * kl).sum()
+
+
+def can_fuse(device: torch.device, dtype: torch.dtype) -> bool:
+    return trusted(FUSED_LOSS, device, partial(check_fused_loss, device, dtype), dtype)
+
+
+def check_fused_loss(device: torch.device, dtype: torch.dtype) -> bool:
+    """Compare the fused loss and its gradients with the formula's, for each form of target."""
+    tokens, width, vocabulary = 24, 32, 301
+    hidden = noise(tokens, width, device=device).requires_grad_()
+    head = Head(noise(vocabulary, width, device=device, seed=1).div_(4).requires_grad_())
+    teacher = noise(tokens, vocabulary, device=device, seed=2).mul_(3).log_softmax(-1)
+    top, ids = teacher.topk(8)
+    weights = torch.full((tokens,), 1 / tokens, device=device)
+    sparse = TokenLoss(ids[:, 1], weights, weights, lambda run: Sparse(ids[run], top[run].softmax(-1), top[run]))
+    rest = (1 - top.exp().sum(-1)).log()
+    bucket = replace(sparse, target=lambda run: Bucket(Sparse(ids[run], top[run].exp(), top[run]), rest[run]))
+    dense = replace(sparse, target=lambda run: Dense(teacher[run]), temperature=2.0)
+    for loss in (sparse, bucket, dense, replace(dense, divergence=reverse_kl)):
+        totals = loss.fused(hidden, head, dtype)[0], loss.dense(hidden @ head.weight.T)[0]
+        results = ((total, *torch.autograd.grad(total, (hidden, head.weight))) for total in totals)
+        if not all(agree(ours, plain, dtype) for ours, plain in zip(*results, strict=True)):
+            return False
+    return True
 
 
 class _Fused(torch.autograd.Function):

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from teachercache.runtime.shards import sliced_like, whole
+
 MOMENTUM = 0.95
 ITERATIONS = 5
 QUINTIC = (3.4445, -4.7750, 2.0315)  # torch's coefficients
@@ -57,6 +59,7 @@ class Muon(torch.optim.Optimizer):
             if not state:
                 state["momentum"] = torch.zeros_like(matrix)
             momentum = state["momentum"].lerp_(matrix.grad, 1 - MOMENTUM)
-            update = orthogonalise(matrix.grad.lerp(momentum, MOMENTUM), self._dtype)  # Nesterov's look-ahead
+            look_ahead = whole(matrix.grad.lerp(momentum, MOMENTUM))  # Nesterov's
+            update = sliced_like(matrix, orthogonalise(look_ahead, self._dtype))
             matrix.mul_(1 - group["lr"] * group["weight_decay"])
             matrix.add_(update, alpha=-group["lr"] * ADAMW_RMS * math.sqrt(max(matrix.shape)))

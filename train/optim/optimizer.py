@@ -35,13 +35,21 @@ class Optimizer:
         if matrices := [parameter for parameter in parameters.values() if parameter in hidden]:
             self._parts.append(Muon(matrices, config.lr, config.weight_decay, dtype))
 
-    def step(self, rate: float, keep_buffers: bool) -> None:
-        """Clip, apply and clear the gradients. A CUDA graph needs their buffers kept."""
+    @property
+    def has_state(self) -> bool:
+        return any(part.state for part in self._parts)
+
+    def step(self, rate: float) -> None:
+        """Clip and apply the gradients."""
         if self._max_grad_norm is not None:
             nn.utils.clip_grad_norm_(self.parameters.values(), self._max_grad_norm)
         for part in self._parts:
             part.param_groups[0]["lr"] = rate
             part.step()
+
+    def clear(self, keep_buffers: bool) -> None:
+        """Clear the gradients. A CUDA graph needs their buffers kept."""
+        for part in self._parts:
             part.zero_grad(set_to_none=not keep_buffers)
 
     def moments(self) -> dict[str, Tensor]:
@@ -57,7 +65,7 @@ class Optimizer:
         saved: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in moments.items():
             name, _, moment = key.rpartition("/")
-            saved[name][moment] = tensor.clone()  # not a view of the file, which will be pruned
+            saved[name][moment] = tensor
         for part in self._parts:
             names = [self._names[parameter] for parameter in part.param_groups[0]["params"]]
             state = {index: saved[name] for index, name in enumerate(names) if name in saved}

@@ -1,6 +1,6 @@
 """What a run keeps on disk to go on from: weights, the optimiser's moments and a few numbers. No pickle.
 
-    checkpoints/step-N/   all that resuming after step N needs
+    checkpoints/step-N/   all that resuming after step N needs. The last two are kept, in case one is damaged
     checkpoints/best-N/   the best model so far
     model/                the result, once the run has ended
     earlier/step-N/       the result and the numbers of the run as it ended at step N, if it was then extended
@@ -8,24 +8,32 @@
 Each folder is renamed into place, and older ones go only after that.
 """
 
-import json
 import shutil
-from dataclasses import asdict, dataclass
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from pydantic import TypeAdapter, ValidationError
+from transformers import PreTrainedTokenizerBase
 
-from teachercache.errors import TeacherCacheError, gist
-from teachercache.model.loading import load_model, save_model
-from teachercache.runtime.devices import DTYPES
+from teachercache.errors import TeacherCacheError
 from teachercache.runtime.files import remove, staged
 from teachercache.runtime.launch import on_main_rank
+from teachercache.runtime.shards import own_slice, sliced_like
+from teachercache.runtime.terminal import announce
+from teachercache.train.run.checkpoint_files import (
+    STATE,
+    DamagedCheckpointError,
+    read_into,
+    seal,
+    unseal,
+    write_slices,
+    write_whole,
+)
 from teachercache.train.run.step import DivergedError, Learner
-
-FORMAT_VERSION = 1
+from teachercache.train.students.adapters import has_lora
+from teachercache.train.students.saving import gather_weights, save_rounded, save_student, saved_weights
 
 
 @dataclass
@@ -41,64 +49,59 @@ class State:
 
 
 class Checkpoints:
+    """Every rank calls each method, since a sharded student needs them all."""
+
     def __init__(self, run_folder: Path, learner: Learner, tokenizer: PreTrainedTokenizerBase) -> None:
         self._root, self._result = run_folder / "checkpoints", run_folder / "model"
         self._earlier = run_folder / "earlier"
         self._model, self._optimizer, self._tokenizer = learner.student.model, learner.optimizer, tokenizer
-        self._parameters = learner.parameters
-        self._saved = State()  # of the newest checkpoint
+        self._parameters, self._ranks, self._sharded = learner.parameters, learner.ranks, learner.engine.sharded
+        self._kept: list[State] = []  # of the checkpoints, oldest first
 
     def restore(self, extended_from: int = 0) -> State:
-        """Load the newest checkpoint. Without one, an extension starts from the model that the run had published."""
-        folder = max(self._root.glob("step-*"), default=None)
-        if folder is None:
-            return self._restore_earlier(extended_from) if extended_from else State()
-        try:
-            saved = json.loads((folder / "state.json").read_bytes())
-            if (version := saved.pop("format_version")) > FORMAT_VERSION:
-                raise TeacherCacheError(f"{folder} has format version {version}. Upgrade teachercache to resume it.")
-            weights = safetensors.torch.load_file(folder / "weights.safetensors")
-            moments = safetensors.torch.load_file(folder / "optimizer.safetensors")
-        except (ValueError, FileNotFoundError, SafetensorError) as error:
-            raise TeacherCacheError(
-                f"{folder} is damaged ({gist(error)}). Restore it, or delete it to start the run again."
-            ) from None
-        for name, tensor in self._tensors().items():
-            tensor.copy_(weights[name])
-        self._optimizer.restore(moments)
-        self._saved = State(**saved)
-        return State(**saved)
+        """Load the newest sound checkpoint. Without one, an extension starts from the model that was published."""
+        folders = sorted(self._root.glob("step-" + "[0-9]" * 9))
+        while folders:
+            try:
+                state = _read_state(folder := folders.pop())
+                if state.best_step is not None:
+                    self._check_best(state.best_step)
+                self._optimizer.restore(read_into(folder, self._tensors()))
+            except DamagedCheckpointError as error:
+                then = f"Going back to {folders[-1].name}" if folders else f"Starting again at step {extended_from + 1}"
+                announce(f"Warning: {error}. {then}.")
+            else:
+                self._kept = [replace(state)]
+                return state
+        return self._restore_earlier(extended_from) if extended_from else State()
 
-    @on_main_rank
     def save(self, state: State) -> None:
         self._check_finite(state)
-        with staged(self._folder("step", state.step)) as draft:
-            draft.mkdir()
-            safetensors.torch.save_file(self._tensors(), draft / "weights.safetensors")
-            safetensors.torch.save_file(self._optimizer.moments(), draft / "optimizer.safetensors")
-            (draft / "state.json").write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(state)}))
-        self._saved = State(**asdict(state))
+        is_main = self._ranks.is_main
+        with staged(self._folder("step", state.step)) if is_main else nullcontext(Path()) as draft:
+            if is_main:
+                draft.mkdir()
+            if self._sharded:
+                write_slices(self._ranks.gather(draft)[0], self._tensors() | self._optimizer.moments())
+            elif is_main:
+                write_whole(draft, self._tensors(), self._optimizer.moments())
+            if is_main:
+                seal(draft, asdict(state))
+        self._kept = [*self._kept[-1:], replace(state)]
         self._prune(state)
 
-    @on_main_rank
     def save_best(self, state: State) -> None:
         self._save_model(self._folder("best", state.step), state)
         self._prune(state)
 
-    @on_main_rank
     def publish(self, state: State, dtype: str = "fp32") -> None:
         """Put the best model, or without validation the last, in `model/`."""
         if state.best_step is None and dtype == "fp32":
-            self._save_model(self._result, state)
+            self._save_model(self._result, state, sealed=False)
             return
-        source = self._folder("best", state.best_step or state.step)
         if state.best_step is None:
-            self._save_model(source, state)
-        with staged(self._result) as draft:  # a copy: until the run is marked finished, a resume needs the original
-            if dtype == "fp32":
-                shutil.copytree(source, draft)
-            else:
-                save_model(_rounded(source, dtype), self._tokenizer, draft)
+            self._save_model(self._folder("best", state.step), state)
+        self._publish_copy(state.best_step or state.step, dtype)
 
     @on_main_rank
     def keep_result(self, state: State) -> None:
@@ -106,62 +109,91 @@ class Checkpoints:
         self.clear()  # of a run that was killed just as it finished
         with staged(self._earlier / f"step-{state.step}") as draft:
             shutil.copytree(self._result, draft / "model")
-            (draft / "state.json").write_text(json.dumps(asdict(state)))
+            seal(draft, asdict(state))
 
     @on_main_rank
     def clear(self) -> None:
         remove(self._root)
 
+    @on_main_rank
+    def _publish_copy(self, step: int, dtype: str) -> None:
+        """Copy a best model: until the run is marked finished, a resume needs the original."""
+        try:
+            self._check_best(step)
+        except DamagedCheckpointError as error:
+            raise TeacherCacheError(f"{error}. Run the same command again, which trains it anew.") from None
+        with staged(self._result) as draft:
+            if dtype == "fp32":
+                shutil.copytree(self._folder("best", step), draft, ignore=shutil.ignore_patterns(STATE))
+            else:
+                save_rounded(self._folder("best", step), dtype, self._tokenizer, draft)
+
+    def _check_best(self, step: int) -> None:
+        folder = self._folder("best", step)
+        if (folder / STATE).exists() or not any(folder.glob("*.safetensors")):  # in format 1 it has only the model
+            unseal(folder)
+
     def _restore_earlier(self, step: int) -> State:
         folder = self._earlier / f"step-{step}"
         try:
-            state = State(**json.loads((folder / "state.json").read_bytes()))
-        except (ValueError, FileNotFoundError) as error:
+            state = _read_state(folder)
+        except DamagedCheckpointError as error:
             raise TeacherCacheError(
-                f"{folder}, which the extension starts from, is damaged ({gist(error)}). Restore it, or start a run "
-                f"of another --name with --student {self._result} --pretrained."
+                f"{error}. The extension starts from {folder}. Restore that, or start a run of another --name with "
+                f"--student {self._result} --pretrained."
             ) from None
-        self._model.load_state_dict(load_model(str(folder / "model")).state_dict())
+        weights = saved_weights(folder / "model")
+        for name, tensor in self._tensors().items():
+            if name in weights:  # the map of --alpha-hidden starts afresh
+                tensor.copy_(sliced_like(tensor, weights[name]))
         if state.best_step is not None:
             self._copy_as_best(folder / "model", state.best_step)
-        self._saved = State(**asdict(state))
+        self._kept = [replace(state)]
         return state
 
     @on_main_rank
     def _copy_as_best(self, model: Path, step: int) -> None:
         with staged(self._folder("best", step)) as draft:
             shutil.copytree(model, draft)
+            seal(draft, {})
 
-    def _save_model(self, folder: Path, state: State) -> None:
+    def _save_model(self, folder: Path, state: State, sealed: bool = True) -> None:
         self._check_finite(state)
-        with staged(folder) as draft:
-            save_model(self._model, self._tokenizer, draft)
+        weights = gather_weights(self._model) if self._sharded or has_lora(self._model) else None
+        if self._ranks.is_main:
+            with staged(folder) as draft:
+                save_student(self._model, weights, self._tokenizer, draft)
+                if sealed:
+                    seal(draft, {})
 
+    @on_main_rank
     def _prune(self, state: State) -> None:
-        """Remove all but the newest checkpoint, the best model, and the best as of that checkpoint."""
-        best = [self._folder("best", step) for step in (self._saved.best_step, state.best_step) if step is not None]
-        for folder in set(self._root.iterdir()) - {self._folder("step", self._saved.step), *best}:
+        """Remove all but the last two checkpoints, the best model, and the best as of each of those."""
+        best = {self._folder("best", each.best_step) for each in (*self._kept, state) if each.best_step is not None}
+        for folder in set(self._root.iterdir()) - best - {self._folder("step", each.step) for each in self._kept}:
             remove(folder)
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        """All that is saved of the student. Tied weights come once, under their first name."""
+        """All that is saved of the student. Tied weights come once, under their first name, and frozen ones never."""
         names = dict(self._model.named_buffers())
         buffers = {name: tensor for name, tensor in self._model.state_dict().items() if name in names}
         return buffers | {name: parameter.detach() for name, parameter in self._parameters.items()}
 
     def _check_finite(self, state: State) -> None:
-        if not all(parameter.isfinite().all() for parameter in self._model.parameters()):
+        finite = all(own_slice(parameter.detach()).isfinite().all() for parameter in self._parameters.values())
+        if not all(self._ranks.gather(finite)):
             raise DivergedError("The weights", state.step)
 
     def _folder(self, kind: str, step: int) -> Path:
         return self._root / f"{kind}-{step:09d}"
 
 
-def _rounded(folder: Path, dtype: str) -> PreTrainedModel:
-    """Load a model in a lower precision. transformers keeps in fp32 the layers that an architecture needs so."""
-    model = load_model(str(folder), dtype=DTYPES[dtype])
-    if not all(parameter.isfinite().all() for parameter in model.parameters()):
-        raise TeacherCacheError(
-            f"--save-dtype {dtype} cannot hold the model's largest weights. Take the model from {folder}, in fp32."
-        )
-    return model
+def _read_state(folder: Path) -> State:
+    numbers = unseal(folder)
+    try:
+        state = TypeAdapter(State).validate_python(numbers)
+    except ValidationError:
+        state = State()
+    if numbers.keys() != asdict(state).keys() or state.step != int(folder.name.removeprefix("step-")):
+        raise DamagedCheckpointError(folder / STATE, "its numbers are not this checkpoint's")
+    return state

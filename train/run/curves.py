@@ -12,6 +12,7 @@ from teachercache.evaluate.scorer import Scorer
 from teachercache.model.packed import PackedModel
 from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.hashes import fingerprint
+from teachercache.runtime.launch import on_main_rank
 from teachercache.train.train_options import TrainConfig
 
 
@@ -36,6 +37,6 @@ class Curves:
         metrics = {}
         for name, pairs in self._pairs.items():
             rows = score_pairs(scorer, pairs, name, self._config.convention)
-            store_scores(folder, step, 0, rows, self._sizes[name])
+            on_main_rank(store_scores)(folder, step, 0, rows, self._sizes[name])
             metrics[f"accuracy_{name}"] = fmean(row["correct"] for row in rows)
         return metrics

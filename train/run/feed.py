@@ -3,18 +3,21 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
 from teachercache.batches.batch import Batch, TeacherHead, TeacherShape
 from teachercache.batches.loader import Loader
-from teachercache.batches.mixing import Weights, apportion, steps
+from teachercache.batches.mixing import Weights, apportion, orders, steps
 from teachercache.cache.reader import TeacherCache
 from teachercache.model.teacher import Teacher
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.ranks import Ranks
 from teachercache.text.corpus import Corpus
 from teachercache.train.train_options import TrainConfig
+
+LONG_ROWS_BLOCK = 2  # rows in a cache's block, at or below which a step's attention maps are too large to hold at once
 
 
 class Feed:
@@ -46,6 +49,8 @@ class Feed:
             if isinstance(source, TeacherCache):
                 loader = source.loader(batch_size, seed, sentences=size, logits=logits, attention=attention)
                 loader.head = self._heads[number] if logits else None
+                if attention and source.block_size <= LONG_ROWS_BLOCK:
+                    loader.arrays, loader.late_attention = set(loader.arrays) - {"attention"}, True
             else:
                 loader = Loader(source, size, batch_size, seed)
             loaders.append(replace(loader, rank=self._ranks.index, ranks=self._ranks.count))
@@ -61,11 +66,17 @@ class Feed:
         logits = config.uses_logits or config.alpha_hidden > 0  # the hidden states come with them
         return steps(self.loaders(config.batch_size, config.seed, logits, config.uses_attention), self._weights, done)
 
-    def token_ids(self) -> Iterator[np.ndarray]:
-        for source, size in zip(self.sources, self.sizes, strict=True):
-            for start in range(0, size, source.block_size):
-                for sequence in source.read(start, min(start + source.block_size, size), ()):
-                    yield sequence.arrays["input_ids"]
+    def trained_rows(self, done: int, config: TrainConfig) -> Iterator[np.ndarray]:
+        """Yield the token ids of this rank's share of the rows in the first `done` steps, each row once."""
+        loaders = [replace(x, rank=0, ranks=1) for x in self.loaders(config.batch_size, config.seed, False, False)]
+        done = done if self._weights else min(done, -(-self.size // config.batch_size))
+        for loader, order in zip(loaders, orders(loaders, self._weights, 0), strict=True):
+            seen, size = np.zeros(loader.size, bool), loader.source.block_size
+            for indices in islice(order, done):
+                seen[indices] = True
+            starts = range(self._ranks.index * size, loader.size, self._ranks.count * size)
+            for sequences in loader.read((x + np.flatnonzero(seen[x : x + size])).tolist() for x in starts):
+                yield from (sequence.arrays["input_ids"] for sequence in sequences)
 
     def with_targets(self, micro_batch: Batch) -> Batch:
         """Move a micro-batch to the device, and add a live teacher's targets."""

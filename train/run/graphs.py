@@ -6,18 +6,22 @@ copied into that shape's tensors, and its gradients are added to tensors that ar
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from teachercache.batches.batch import Batch
 from teachercache.batches.ragged import triangle
 from teachercache.errors import gist
+from teachercache.runtime.fast_paths import agree, passes
 from teachercache.runtime.terminal import say
 from teachercache.runtime.transfers import pinned
 from teachercache.train.losses.distillation import Counts
 
+GRAPHS = "CUDA graphs"
+SAMPLES = 1024  # of each parameter's gradient, in a check
 TOKEN_STEP = 128
 MAX_TOKENS = 2048  # beyond it the kernels are long enough to hide their launches, and a masked row costs too much
 MIN_CELLS = 2**13
@@ -32,10 +36,40 @@ class Graphs:
         self._run, self._device, self._record, self._maps = run, device, record, maps
         self._counts = torch.ones(len(Counts._fields), device=device)
         self._recorded: dict[tuple[int, int], tuple[Batch, Work]] = {}
-        self._usable = True
+        self._trial: dict[tuple[int, int], tuple[Batch, Work]] = {}  # kept, as graphs' memory goes with the last one
+        self._usable: bool | None = None  # until it is checked
 
     def takes(self, batch: Batch) -> bool:
-        return self._usable and batch.input_ids.shape[1] < MAX_TOKENS
+        return bool(self._usable) and batch.input_ids.shape[1] < MAX_TOKENS
+
+    def check(self, model: nn.Module, batches: Iterable[Batch], counts: Counts) -> None:
+        """Try graphs on the first micro-batch that suits them. Call it between steps, while there is no gradient."""
+        if self._usable is None:
+            pieces = (piece for batch in batches for piece in batch.split(TOKEN_STEP))
+            if trial := next((piece for piece in pieces if piece.input_ids.shape[1] < MAX_TOKENS), None):
+                matched = passes(GRAPHS, self._device, lambda: self.matches(model, trial, counts))
+                self._usable = matched and self._usable is None
+
+    def matches(self, model: nn.Module, batch: Batch, counts: Counts) -> bool:
+        """Whether a graph that was recorded on other tokens gives the plain pass's losses and gradient."""
+
+        def outcome(run: Callable[[Batch, Counts], Tensor], inputs: Batch) -> list[Tensor]:
+            losses = run(inputs, counts).clone()
+            gradients = [x.grad.flatten() for x in model.parameters() if x.grad is not None]
+            sample = torch.cat([x[:: -(-len(x) // SAMPLES)] for x in gradients])
+            model.zero_grad(set_to_none=False)
+            return [losses, sample]
+
+        try:
+            model.eval()  # dropout would draw differently
+            plain = outcome(self._run, batch)
+            outcome(self, replace(batch, input_ids=batch.input_ids.flip(1)))
+            replayed = outcome(self, batch) if self._recorded else plain
+        finally:
+            model.train().zero_grad(set_to_none=False)
+            self._trial, self._recorded = self._recorded, {}
+        # Padding changes the kernels, and so the rounding.
+        return all(agree(ours, expected, torch.bfloat16) for ours, expected in zip(replayed, plain, strict=True))
 
     def __call__(self, batch: Batch, counts: Counts) -> Tensor:
         """As `run`, for a batch on the host. The result is valid until the next call."""

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from teachercache.evaluate.overlap import record_sentences
 from teachercache.evaluate.pairs.pair_scores import forget_scores
@@ -50,7 +51,8 @@ class Loop:
         try:
             self._train(config.steps)
             self._publish()
-            on_main_rank(record_sentences)(self.folder, self.data.train.token_ids())
+            rows = self.data.train.trained_rows(state.best_step or state.step, config)
+            record_sentences(self.folder, rows, self.learner.ranks)
         except BaseException as error:
             with suppress(OSError):  # a full disk must not hide the first fault
                 self.journal.flush("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
@@ -85,8 +87,9 @@ class Loop:
     def _publish(self) -> None:
         config, step = self.config, self.state.best_step or self.state.step
         self.checkpoints.publish(self.state, config.save_dtype)
-        if config.save_dtype != "fp32" and step > config.extended_from:
-            # These scores are of the weights before rounding, and `tc eval` would take them for the model's.
+        rounded = config.save_dtype != "fp32" or (self.learner.engine.sharded and config.precision != "fp32")
+        if rounded and step > config.extended_from:
+            # These scores are of weights in another precision, and `tc eval` would take them for the model's.
             on_main_rank(forget_scores)(self.folder, step - 1, step)
 
     def _read_metrics(self, leave: int = 0, started: float | None = None) -> None:
@@ -119,8 +122,9 @@ class Loop:
 
     def _score(self) -> None:
         self._flush()
-        if self.learner.ranks.is_main:
-            self._report(self.curves.score(self.folder, self.state.step))
+        engine, is_main = self.learner.engine, self.learner.ranks.is_main
+        if is_main or engine.sharded:  # a sharded student runs only on all of its ranks together
+            self._report(engine.run(partial(self.curves.score, self.folder, self.state.step)))
 
     def _flush(self) -> None:
         self._read_metrics()

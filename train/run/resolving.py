@@ -1,12 +1,15 @@
 """From the options as given to those that a run uses and stores."""
 
 import math
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.devices import has_fast_bf16, token_budget
+from teachercache.runtime.launch import launched
+from teachercache.runtime.terminal import say
 from teachercache.train.trackers import check_installed
 from teachercache.train.train_options import ResolvedConfig, TrainConfig
 
@@ -33,6 +36,14 @@ def check_together(config: TrainConfig) -> None:
         raise TeacherCacheError("--eval-every needs pairs to score. Give --blimp, --zorro, --linzen or --pairs.")
     if config.retokenize and not (config.student and config.pretrained):
         raise TeacherCacheError("--retokenize converts a trained model. Give it with --student and --pretrained.")
+    if config.lora and not config.pretrained:
+        raise TeacherCacheError("--lora freezes the student's weights, so they must be trained ones. Add --pretrained.")
+    if config.lora and config.retokenize:
+        raise TeacherCacheError("--retokenize makes new embeddings, which --lora would freeze. Leave out --lora.")
+    if config.lora and not find_spec("peft"):
+        raise TeacherCacheError("--lora needs peft. Install it with: pip install 'teachercache[peft]'")
+    if config.fsdp and launched().ranks == 1:
+        say("Warning: --fsdp has no effect on one rank. Start several with torchrun.")
     if config.student == "tiny" and config.pretrained:
         raise TeacherCacheError("The tiny student has no weights to start from. Leave out --pretrained.")
     if config.corpus is not None and config.uses_logits and config.tail not in ("auto", "exact"):

@@ -1,21 +1,25 @@
 """One training step, and the same losses on held-out data."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from teachercache.batches.batch import Batch
+from teachercache.batches.ragged import runs_within
 from teachercache.errors import TeacherCacheError
 from teachercache.model.attention_loss import match_layers
 from teachercache.model.cpu.tied import add_tied_rows_in_place
 from teachercache.model.packed import PackedModel
 from teachercache.runtime.devices import DTYPES, autocast, seed_device
 from teachercache.runtime.draws import Use, draw
+from teachercache.runtime.memory import PassSize
 from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.transfers import fetch
+from teachercache.train.engines import Engine, Learnt, Replicated, Sharded
 from teachercache.train.losses.distillation import Counts, distillation_loss, term_names
 from teachercache.train.losses.hidden import HiddenLoss
 from teachercache.train.optim.optimizer import Optimizer
@@ -24,6 +28,7 @@ from teachercache.train.run.feed import Feed
 from teachercache.train.run.graphs import Graphs, Recorder, cuda_recorder
 from teachercache.train.train_options import LossConfig, ResolvedConfig
 
+SAVE_MEMORY = "Try --gradient-checkpointing, --lora or --fsdp, or build the cache with a lower --max-length."
 VALIDATION_BATCH = 256  # sequences; split by the token budget like any other
 PendingMetrics = Callable[[], dict[str, float]]  # calling it waits for the device
 
@@ -40,59 +45,116 @@ class Learner:
     """A student, its optimiser, and the feed that it learns from."""
 
     def __init__(self, student: PackedModel, config: ResolvedConfig, feed: Feed, ranks: Ranks) -> None:
-        self.student, self._config, self._feed, self.ranks = student.to(ranks.device).train(), config, feed, ranks
-        self.parameters = dict(student.model.named_parameters())  # all that is learnt, by its name in a checkpoint
-        self._terms, self._hidden = term_names(config), None
+        self.student, self._config, self._feed, self.ranks = student.train(), config, feed, ranks
+        self._terms, self._hidden, self._learnt = term_names(config), None, Learnt([student])
         if config.alpha_hidden:
-            self._hidden = HiddenLoss(student.head.weight.shape[1], feed.sources[0]).to(ranks.device)
-            self.parameters |= dict(self._hidden.named_parameters("hidden_loss"))
+            self._hidden = HiddenLoss(student.head.weight.shape[1], feed.sources[0])
             self._terms.append("hidden_loss")
-        self.optimizer = Optimizer(self.parameters, config, student.model, DTYPES[config.precision])
-        add_tied_rows_in_place(student.model)
-        self.extended_from = 0  # the step after which the schedule starts
+            self._learnt.append(self._hidden)
         self.graphs: Graphs | None = None
-        if ranks.device.type == "cuda" and config.graphs and student.packs and feed.replayable:
+        self.engine = self._start_engine(self._learnt)
+        named = [
+            *student.model.named_parameters(),
+            *(self._hidden.named_parameters("hidden_loss") if self._hidden else ()),
+        ]
+        self.parameters = {name: x for name, x in named if x.requires_grad}  # by their names in a checkpoint
+        self.optimizer = Optimizer(self.parameters, config, student.model, DTYPES[config.precision])
+        self.extended_from = 0  # the step after which the schedule starts
+        self._size = PassSize(config.micro_batch_tokens, ranks.device, SAVE_MEMORY)
+        self._fitted = 0  # the most tokens in a pass that has fitted beside the optimiser's state
+
+    def _start_engine(self, learnt: Learnt) -> Engine:
+        config, ranks, student = self._config, self.ranks, self.student
+        if config.fsdp and ranks.count > 1:
+            return Sharded(learnt, student, ranks, DTYPES[config.precision])
+        learnt.to(ranks.device)
+        replayable = (
+            student.packs and self._feed.replayable and not (student.router_weight or config.gradient_checkpointing)
+        )
+        if ranks.device.type == "cuda" and config.graphs and replayable:
             self.use_graphs(cuda_recorder(ranks.device))
+        if ranks.count > 1:
+            return Replicated(learnt, ranks, fixed_gradients=self.graphs is not None)
+        add_tied_rows_in_place(student.model)
+        return Engine()
 
     def step(self, number: int, batches: Sequence[Batch]) -> PendingMetrics:
         """Take step `number`, counted from 1, on this rank's share of each source. Nothing waits for a GPU."""
-        config, ranks = self._config, self.ranks
-        seed_device(ranks.device, int(draw(Use.DROPOUT, config.seed, number, ranks.index)[0]))
+        config = self._config
         if not self.student.model.training:  # validation and scoring switch dropout off
             self.student.train()
         counts, rate = self._count(batches), learning_rate(config, number, config.steps, self.extended_from)
+        if self.graphs:
+            self.graphs.check(self._learnt, batches, counts)
 
-        totals = torch.zeros(len(self._terms), device=ranks.device)
-        for micro_batch in (piece for batch in batches for piece in batch.split(config.micro_batch_tokens)):
-            learn = self.graphs if self.graphs and self.graphs.takes(micro_batch) else self._forward_backward
-            totals += learn(micro_batch, counts)
-        ranks.sum_gradients(self.parameters.values())
-        self.optimizer.step(rate, keep_buffers=self.graphs is not None)
+        totals = self._within_memory(partial(self._gradient, number, batches, counts), batches)
+        self.engine.finish()
+        self.optimizer.step(rate)
+        self.optimizer.clear(keep_buffers=self.graphs is not None)
 
         losses = self._summed(self._terms, totals)
         return lambda: _finite(losses(), number) | {"lr": rate, "tokens": counts.tokens}
 
-    def _forward_backward(self, micro_batch: Batch, counts: Counts) -> Tensor:
-        """Add a micro-batch's gradient to the student's, and give the terms of its loss."""
-        micro_batch = self._feed.with_targets(micro_batch)
-        hidden, (loss, *terms) = self._forward(micro_batch, counts, self._config)
-        if self._hidden:
-            terms.append(self._hidden(hidden, micro_batch) / counts.tokens)
-            loss = loss + self._config.alpha_hidden * terms[-1]
-        loss.backward()
-        return torch.stack([term.detach() for term in (loss, *terms)])
+    def _gradient(self, number: int, batches: Sequence[Batch], counts: Counts, size: int) -> Tensor:
+        """Compute this rank's gradient in passes of `size` tokens, and give the terms of its loss."""
+        seed_device(self.ranks.device, int(draw(Use.DROPOUT, self._config.seed, number, self.ranks.index)[0]))
+        totals = torch.zeros(len(self._terms), device=self.ranks.device)
+        try:
+            for piece, last in self._passes(batches, size):
+                if piece is None:
+                    self.engine.learn(self._idle)
+                elif self.graphs and self.graphs.takes(piece):
+                    totals += self.graphs(piece, counts)
+                else:
+                    # A pass that sums gradients as it goes cannot be tried again, so it must be known to fit.
+                    tokens = piece.labels.numel()
+                    totals += self._learn(piece, counts, last and tokens <= self._fitted)
+                    self._fitted = max(self._fitted, tokens) if self.optimizer.has_state else 0
+        except (RuntimeError, MemoryError):  # a smaller pass starts the gradient again
+            self.optimizer.clear(keep_buffers=self.graphs is not None)
+            raise
+        return totals
 
-    def _forward(self, micro_batch: Batch, counts: Counts, config: LossConfig) -> tuple[Tensor, list[Tensor]]:
-        """The student's last hidden states, and the loss followed by its terms."""
+    def _learn(self, micro_batch: Batch, counts: Counts, last: bool = False) -> Tensor:
+        return self.engine.learn(
+            partial(self._losses, micro_batch, counts, self._feed, self._config, self._hidden), last
+        )
+
+    def _losses(
+        self, micro_batch: Batch, counts: Counts, feed: Feed, config: LossConfig, hidden_loss: HiddenLoss | None = None
+    ) -> Tensor:
+        """The loss of a micro-batch, followed by its terms."""
+        micro_batch = feed.with_targets(micro_batch)
         teacher = micro_batch.teacher if config.uses_attention else None
         pairs = match_layers(self.student.layers, teacher, config.layer_map) if teacher else []
         with autocast(self.ranks.device, self._config.precision):
             output = self.student(micro_batch, attention={ours for ours, _ in pairs})
-        losses = distillation_loss(output, micro_batch, config, whole=counts)
-        return output.hidden, [term for term in losses if term is not None]
+        loss, *terms = (x for x in distillation_loss(output, micro_batch, config, whole=counts) if x is not None)
+        if hidden_loss:
+            term = hidden_loss(output.hidden, micro_batch) / counts.tokens
+            loss, terms = loss + self._config.alpha_hidden * term, [*terms, term.detach()]
+        return torch.stack([loss, *terms])
+
+    def _idle(self) -> Tensor:
+        with autocast(self.ranks.device, self._config.precision):
+            return self.student.idle_loss(self.ranks.device)[None]
+
+    def _passes(self, batches: Sequence[Batch], size: int) -> Iterator[tuple[Batch | None, bool]]:
+        """Yield each micro-batch, and whether it is the last. Sharded ranks even out their passes with idle ones."""
+        if self.engine.sharded and not self.student.packs:
+            size = 1  # such a model runs once for each group of lengths, and a row alone is one group
+        own = sum(1 for batch in batches for _ in runs_within(batch.lengths.numpy(), size))
+        idle = max(self.ranks.gather(own)) - own if self.engine.sharded else 0
+        for number, piece in enumerate((piece for batch in batches for piece in batch.split(size)), 1):
+            yield piece, number == own
+        yield from [(None, False)] * idle
+
+    def _within_memory(self, work: Callable[[int], Tensor], batches: Sequence[Batch]) -> Tensor:
+        lengths = torch.cat([batch.lengths for batch in batches]).tolist()
+        return self._size.attempt(work, sum(lengths), min(lengths, default=1))
 
     def use_graphs(self, record: Recorder) -> None:
-        self.graphs = Graphs(self._forward_backward, self.ranks.device, record, self._config.uses_attention)
+        self.graphs = Graphs(self._learn, self.ranks.device, record, self._config.uses_attention)
 
     def rehearse(self, *feeds: Feed | None) -> None:
         """Try the attention loss on one sequence, so that a wrong --layer-map or --head-map fails before any work."""
@@ -123,10 +185,18 @@ class Learner:
 
     @torch.no_grad()
     def _measure(self, batches: Iterable[Batch], feed: Feed, config: LossConfig, counts: Counts) -> dict[str, float]:
-        totals = torch.zeros(len(term_names(config)), device=self.ranks.device)
-        for batch in batches:
-            for micro_batch in batch.split(self._config.micro_batch_tokens):
-                totals += torch.stack(self._forward(feed.with_targets(micro_batch), counts, config)[1])
+        zeros = torch.zeros(len(term_names(config)), device=self.ranks.device)
+
+        def measure(batch: Batch, size: int) -> Tensor:
+            sums = zeros.clone()
+            for piece, _ in self._passes([batch], size):
+                if piece is None:
+                    self.engine.run(self._idle)
+                else:
+                    sums += self.engine.run(partial(self._losses, piece, counts, feed, config))
+            return sums
+
+        totals = sum((self._within_memory(partial(measure, batch), [batch]) for batch in batches), zeros)
         return self._summed(term_names(config), totals)()
 
     def _count(self, batches: Iterable[Batch]) -> Counts:

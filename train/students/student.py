@@ -20,6 +20,7 @@ from teachercache.model.packed import PackedModel
 from teachercache.model.text_settings import generation_config_for
 from teachercache.runtime.terminal import announce
 from teachercache.train.run.data import Data
+from teachercache.train.students.adapters import add_lora
 from teachercache.train.students.retokenizing import retokenize
 
 _DROPOUT_RATE = re.compile(r"(dropout|pdrop|dropout_prob|dropout_rate)$")
@@ -61,7 +62,15 @@ def make_student(data: Data) -> Student:
     model.config.get_text_config().update(
         {"bos_token_id": settings.bos_token_id, "eos_token_id": settings.eos_token_id}
     )
+    if config.lora:
+        add_lora(model, config.lora)
     student = PackedModel(model)
+    if config.gradient_checkpointing and not student.blocks:
+        raise TeacherCacheError(
+            f"{type(model).__name__} has no layers to run again. Leave out --gradient-checkpointing."
+        )
+    for block in student.blocks:
+        block.gradient_checkpointing = config.gradient_checkpointing
     if config.uses_attention and not student.packs and any(getattr(text, key) for key in rates if "att" in key):
         raise TeacherCacheError(
             f"{type(model).__name__} gives its attention maps only after dropout. Pass --dropout 0."

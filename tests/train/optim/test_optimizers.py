@@ -58,7 +58,7 @@ def test_the_decay_can_spare_norms_and_biases(optimizer, on):
         parameter.data.fill_(1)
         parameter.grad = torch.zeros_like(parameter)
     config = OptimizerOptions(optimizer=optimizer, weight_decay=0.5, weight_decay_on=on)
-    Optimizer(parameters, config, model).step(1, keep_buffers=False)
+    Optimizer(parameters, config, model).step(1)
     for name, parameter in parameters.items():
         spared = on == "matrices" and ("ln_" in name or "bias" in name)
         assert parameter.unique().tolist() == [1 if spared else 0.5], name

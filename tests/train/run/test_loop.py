@@ -101,7 +101,7 @@ def test_a_resumed_run_equals_an_unbroken_one(run, held_out, monkeypatch, fault)
     )
     with pytest.raises((ZeroDivisionError, KeyboardInterrupt)):
         run("broken", **options)
-    [checkpoint] = Path("results/runs/broken/checkpoints").glob("step-*")
+    checkpoint = max(Path("results/runs/broken/checkpoints").glob("step-*"))
     assert int(checkpoint.name[5:]) == {"crash": 6, "sigterm": 11}[fault]
     before_step(monkeypatch, 1, lambda: pytest.fail("started again"))
     assert torch.equal(weights(run("broken", **options)), weights(unbroken))
