@@ -33,9 +33,9 @@ class AgreementJob:
         totals, loader = torch.zeros(4, dtype=torch.float64), self._cache.loader(attention=False)
         loader.head = loader.head and loader.head.to(scorer.device)
         with progress("Comparing", manifest.tokens, "tokens") as advance:
-            for piece in (piece for batch in loader for piece in batch.split(scorer.budget)):
-                totals += _sums(scorer, piece.to(scorer.device)).cpu()
-                advance(piece.labels.numel())
+            for batch in loader:
+                totals += scorer.summed(lambda piece: _sums(scorer, piece.to(scorer.device)), batch)
+                advance(batch.labels.numel())
         tokens, cross_entropy, kl, agreed = totals.tolist()
         return {
             "step": self._subject.step,

@@ -61,7 +61,7 @@ class AlignmentJob:
         if maps:
             teacher.shape = replace(teacher.shape, attention_layers=tuple(range(teacher.shape.layers)))
         rules = {rule: value for rule, value in subject.source.options.items() if rule in ("layer_map", "head_map")}
-        totals = np.sum([_distances(scorer, teacher.targets(piece), rules) for piece in batch.split(scorer.budget)], 0)
+        totals = scorer.summed(lambda piece: _distances(scorer, teacher.targets(piece), rules), batch).numpy()
         kl, attention, averaged = np.divide(totals, [batch.labels.numel(), len(batch.lengths), len(batch.lengths)])
         return {
             "step": subject.step,
@@ -85,7 +85,7 @@ def _lot(pair: Pair) -> int:
 
 
 @torch.no_grad()
-def _distances(student: Scorer, batch: Batch, rules: Mapping[str, str]) -> np.ndarray:
+def _distances(student: Scorer, batch: Batch, rules: Mapping[str, str]) -> torch.Tensor:
     """Return the summed KL, attention loss, and attention loss after averaging over layers and heads."""
     with autocast(student.device, student.precision):
         output = student.model(batch, attention=batch.attention is not None)
@@ -94,7 +94,7 @@ def _distances(student: Scorer, batch: Batch, rules: Mapping[str, str]) -> np.nd
         log_q = student.head.logits(output.hidden[0, chunk]).log_softmax(-1)
         kl += teacher_target(batch, chunk, log_q.shape[1]).kl(log_q).sum().item()
     if batch.attention is None:
-        return np.array([kl, 0, 0])
+        return torch.tensor([kl, 0, 0])
     attention, _ = squared_error(output.maps, output.layers, batch, **rules)
     averaged = torch.stack(list(output.maps.values()), 1).mean((1, 2)) - batch.attention.float().mean((1, 2))
-    return np.array([kl, attention.item(), averaged.square().sum().item()])
+    return torch.tensor([kl, attention.item(), averaged.square().sum().item()])

@@ -6,18 +6,21 @@ whole. The two sentences of a pair share a prefix, and so do the templates of a 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from teachercache.batches.batch import Batch
 from teachercache.errors import TeacherCacheError
 from teachercache.model.layouts import Layout
 from teachercache.model.loading import context_length
 from teachercache.model.packed import PackedModel
 from teachercache.model.teacher import freeze
 from teachercache.runtime.devices import autocast, choose_device, token_budget
+from teachercache.runtime.memory import PassSize
 
 MAX_SHARING = 4  # positions in a row for each token of the budget; attention's memory grows with them
 
@@ -73,7 +76,8 @@ class Scorer:
     ) -> None:
         self.model, self.tokenizer, self.precision = model, tokenizer, precision
         self.device, self.context = model.model.device, context_length(model.model.config)
-        self.head, self.budget = model.head.to(torch.float32), budget or token_budget(self.device)
+        self.head, fix = model.head.to(torch.float32), "Use --precision bf16, a smaller --window or another --device."
+        self.size = PassSize(budget or token_budget(self.device), self.device, fix)
 
     @classmethod
     def frozen(
@@ -94,10 +98,21 @@ class Scorer:
                 "Save it with the tokenizer that it was trained with."
             )
         sums: dict[Span, float] = {}
-        for trie in _tries(distinct, self.budget):
-            sums.update(zip(trie.spans, self._sums(trie).tolist(), strict=True))
-            advance(len(trie.spans) / len(distinct))
+        while len(sums) < len(distinct):
+            for trie in _tries(distinct[len(sums) :], self.size.tokens):
+                if (found := self.size.once(partial(self._sums, trie), len(trie.tokens), len(trie.spans))) is None:
+                    break
+                sums.update(zip(trie.spans, found.tolist(), strict=True))
+                advance(len(trie.spans) / len(distinct))
         return [sums.get(span, 0.0) for span in spans]
+
+    def summed(self, measure: Callable[[Batch], torch.Tensor], batch: Batch) -> torch.Tensor:
+        """The fp64 sum of a measure over the pieces of a batch, which are as large as memory allows."""
+
+        def total(size: int) -> torch.Tensor:
+            return torch.stack([measure(piece).cpu().double() for piece in batch.split(size)]).sum(0)
+
+        return self.size.attempt(total, batch.labels.numel(), int(batch.lengths.min()))
 
     def _sums(self, trie: _Trie) -> np.ndarray:
         layout = Layout(np.array([len(path) for path in trie.paths]), self.device, np.concatenate(trie.paths))

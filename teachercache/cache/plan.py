@@ -10,7 +10,7 @@ from teachercache import __version__
 from teachercache.batches.ragged import triangle
 from teachercache.cache.build_options import CacheConfig
 from teachercache.cache.store.manifest import FORMAT_VERSION, Fingerprints, Manifest, TeacherSummary, array_encodings
-from teachercache.cache.teacher_pass import TeacherPass
+from teachercache.cache.teacher_pass import TeacherPass, check_maps_fit
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint
@@ -51,7 +51,8 @@ def plan_build(locations: Sources, config: CacheConfig) -> Plan:
     corpus = Corpus(paths, layout_of(source, config), config.limit, config.seed, config.skip)
     announce(corpus.describe())
     check_fit(source.config, "teacher", corpus.longest, corpus.largest_id)
-    _note_attention(corpus, config, len(layers) * getattr(architecture, "num_attention_heads", 1))
+    check_maps_fit(corpus.longest, maps := len(layers) * getattr(architecture, "num_attention_heads", 1), device)
+    _note_attention(corpus, config, maps)
     return plan_with(LocalTeacher(source, device, config.precision, layers, config.max_memory), source, corpus, config)
 
 

@@ -4,17 +4,19 @@ Priority sampling (Duffield, Lund and Thorup, 2007) draws u uniformly for each t
 With τ the next largest, max(p, τ) for a kept token and 0 for the others is an unbiased estimate of p.
 """
 
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from teachercache.batches.batch import Batch
-from teachercache.batches.ragged import counting
+from teachercache.batches.batch import Batch, collate
+from teachercache.batches.ragged import TokenSequence, counting
 from teachercache.model.cpu.matmul import aligned
 from teachercache.model.head import Head
 from teachercache.runtime.draws import Use, draw
+from teachercache.runtime.fast_paths import noise, trusted
 from teachercache.runtime.transfers import send
 
 WINDOWS = 2**22
@@ -28,16 +30,18 @@ class Sampler:
     keyed on seed, record and position, into one long table. Its draws are independent, and the same on every device.
     """
 
-    def __init__(self, head: Head, top_k: int, samples: int, seed: int) -> None:
+    def __init__(self, head: Head, top_k: int, samples: int, seed: int, fast: bool | None = None) -> None:
+        """Unless `fast` says which path to take, the fast one is checked on the head's device first."""
         self._head, self._top_k, self._samples, self._seed = head, top_k, samples, seed
-        width = aligned(len(head.weight))
-        uniform = ((draw(Use.TAIL_NOISE, seed, np.arange(WINDOWS + width)) >> 12) + 0.5) / 2**52
-        self._noise = torch.from_numpy(-np.log(uniform)).float().to(head.weight.device).unfold(0, width, 1)
+        device = head.weight.device
+        self._fast = trusted("the fast sampler", device, partial(check_sampler, device)) if fast is None else fast
+        self._noise = _noise_table(seed, WINDOWS + max(aligned(len(head.weight)), 2**18)).to(device)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> dict[str, Any]:
         """The top k and the tail for a batch's (T, d) hidden states, by their names in a `Batch`."""
         head, windows = self._head, self.windows(batch)
-        chunks = [self.choose(head.aligned_logits(hidden[run]), windows[run]) for run in head.chunks(len(hidden))]
+        logits = head.aligned_logits if self._fast else head.logits
+        chunks = [self.choose(logits(hidden[run]), windows[run]) for run in head.chunks(len(hidden))]
         return {name: torch.cat([chunk[name] for chunk in chunks])[None] for name in chunks[0]}
 
     def windows(self, batch: Batch) -> Tensor:
@@ -48,13 +52,13 @@ class Sampler:
 
     def choose(self, logits: Tensor, windows: Tensor) -> dict[str, Tensor]:
         """Choose the top k and the sample from (T, V) logits, which are overwritten."""
-        logprobs = torch.log_softmax(logits, -1, out=logits)
-        top, top_ids = largest(logprobs, self._top_k)
+        logprobs = torch.log_softmax(logits, -1, out=logits) if self._fast else logits.log_softmax(-1)
+        topk = largest if self._fast else Tensor.topk
+        top, top_ids = topk(logprobs, self._top_k)
         tail = logprobs.scatter_(1, top_ids, -torch.inf)
         tail_ids, threshold = top_ids[:, :0], torch.full_like(top[:, 0], -torch.inf)
         if self._samples:
-            noise = self._noise[:, : tail.shape[1]].index_select(0, windows)
-            priorities, ids = largest(noise.add_(tail), self._samples + 1)
+            priorities, ids = topk(self._draws(windows, tail.shape[1]).add_(tail), self._samples + 1)
             tail_ids, threshold = ids[:, :-1], priorities[:, -1]
         drawn = tail.gather(1, tail_ids)
         # Summed, because 1 minus the top's mass has no digits left where the teacher is sure.
@@ -67,6 +71,29 @@ class Sampler:
             "tail_logmass": logmass,
             "tail_threshold": threshold,
         }
+
+    def _draws(self, windows: Tensor, width: int) -> Tensor:
+        """(T, width) values of −log u."""
+        if self._fast and (windows.is_cpu or windows.is_cuda):  # MPS would copy the whole view: 844 GB for GPT-2
+            return self._noise.unfold(0, width, 1).index_select(0, windows)
+        return self._noise[windows[:, None] + torch.arange(width, device=windows.device)]
+
+
+@lru_cache(1)  # it takes a third of a second, and the check and a build most often want the same one
+def _noise_table(seed: int, size: int) -> Tensor:
+    uniform = ((draw(Use.TAIL_NOISE, seed, np.arange(size)) >> 12) + 0.5) / 2**52
+    return torch.from_numpy(-np.log(uniform)).float()
+
+
+def check_sampler(device: torch.device) -> bool:
+    """Whether the fast sampler keeps the same tokens, with the same values, as the plain one does on this device."""
+    vocab_size, tokens = 5003, 24  # odd, and wide enough for `largest` to work in groups
+    # Multiples of 1/8 multiply exactly, even in TF32, so rounding cannot reorder the tokens. The bias breaks ties.
+    weight, hidden = (noise(n, 16, device=device, seed=n).mul(4).round() / 8 for n in (vocab_size, tokens))
+    head = Head(weight, noise(vocab_size, device=device))
+    batch = collate([TokenSequence(0, 0, 0, {"input_ids": np.arange(tokens + 1)})])
+    fast, plain = (Sampler(head, 8, 8, 0, fast)(hidden, batch) for fast in (True, False))
+    return all(torch.allclose(fast[name].float(), plain[name].float(), rtol=0, atol=1e-3) for name in plain)
 
 
 def largest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -67,7 +67,7 @@ def _bytes(plan: Plan, numbers: Sequence[int], ratios: dict[str, float]) -> int:
 
 def _trial(plan: Plan) -> tuple[dict[str, float], float]:
     """Measure how well each array compresses, and the tokens a second, over the first few batches."""
-    lengths = plan.corpus.lengths
+    lengths = plan.corpus.lengths[: plan.manifest.part_size]  # a pass is never longer than a part
     records = next(runs_within(lengths, 2 * plan.teacher_pass.teacher.budget))
     with tempfile.TemporaryDirectory() as scratch:
         plan.teacher_pass.write_part(Path(scratch, "warm-up"), plan.manifest, 0, plan.corpus, range(1))

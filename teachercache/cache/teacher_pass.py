@@ -1,18 +1,20 @@
 """Running the teacher over a corpus, and writing what is kept of its targets into a part."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from rich.filesize import decimal
 from torch import Tensor
 
 from teachercache.batches.batch import collate
-from teachercache.batches.ragged import TokenSequence, runs_within
+from teachercache.batches.ragged import TokenSequence, runs_within, triangle
 from teachercache.batches.token_arrays import IDS, STORAGE, join_columns
 from teachercache.cache.build_options import CacheConfig
 from teachercache.cache.sampling import Sampler
@@ -20,20 +22,28 @@ from teachercache.cache.store.manifest import Manifest, PartManifest
 from teachercache.cache.store.parts import PartWriter
 from teachercache.errors import TeacherCacheError
 from teachercache.model.teacher import Teacher
+from teachercache.runtime.memory import PassSize, free_bytes
 from teachercache.runtime.transfers import fetch
 from teachercache.text.corpus import Corpus
 
 COMPRESSORS = min(os.cpu_count() or 1, 8)  # threads; a GPU makes attention maps faster than one core compresses them
+MAP_COPIES = 5  # a pass holds its attention maps twice in fp32 and once in fp16, which is how they are stored
+LARGEST_MAPS = 4 * 10**9  # bytes, of one row. A reader holds at least 16 rows
+
+_Fetched = Callable[[], dict[str, Tensor]]
 
 
 class TeacherPass:
     def __init__(self, teacher: Teacher, config: CacheConfig) -> None:
         self.teacher, self._exact = teacher, config.exact
         self._sampler = teacher.head and Sampler(teacher.head, config.top_k, config.samples, config.seed)
+        fix = "Hold less of the teacher there with --max-memory, or build with a lower --max-length or --no-attention."
+        self._size = PassSize(teacher.budget, teacher.device, fix)
 
     def row_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of a row of each array of targets, found by running one short sequence."""
-        targets = fetch(self._targets([TokenSequence(0, 0, 0, {"input_ids": np.arange(3)})]))()
+        row = TokenSequence(0, 0, 0, {"input_ids": np.arange(3)})
+        targets = fetch(self._size.attempt(lambda _: self._targets([row]), row.length, row.length))()
         return {name: array.shape[1:] for name, array in _arrays(targets).items()}
 
     def write_part(
@@ -50,14 +60,25 @@ class TeacherPass:
         with ThreadPoolExecutor(COMPRESSORS) as compressors, ThreadPoolExecutor(1) as writer:
             part = writer.submit(PartWriter, path, manifest, number, lengths, compressors.map)
             writing: Future[Any] = part
-            for run in runs_within(lengths, self.teacher.budget):
-                sequences = corpus.read(records.start + run.start, records.start + run.stop)
-                targets = fetch(self._targets(sequences))
+            for sequences, targets in self._passes(corpus, records):
                 writing.result()
                 writing = writer.submit(_append, part.result(), sequences, targets)
-                advance(int(lengths[run].sum()))
+                advance(sum(sequence.length for sequence in sequences))
             writing.result()
             return part.result().finish()
+
+    def _passes(self, corpus: Corpus, records: range) -> Iterator[tuple[list[TokenSequence], _Fetched]]:
+        """Each pass's sequences and targets. A pass that runs out of memory is made again with fewer."""
+        first = records.start
+        while first < records.stop:
+            lengths = corpus.lengths[first : min(records.stop, first + self._size.tokens)]
+            run = next(runs_within(lengths, self._size.tokens))
+            sequences = corpus.read(first, first + run.stop)
+            if targets := self._size.once(partial(self._targets, sequences), int(lengths[run].sum()), run.stop):
+                fetched = fetch(targets)
+                del targets  # or they stay on the device through the next pass
+                yield sequences, fetched
+                first += run.stop
 
     def _targets(self, sequences: list[TokenSequence]) -> dict[str, Tensor]:
         """The targets to store, cut down and narrowed while they are still on the device."""
@@ -71,12 +92,23 @@ class TeacherPass:
         return {name: x.to(getattr(torch, dtypes[name])) for name, x in batch.tensors().items() if name in dtypes}
 
 
+def check_maps_fit(longest: int, maps: int, device: torch.device) -> None:
+    """Refuse a row whose attention maps are too large to make. A host that runs out of memory gives no error."""
+    size, limit = 2 * maps * triangle(longest), min(free_bytes(device) // MAP_COPIES, LARGEST_MAPS)
+    if size > limit:
+        raise TeacherCacheError(
+            f"The {maps:,} attention maps of the longest row, of {longest:,} tokens, would take {decimal(size)} to "
+            f"store and {decimal(MAP_COPIES * size)} of memory to make. A row's may take {decimal(limit)} here. "
+            "Leave them out with --no-attention, keep fewer with --layers, or lower --max-length."
+        )
+
+
 def _arrays(targets: dict[str, Tensor]) -> dict[str, np.ndarray]:
     arrays = {name: tensor.numpy() for name, tensor in targets.items()}
     return join_columns(arrays) | ({"attention": arrays["attention"]} if "attention" in arrays else {})
 
 
-def _append(part: PartWriter, sequences: list[TokenSequence], fetched: Callable[[], dict[str, Tensor]]) -> None:
+def _append(part: PartWriter, sequences: list[TokenSequence], fetched: _Fetched) -> None:
     targets = fetched()
     if targets["top_logprobs"].isnan().any() or ("hidden" in targets and not targets["hidden"].isfinite().all()):
         raise TeacherCacheError(

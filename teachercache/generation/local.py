@@ -1,6 +1,8 @@
 """Answers from a model on this machine."""
 
+import sys
 from collections.abc import Generator, Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ from teachercache.model.loading import check_fit
 from teachercache.model.text_settings import layout_of, trained_options
 from teachercache.runtime.devices import DTYPES, choose_device
 from teachercache.runtime.draws import Use, uniform
+from teachercache.runtime.memory import PassSize
 from teachercache.text.chat.messages import MalformedError
 from teachercache.text.chat.reasoning import split_reasoning
 
@@ -34,6 +37,8 @@ class LocalModel:
         device = choose_device(config.device)
         dtype = DTYPES.get(config.precision, torch.float32 if device.type == "cpu" else "auto")
         self._model = source.load(dtype=dtype).to(device).eval()
+        fix = "Lower --max-new-tokens, shorten the prompt, or use --precision bf16 or another --device."
+        self._size = PassSize(sys.maxsize, device, fix)  # only --batch-size limits a pass until memory runs out
         self._ends = self._layout.stop_ids
         # A checkpoint's own sampling settings would differ from model to model.
         self._model.generation_config = GenerationConfig(
@@ -60,9 +65,13 @@ class LocalModel:
         rows = self._encode(prompts)
         order, size = sorted(rows, key=lambda key: -len(rows[key])), self._config.batch_size
         for keys in (order[start : start + size] for start in range(0, len(order), size)):
-            if not done.issuperset(keys):
-                answers = zip(keys, self._continue(keys, [rows[key] for key in keys]), strict=True)
-                yield {key: answer for key, answer in answers if key not in done}
+            while not done.issuperset(keys):
+                width = len(rows[keys[0]]) + self._config.max_new_tokens
+                some = keys[: max(self._size.tokens // width, 1)]
+                work = partial(self._continue, some, [rows[key] for key in some])
+                if replies := self._size.once(work, width * len(some), len(some)):
+                    yield {key: reply for key, reply in zip(some, replies, strict=True) if key not in done}
+                    keys = keys[len(some) :]
 
     def _encode(self, prompts: Mapping[int, Prompt]) -> dict[int, list[int]]:
         rows = {}

@@ -1,7 +1,7 @@
 """A corpus as shuffled token sequences. The tokens wait in a temporary file; memory holds 32 bytes a sequence."""
 
-import os
 import tempfile
+import threading
 import weakref
 from array import array
 from collections.abc import Collection, Iterator, Sequence
@@ -70,6 +70,7 @@ class Corpus:
             raise TeacherCacheError(f"--skip {skip} leaves none of the {usable:,} rows of {self._name}. Lower it.")
         self.layout = layout.resolved(self._forms.long)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the corpus)
+        self._reading = threading.Lock()  # for a seek and its read, since Windows has no `os.pread`
         weakref.finalize(self, self._file.close)
         self.drawn = len(order := permutation(usable, Use.CORPUS_ORDER, seed)[skip:][:limit])  # rows
         self._spool(order, seed)
@@ -89,7 +90,9 @@ class Corpus:
     def read(self, start: int, stop: int, arrays: Collection[str] = ()) -> list[TokenSequence]:
         sequences = []
         for index, (offset, length, target_start, source_row) in enumerate(self._index[start:stop].tolist(), start):
-            ids = np.frombuffer(os.pread(self._file.fileno(), 4 * (length + 1), offset), np.uint32)
+            with self._reading:
+                self._file.seek(offset)
+                ids = np.frombuffer(self._file.read(4 * (length + 1)), np.uint32)
             found = {"input_ids": ids}
             if self.has_mask:
                 mask = (ids[1:] < _NO_TARGET) & (np.arange(length) >= target_start)

@@ -178,6 +178,7 @@ class Replaying:
     """A teacher with no model, as a server would be: it gives only a top k and its tail, from another cache."""
 
     head, device, precision, fingerprint = None, torch.device("cpu"), "fp32", "replayed"
+    budget = 1024
 
     def __init__(self, cache):
         self._cache, self.shape = cache, cache.teacher

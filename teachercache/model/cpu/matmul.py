@@ -33,7 +33,8 @@ def aligned_linear(x: Tensor, weight: Tensor) -> Tensor:
     A vocabulary's size is often odd, so that no row of logits after the first starts on a cache line. Where oneDNN
     takes every matmul, it makes its own output, and there are no spare columns. The caller fills any.
     """
-    if len(weight) % ALIGNMENT == 0 or (x.is_cpu and _pays(0)):
+    # MPS can leave a slice of columns unwritten when it is the output of `mm`.
+    if len(weight) % ALIGNMENT == 0 or not (x.is_cpu or x.is_cuda) or (x.is_cpu and _pays(0)):
         return linear(x, weight)
     output = x.new_empty(len(x), aligned(len(weight)))
     torch.mm(x, weight.T, out=output[:, : len(weight)])
