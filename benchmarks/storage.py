@@ -1,5 +1,6 @@
 """Building and reading a cache, and how both, and the results views, grow with size."""
 
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -7,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 import zarr
 from inputs import Inputs, enlarge
@@ -152,9 +151,5 @@ def _write_runs(results: Path) -> None:
             if step % 1000 == 0:
                 log.add(step, {"val_loss": loss})
         log.flush()
-    for file in first.files("metrics"):
-        table = pq.read_table(file)
-        for name in (f"run-{i}" for i in range(1, RUNS)):
-            (folder := RunFolder(results, name).path / "metrics").mkdir(parents=True, exist_ok=True)
-            renamed = table.set_column(0, "run", pa.repeat(name, len(table)))
-            pq.write_table(renamed, folder / file.name, compression="zstd")
+    for number in range(1, RUNS):
+        shutil.copytree(first.path, first.path.with_name(f"run-{number}"))

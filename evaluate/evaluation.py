@@ -97,7 +97,7 @@ def _scored(subject: Subject, benchmarks: Sequence[Benchmark], config: CompareCo
         if identity:
             subject.claim(identity)
         for job in jobs:
-            if job.missing:
+            if job.missing or job.stranded:
                 job.run(subject.scorer)
             else:
                 say(f"Using the stored scores of {folder.name!r} on {job.benchmark.name}.")

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import safetensors.numpy
 import xxhash
+from safetensors import SafetensorError
 
+from teachercache.errors import TeacherCacheError, gist
 from teachercache.evaluate.subject import Subject
 from teachercache.results.run_folder import RunFolder
+from teachercache.results.seals import BLANK, check_seal, seal
 from teachercache.runtime.files import staged
 from teachercache.runtime.ranks import Ranks
 from teachercache.text.tokens import start_token
@@ -21,7 +24,7 @@ def record_sentences(run: RunFolder, rows: Iterable[np.ndarray], ranks: Ranks) -
     hashes = np.unique(np.concatenate(ranks.gather(_hashes(rows))))
     if ranks.is_main:
         with staged(run.path / _FILE) as draft:
-            safetensors.numpy.save_file({"hashes": hashes}, draft)
+            draft.write_bytes(seal(safetensors.numpy.save({"hashes": hashes}, {"seal": BLANK}), _FILE))
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,15 @@ class TrainingSentences:
         if subject.source.run is None or not (file := subject.source.run.path / _FILE).exists():
             return None
         start = [start_token(subject.source.tokenizer)] if subject.source.options["bos"] else []
-        return cls(safetensors.numpy.load_file(file)["hashes"], start, subject.source.options["max_length"])
+        try:
+            check_seal(data := file.read_bytes(), _FILE)
+            hashes = safetensors.numpy.load(data)["hashes"]
+        except (ValueError, KeyError, SafetensorError) as error:
+            raise TeacherCacheError(
+                f"{file} is damaged ({gist(error)}). Restore it, or move it away: held-out texts are then not "
+                "looked for in the training data."
+            ) from None
+        return cls(hashes, start, subject.source.options["max_length"])
 
     def count_among(self, rows: Sequence[list[int]]) -> int:
         """Count the texts whose token ids, truncated as in training, equal a training sequence."""

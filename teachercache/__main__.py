@@ -15,7 +15,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.evaluate import eval_commands
 from teachercache.model.cpu.allocator import tune_torch
 from teachercache.runtime.signals import stop_politely
-from teachercache.runtime.terminal import say
+from teachercache.runtime.terminal import say, warning_once
 from teachercache.train import distil_command, shrink_command, train_commands
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -48,7 +48,7 @@ def _root(
 def main() -> None:
     tune_torch()
     try:
-        with stop_politely():
+        with stop_politely(), warning_once():
             command = typer.main.get_command(app)
             warn_of_repeats(command, sys.argv[1:])
             command()

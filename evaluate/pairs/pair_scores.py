@@ -1,6 +1,7 @@
 """Scores the pairs that a model has no stored score for, and stores them a block at a time."""
 
 import math
+import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -39,7 +40,10 @@ class PairJob:
         self.benchmark, self.convention, self._limit = benchmark, convention, limit
         self._folder, self._step = folder, step
         prefix = _prefix(step, convention, benchmark.name)
-        self._files = [file for file in folder.files(_TABLE) if file.name.startswith(prefix)]
+        numbered = [file for file in folder.files(_TABLE) if re.fullmatch(rf"{prefix}-\d{{6}}", file.stem)]
+        # Files after a missing one would break that rule, so their pairs are scored again.
+        self._files = [file for place, file in enumerate(numbered) if file.stem == f"{prefix}-{place:06d}"]
+        self.stranded = numbered[len(self._files) :]
         self.last_items: dict[str, int] = {}  # of the pairs that were asked for, by task
         stored = self._stored_hashes()
         sizes, change = self._survey(stored)
@@ -61,6 +65,8 @@ class PairJob:
 
     def run(self, scorer: Scorer) -> None:
         """Score and store the missing pairs. The caller holds the folder's lock."""
+        while self.stranded:
+            self.stranded.pop().unlink()
         while self._stale and self._files:
             self._files.pop().unlink()
         pending, number = self._pending(), len(self._files)
@@ -134,7 +140,7 @@ def store_scores(folder: RunFolder, step: int, number: int, rows: Sequence[dict[
 def forget_scores(folder: RunFolder, after_step: int, last_step: float = math.inf) -> None:
     """Delete the scores after a step and up to another, as when a run resumes from an earlier checkpoint."""
     for file in folder.files(_TABLE):
-        if after_step < int(file.name.partition("-")[0]) <= last_step:
+        if (step := file.name.partition("-")[0]).isdecimal() and after_step < int(step) <= last_step:
             file.unlink()
 
 

@@ -12,11 +12,21 @@ from teachercache.runtime.terminal import print_json, print_table, say, write_cs
 app = typer.Typer()
 
 _RUNS = """
-SELECT run, status, kd, sentences, seed, runs.step, steps, loss, val_loss, round(tokens_per_second) AS "tokens/s"
-FROM runs LEFT JOIN (
+WITH everything AS (
+    SELECT run, arg_min(kind, precedence) AS kind FROM (
+        SELECT run, command AS kind, 1 AS precedence FROM jobs
+        UNION ALL SELECT run, 'train', 2 FROM runs
+        UNION ALL SELECT run, 'eval', 3 FROM models
+        UNION ALL SELECT run, NULL, 4 FROM damage
+        UNION ALL SELECT DISTINCT run, 'train', 2 FROM metrics
+    ) GROUP BY run
+), losses AS (
     SELECT run, arg_max(value, step) FILTER (name = 'loss') AS loss, min(value) FILTER (name = 'val_loss') AS val_loss
     FROM metrics GROUP BY run
-) USING (run)
+)
+SELECT run, kind, if(run IN (SELECT run FROM damage), 'damaged', status) AS status, kd, sentences, seed, step, steps,
+       loss, val_loss, round(tokens_per_second) AS "tokens/s"
+FROM everything LEFT JOIN runs USING (run) LEFT JOIN losses USING (run)
 ORDER BY started, run
 """
 
@@ -37,7 +47,7 @@ def sql(
 
 @app.command()
 def runs(results: Results = Path("results"), json: Json = False) -> None:
-    """List the runs, each with its last loss and its best validation loss.
+    """List everything that has results. A training run shows its last loss and its best validation loss.
 
     Example: tc runs
     """

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from teachercache.errors import TeacherCacheError
 from teachercache.model.loading import load_config, load_model, load_tokenizer
-from teachercache.results.run_folder import RunFolder, fits_as_name
+from teachercache.results.model_hashes import check_model
+from teachercache.results.run_folder import RunFolder, find_folder, name_of, run_folders
 
 
 @dataclass(frozen=True)
@@ -30,24 +30,31 @@ class ModelSource:
 
     @cached_property
     def config(self) -> PreTrainedConfig:
+        name = self._checked_name
         try:
-            return load_config(self.name, self.revision)
+            return load_config(name, self.revision)
         except TeacherCacheError as error:
             raise TeacherCacheError(f"{self.hint}{error}") from None
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return load_tokenizer(self.name, self.revision)
+        return load_tokenizer(self._checked_name, self.revision)
 
     def load(self, **options: Any) -> PreTrainedModel:
         """Load the weights. `options` are those of `from_pretrained`."""
         config = options.pop("config", None) or self.config
-        return load_model(self.name, self.revision, self.allow_pickle, config=config, **options)
+        return load_model(self._checked_name, self.revision, self.allow_pickle, config=config, **options)
+
+    @cached_property
+    def _checked_name(self) -> str:
+        if self.run:
+            check_model(self.run)
+        return self.name
 
 
 def find_model(model: str, results: str | Path, revision: str | None = None, allow_pickle: bool = False) -> ModelSource:
     known = _named_folder(model, results)
-    if known and (record := known.record()):
+    if known and (record := _record(known, model)):
         if record["status"] != "finished":
             raise TeacherCacheError(
                 f"The run {known.name!r} has no model yet: it is {record['status']}, at step {record['step']:,}. "
@@ -59,7 +66,7 @@ def find_model(model: str, results: str | Path, revision: str | None = None, all
         return ModelSource(locate(model), revision, allow_pickle)
     if known and (row := known.scored_model()):
         return ModelSource(row["model"], revision or row["revision"], allow_pickle, step=row["step"], scored=row)
-    runs = [unquote(path.name) for path in Path(results).expanduser().glob("runs/*")]
+    runs = [name for name, _ in run_folders(results)]
     nearest = "".join(f" Did you mean {run!r}?" for run in difflib.get_close_matches(model, runs, 1))
     return ModelSource(model, revision, allow_pickle, hint=f"{results} has no run {model!r}.{nearest} ")
 
@@ -76,5 +83,18 @@ def _named_folder(model: str, results: str | Path) -> RunFolder | None:
     """The folder in the results that `model` names or lies in."""
     path = Path(locate(model))
     if path.name == "model" and path.parent.parent == (Path(results).expanduser() / "runs").resolve():
-        return RunFolder(results, unquote(path.parent.name))
-    return RunFolder(results, model) if fits_as_name(model) else None
+        return RunFolder(results, name_of(path.parent))
+    return RunFolder(results, model) if find_folder(results, model) else None
+
+
+def _record(folder: RunFolder, model: str) -> dict[str, Any] | None:
+    """The run's row. If that is damaged or gone, the run's model can still be given as a folder."""
+    try:
+        folder.check_described()
+        return folder.record()
+    except TeacherCacheError as error:
+        if Path(model).expanduser().exists():
+            return None
+        weights = folder.path / "model"
+        rescue = f" To use only its model, give {weights}." if weights.exists() else ""
+        raise TeacherCacheError(f"{error}{rescue}") from None

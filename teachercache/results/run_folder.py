@@ -3,25 +3,30 @@
 A DuckDB file that is open for writing locks out every reader, so there is none. `views` lays views over these files.
 """
 
+import os
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
-from teachercache.errors import TeacherCacheError, gist
-from teachercache.results.schemas import SCHEMAS
-from teachercache.runtime.files import staged
+from teachercache.errors import TeacherCacheError
+from teachercache.results.schemas import SCHEMAS, SCORES, TEXTS
+from teachercache.results.table_files import DESCRIPTIONS, START_AGAIN, read_file, table_files, write_file
 
 FORMAT_VERSION = 2
 SEGMENT_STEPS = 4096  # steps of metrics in a file
 FLUSH_SECONDS = 1.0
+_MARKER = ".teachercache"  # says whose a folder is before it has any table
+
+
+class BusyError(TeacherCacheError):
+    """Another process holds a run's lock."""
 
 
 def check_version(results: Path) -> None:
@@ -43,50 +48,95 @@ def _path_step(name: str) -> str:
     return "%2E" + step[1:] if step.startswith(".") else step
 
 
+def name_of(folder: Path) -> str:
+    """The name of the run in a folder. One that a person has named, such as `a copy`, is taken as it stands."""
+    name = unquote(folder.name)
+    return name if fits_as_name(name) and _path_step(name) == folder.name else folder.name
+
+
+def run_folders(results: str | Path) -> list[tuple[str, Path]]:
+    """Each run's name and folder."""
+    folders = sorted(Path(results).expanduser().glob("runs/[!.]*"))
+    return [(name_of(folder), folder) for folder in folders if os.path.isdir(folder)]  # noqa: PTH112 (it never raises)
+
+
+def find_folder(results: str | Path, name: str) -> Path | None:
+    """Where a run of this name lies or would lie, or None if no run can have the name."""
+    runs = Path(results).expanduser() / "runs"
+    ours, theirs = runs / _path_step(name) if fits_as_name(name) else None, runs / name
+    renamed = name.isprintable() and name_of(theirs) == name and not name.startswith(".") and name != ""
+    return theirs if renamed and os.path.lexists(theirs) and not (ours and os.path.lexists(ours)) else ours
+
+
 class RunFolder:
-    """`RESULTS/runs/NAME`, with the name percent-encoded so that any text is one harmless path step."""
+    """`RESULTS/runs/NAME`, with the name percent-encoded so that any text is one harmless path step.
+
+    The folder's name is the run's, whatever name its rows were written under. So it can be copied and renamed.
+    """
 
     def __init__(self, results: str | Path, name: str) -> None:
         self.name, self._results = name, Path(results).expanduser()
-        if not fits_as_name(name):
+        if (path := find_folder(results, name)) is None:
             raise TeacherCacheError(
-                f"--name {name[:40]!r} is empty, too long or not text. Keep it within 200 plain characters."
+                f"The name {name[:40]!r} is empty, too long or not text. Keep it within 200 plain characters."
             )
         check_version(self._results)
-        self.path = self._results / "runs" / _path_step(name)
+        self.path = path
 
     @contextmanager
     def locked(self, wait: bool = False) -> Iterator[None]:
+        """Take the folder for writing. Refuses one that is not ours, or that has lost its description."""
+        if any(self.path.glob("[!.]*")) and not self._is_ours():
+            raise TeacherCacheError(
+                f"{self.path} holds files that teachercache did not write. Choose another --name or --results."
+            )
         self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / _MARKER).touch()
         (self._results / f"format-{FORMAT_VERSION}").touch()
         try:
             lock = FileLock(self.path / ".lock", timeout=-1 if wait else 0).acquire()
         except Timeout:
-            raise TeacherCacheError(
+            raise BusyError(
                 f"Another process is writing the run {self.name!r}. Wait for it, or choose another --name."
             ) from None
         with lock:
+            self.check_described()
             yield
 
+    def check_described(self) -> None:
+        """Refuse work that has lost the file that says what it was made from: other inputs would pass as its own.
+
+        A description is written before the work, so this can be asked while another process writes.
+        """
+        trained = (self.path / "model").exists() or any(self.path.glob("checkpoints/[!.]*"))
+        scored, judged = (any(map(self.files, tables)) for tables in (SCORES, TEXTS))
+        described = {table for table, stem in DESCRIPTIONS.items() if self._file(table, stem).exists()}
+        if trained and "runs" not in described and self._is_ours():
+            lost = "runs"
+        elif scored and not described & {"runs", "models"}:
+            lost = "runs" if self.files("metrics") else "models"
+        elif judged and "jobs" not in described:
+            lost = "jobs"
+        else:
+            return
+        raise TeacherCacheError(
+            f"{self._file(lost, DESCRIPTIONS[lost])} is gone, and it said what {self.name!r} was made from. "
+            + START_AGAIN.format(self.path)
+        )
+
     def files(self, table: str) -> list[Path]:
-        return sorted((self.path / table).glob("*.parquet"))
+        return table_files(self.path / table)
 
     def read(self, table: str, stem: str) -> list[dict[str, Any]]:
-        file = self.path / table / f"{stem}.parquet"
-        if not file.exists():
+        if not (file := self._file(table, stem)).exists():
             return []
-        try:
-            return pq.ParquetFile(file).read().to_pylist()
-        except pa.ArrowException as error:
-            raise TeacherCacheError(
-                f"{file} is damaged ({gist(error)}). Restore it, or choose another --name."
-            ) from None
+        rows = read_file(file).to_pylist()
+        return [row | {"run": self.name} if "run" in row else row for row in rows]
 
     def write(self, table: str, stem: str, rows: Sequence[Mapping[str, Any]]) -> None:
         schema = SCHEMAS[table]
         columns = {name: [self.name if name == "run" else row.get(name) for row in rows] for name in schema.names}
-        with staged(self.path / table / f"{stem}.parquet") as draft:
-            pq.write_table(pa.table(columns, schema), draft, compression="zstd")
+        write_file(self._file(table, stem), pa.table(columns, schema))
 
     def record(self) -> dict[str, Any] | None:
         """The run's row of the `runs` view."""
@@ -96,6 +146,12 @@ class RunFolder:
         """Its row of the `models` view, where the folder holds the scores of a model that was trained elsewhere."""
         return next(iter(self.read("models", "model")), None)
 
+    def _file(self, table: str, stem: str) -> Path:
+        return self.path / table / f"{stem}.parquet"
+
+    def _is_ours(self) -> bool:
+        return (self.path / _MARKER).exists() or any(map(self.files, SCHEMAS))
+
 
 class MetricLog:
     """Rewrites the newest file of metrics about once a second. Starting after a step forgets all later ones."""
@@ -103,7 +159,7 @@ class MetricLog:
     def __init__(self, folder: RunFolder, after_step: int) -> None:
         self._folder, self._segment = folder, after_step // SEGMENT_STEPS
         for file in reversed(folder.files("metrics")):
-            if file.stem > self._stem:
+            if file.stem.isdecimal() and file.stem > self._stem:
                 file.unlink()
         self._rows = [row for row in folder.read("metrics", self._stem) if row["step"] <= after_step]
         self.flush()

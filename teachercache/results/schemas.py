@@ -29,6 +29,8 @@ _TABLES = {
     "evidence": "run method student test candidate lead:float low:float high:float",
     "verdicts": "run method student outcome verdict shortlist:words margin:float summary true_teacher",
 }
+SCORES = ("pair_scores", "perplexities", "alignments", "agreements")  # of a row of `runs` or `models`
+TEXTS = ("generations", "texts", "verdicts")  # of a row of `jobs`
 WIDENED = {"generations"}  # files of format 1 lack their last columns
 
 

@@ -1,6 +1,7 @@
 """SQL over a results folder, also while runs write to it."""
 
 import glob
+import os
 from pathlib import Path
 
 import duckdb
@@ -9,8 +10,15 @@ import pyarrow as pa
 from teachercache.errors import TeacherCacheError
 from teachercache.results.run_folder import check_version
 from teachercache.results.schemas import SCHEMAS, WIDENED
+from teachercache.results.survey import Survey, survey
+from teachercache.runtime.terminal import warn
 
 _ATTEMPTS = 5
+_WARNINGS = 10  # the most that one query gives
+_QUERY_FAULTS = (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException, duckdb.ConversionException)
+_DAMAGE = pa.schema({"run": pa.string(), "fault": pa.string()})
+# A row's run is named by the folder that its file lies in.
+_RUN = "getvariable('names')[list_position(getvariable('folders'), parse_path(filename, 'system')[-3])] AS run"
 _SCORES = """
 CREATE VIEW scores AS
 SELECT run, step, convention, benchmark, phenomenon, task, count(*) AS n, avg(correct::INT) AS accuracy,
@@ -26,38 +34,48 @@ def sql(query: str, results: str | Path = "results", parameters: list[object] | 
     root = Path(results).expanduser().absolute()
     check_version(root)
     for attempt in range(1, _ATTEMPTS + 1):
+        found = survey(root, decode=attempt == _ATTEMPTS)
         try:
-            with _connect(root) as connection:
+            with _connect(found) as connection:
                 relation = connection.sql(query, params=parameters)
-                return pa.table({}) if relation is None else relation.to_arrow_table()
-        except (duckdb.IOException, duckdb.InvalidInputException) as error:
-            # A run may have replaced or dropped a file between DuckDB's look at it and its read.
-            if attempt == _ATTEMPTS or ".parquet" not in str(error):
-                raise _failure(error) from None
+                table = pa.table({}) if relation is None else relation.to_arrow_table()
+            break
         except duckdb.Error as error:
-            raise _failure(error) from None
-    raise AssertionError("unreachable")
+            # A run may have replaced or dropped a file since the survey, or a file without a hash is damaged inside.
+            if attempt == _ATTEMPTS or isinstance(error, _QUERY_FAULTS):
+                raise _failure(error) from None
+    for row in found.faults[:_WARNINGS]:
+        warn(f"Left out of the results: {row['fault']}")
+    if len(found.faults) > _WARNINGS:
+        warn(f"{len(found.faults) - _WARNINGS:,} more files are left out. To list them: tc sql 'FROM damage'")
+    return table
 
 
-def _connect(root: Path) -> duckdb.DuckDBPyConnection:
+def _connect(found: Survey) -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(config={"autoinstall_known_extensions": False, "enable_external_file_cache": False})
+    connection.execute("SET VARIABLE folders = ?::VARCHAR[]", [list(found.names)])
+    connection.execute("SET VARIABLE names = ?::VARCHAR[]", [list(found.names.values())])
+    connection.from_arrow(pa.Table.from_pylist(found.faults, _DAMAGE)).create_view("damage")
     for table, schema in SCHEMAS.items():
-        pattern = f"runs/*/{table}/*.parquet"
-        files, empty = f"{glob.escape(str(root))}/{pattern}", connection.from_arrow(schema.empty_table())
-        if not next(root.glob(pattern), None):
-            empty.create_view(table)
-        elif table in WIDENED:
-            stored = connection.read_parquet(files, hive_partitioning=False, union_by_name=True)
-            types = dict(zip(empty.columns, empty.types, strict=True))
-            columns = (f'"{x}"' if x in stored.columns else f'NULL::{kind} AS "{x}"' for x, kind in types.items())
-            stored.select(", ".join(columns)).create_view(table)
-        else:
-            connection.read_parquet(files, hive_partitioning=False).create_view(table)
+        rows = connection.from_arrow(schema.empty_table())
+        if files := [_literal(file) for file in found.files[table]]:
+            types = dict(zip(rows.columns, rows.types, strict=True))
+            rows = connection.read_parquet(
+                files, filename=True, hive_partitioning=False, union_by_name=table in WIDENED
+            )
+            columns = {x: f'"{x}"' if x in rows.columns else f'NULL::{kind} AS "{x}"' for x, kind in types.items()}
+            rows = rows.select(", ".join(_RUN if name == "run" else column for name, column in columns.items()))
+        rows.create_view(table)
     return connection.execute(_SCORES)
+
+
+def _literal(file: Path) -> str:
+    """DuckDB reads a path as a pattern, in which a backslash is a slash. Only if nothing matches is it a path."""
+    return str(file) if os.sep == "/" and "\\" in str(file) else glob.escape(str(file))
 
 
 def _failure(error: duckdb.Error) -> TeacherCacheError:
     return TeacherCacheError(
-        f"{str(error).strip()}\nThe views are {', '.join(SCHEMAS)} and scores. "
+        f"{str(error).strip()}\nThe views are {', '.join(SCHEMAS)}, scores and damage. "
         "To list one's columns: tc sql 'DESCRIBE runs'."
     )

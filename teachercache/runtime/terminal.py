@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from decimal import Decimal
 from itertools import chain
@@ -36,6 +37,23 @@ def say(message: str) -> None:
 
 
 announce = on_main_rank(say)  # for what every rank would say alike
+_warned: ContextVar[set[str]] = ContextVar("warned")
+
+
+def warn(message: str) -> None:
+    """Give a warning. Within `warning_once`, one that has been given is not repeated."""
+    if message not in (given := _warned.get(set())):
+        given.add(message)
+        announce(f"Warning: {message}")
+
+
+@contextmanager
+def warning_once() -> Iterator[None]:
+    token = _warned.set(set())
+    try:
+        yield
+    finally:
+        _warned.reset(token)
 
 
 @contextmanager

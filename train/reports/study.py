@@ -22,6 +22,19 @@ _INCIDENTAL = Role.RUNTIME | Role.READING | Role.MONITORING  # these do not make
 # These often follow the size or the teacher, and count only where they differ between runs that are otherwise alike.
 _FOLLOWING = ("steps", "from_cache", "corpus")
 
+# A copy of a run's folder is not another seed. The one that still has its first name, or else the shortest, counts.
+_RUNS = """
+SELECT * FROM runs WHERE run GLOB ?
+QUALIFY row_number() OVER (
+    PARTITION BY coalesce(config->>'name', run), started, config, fingerprints
+    ORDER BY status = 'finished' DESC, run = (config->>'name') DESC, length(run), run
+) = 1 ORDER BY run
+"""
+_TEACHERS = """
+SELECT run, step FROM models WHERE list_contains($1, model) OR list_contains($1, run)
+QUALIFY row_number() OVER (PARTITION BY model, revision, precision, fingerprint ORDER BY length(run), run) = 1
+ORDER BY run
+"""
 _CHOSEN = "WITH chosen AS (SELECT unnest($1::VARCHAR[]) AS run, unnest($2::BIGINT[]) AS step)"
 _ACCURACIES = f"""{_CHOSEN},
 scored AS (FROM pair_scores JOIN chosen USING (run, step)),
@@ -76,7 +89,7 @@ class Value(NamedTuple):
 class StudyResults:
     def __init__(self, results: str | Path, pattern: str) -> None:
         self._results = results
-        rows = self._rows("SELECT * FROM runs WHERE run GLOB ? ORDER BY run", pattern)
+        rows = self._rows(_RUNS, pattern)
         self.unfinished = [row["run"] for row in rows if row["status"] != "finished"]
         self.runs = {row["run"]: _run(row) for row in rows if row["status"] == "finished"}
         if not self.runs:
@@ -86,8 +99,7 @@ class StudyResults:
             )
         _name_methods(list(self.runs.values()))
         named = sorted({run.options["teacher"] for run in self.runs.values()})
-        query = "SELECT run, step FROM models WHERE (list_contains($1, model) OR list_contains($1, run)) ORDER BY run"
-        self.teachers = {row["run"]: row["step"] for row in self._rows(query, named)}
+        self.teachers = {row["run"]: row["step"] for row in self._rows(_TEACHERS, named)}
         steps = {run.name: run.step for run in self.runs.values()} | self.teachers
         chosen = list(steps), list(steps.values())
         self._accuracies = self._rows(_ACCURACIES, *chosen)

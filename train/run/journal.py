@@ -10,6 +10,7 @@ from typing import Any
 from teachercache import __version__
 from teachercache.evaluate.pairs.pair_scores import forget_scores
 from teachercache.options import Inputs, check_same_inputs
+from teachercache.results.model_hashes import record_model
 from teachercache.results.run_folder import MetricLog, RunFolder
 from teachercache.runtime.devices import describe_hardware
 from teachercache.runtime.hashes import fingerprint
@@ -70,6 +71,8 @@ class Journal:
     def flush(self, status: str = "running") -> None:
         state = self._state
         self._metrics.flush()
+        if status == "finished":
+            record_model(self._folder)
         progress = {
             "status": status,
             "step": state.step,

@@ -1,0 +1,35 @@
+"""A hash that a file carries in its metadata, so that the two are replaced together and any reader still opens it.
+
+Parquet's own checksums would not do: they leave out the footer, and DuckDB does not verify them.
+"""
+
+import xxhash
+
+_MARK = b"teachercache-xxh3:"
+_DIGITS = 16
+BLANK = _MARK.decode() + "0" * _DIGITS  # a writer puts this in the file's metadata, for `seal` to fill in
+
+
+def seal(data: bytes, name: str) -> bytes:
+    """Fill in the hash. It covers the file's `name` too, so that a copy under another name is not read as more rows."""
+    start = data.rindex(_MARK) + len(_MARK)
+    return data[:start] + _hash(data, start, name) + data[start + _DIGITS :]
+
+
+def is_sealed(data: bytes) -> bool:
+    """False for a file of the first release, and for one whose end was cut off."""
+    return data.rfind(_MARK) >= 0
+
+
+def check_seal(data: bytes, name: str) -> None:
+    """Raise a ValueError if the file has a hash and does not match it."""
+    start = data.rfind(_MARK) + len(_MARK)
+    if is_sealed(data) and data[start : start + _DIGITS] != _hash(data, start, name):
+        raise ValueError("its bytes or its name are not those that were written")
+
+
+def _hash(data: bytes, start: int, name: str) -> bytes:
+    content, view = xxhash.xxh3_64(name.encode(errors="replace")), memoryview(data)
+    content.update(view[:start])
+    content.update(view[start + _DIGITS :])
+    return content.hexdigest().encode()

@@ -1,0 +1,65 @@
+"""One Parquet file of a table: written with a hash, and checked before any of it is used."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from teachercache.errors import TeacherCacheError, gist
+from teachercache.results.schemas import SCHEMAS, WIDENED
+from teachercache.results.seals import BLANK, check_seal, is_sealed, seal
+from teachercache.runtime.files import staged
+
+# Each of these files says what a folder's other files were made from, so nothing can stand in for it.
+DESCRIPTIONS = {"runs": "run", "models": "model", "jobs": "job"}
+START_AGAIN = "Restore it. Or choose another --name, or move {} out of the results to start again."
+_MADE_AGAIN = "Restore it, or move it away: the command that wrote it then makes it again."
+_FIXES = {"metrics": "Restore it, or move it away: only the metrics in it are lost."}
+
+
+def table_files(folder: Path) -> list[Path]:
+    """The files of a table's folder, without the hidden ones that file managers leave."""
+    return sorted(folder.glob("[!.]*.parquet"))
+
+
+def write_file(file: Path, table: pa.Table) -> None:
+    with pq.ParquetWriter(sink := pa.BufferOutputStream(), table.schema, compression="zstd") as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata({"seal": BLANK})
+    with staged(file) as draft:
+        draft.write_bytes(seal(sink.getvalue().to_pybytes(), file.name))
+
+
+def read_file(file: Path) -> pa.Table:
+    data = file.read_bytes()
+    try:
+        check_seal(data, file.name)
+        table = _open(file, data).read()
+        table.validate(full=True)
+    except (ValueError, OSError, pa.ArrowException) as error:
+        raise _damaged(file, error) from None
+    return table
+
+
+def check_file(file: Path) -> None:
+    """Like `read_file`, but without decoding. Of a file with no hash, it checks only the footer."""
+    data = file.read_bytes()
+    try:
+        check_seal(data, file.name) if is_sealed(data) else _open(file, data)
+    except (ValueError, OSError, pa.ArrowException) as error:
+        raise _damaged(file, error) from None
+
+
+def _open(file: Path, data: bytes) -> pq.ParquetFile:
+    parquet, table = pq.ParquetFile(pa.BufferReader(data)), file.parent.name
+    found, expected = parquet.schema_arrow.names, SCHEMAS[table].names
+    if not set(found) <= set(expected) or (table not in WIDENED and found != expected):
+        raise ValueError(f"its columns are not those of {table}")
+    return parquet
+
+
+def _damaged(file: Path, error: Exception) -> TeacherCacheError:
+    table = file.parent.name
+    describes = file.stem == DESCRIPTIONS.get(table)
+    fix = START_AGAIN.format(file.parents[1]) if describes else _FIXES.get(table, _MADE_AGAIN)
+    return TeacherCacheError(f"{file} is damaged ({gist(error)}). {fix}")
