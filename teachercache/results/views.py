@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from pathlib import Path
 
 import duckdb
@@ -36,7 +37,7 @@ def sql(query: str, results: str | Path = "results", parameters: list[object] | 
     for attempt in range(1, _ATTEMPTS + 1):
         found = survey(root, decode=attempt == _ATTEMPTS)
         try:
-            with _connect(found) as connection:
+            with _connect(found, _needed(query)) as connection:
                 relation = connection.sql(query, params=parameters)
                 table = pa.table({}) if relation is None else relation.to_arrow_table()
             break
@@ -51,13 +52,20 @@ def sql(query: str, results: str | Path = "results", parameters: list[object] | 
     return table
 
 
-def _connect(found: Survey) -> duckdb.DuckDBPyConnection:
+def _needed(query: str) -> set[str]:
+    """The tables that a query names, or all for one on the catalogue. Making a view is slower than most queries."""
+    words = set(re.findall(r"\w+", query.lower()))
+    named = SCHEMAS.keys() & words | ({"pair_scores"} if "scores" in words else set())
+    return set(SCHEMAS) if not named or re.search("(?i)duckdb_|information_schema", query) else named
+
+
+def _connect(found: Survey, tables: set[str]) -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(config={"autoinstall_known_extensions": False, "enable_external_file_cache": False})
     connection.execute("SET VARIABLE folders = ?::VARCHAR[]", [list(found.names)])
     connection.execute("SET VARIABLE names = ?::VARCHAR[]", [list(found.names.values())])
     connection.from_arrow(pa.Table.from_pylist(found.faults, _DAMAGE)).create_view("damage")
-    for table, schema in SCHEMAS.items():
-        rows = connection.from_arrow(schema.empty_table())
+    for table in tables:
+        rows = connection.from_arrow(SCHEMAS[table].empty_table())
         if files := [_literal(file) for file in found.files[table]]:
             types = dict(zip(rows.columns, rows.types, strict=True))
             rows = connection.read_parquet(
@@ -66,7 +74,7 @@ def _connect(found: Survey) -> duckdb.DuckDBPyConnection:
             columns = {x: f'"{x}"' if x in rows.columns else f'NULL::{kind} AS "{x}"' for x, kind in types.items()}
             rows = rows.select(", ".join(_RUN if name == "run" else column for name, column in columns.items()))
         rows.create_view(table)
-    return connection.execute(_SCORES)
+    return connection.execute(_SCORES) if "pair_scores" in tables else connection
 
 
 def _literal(file: Path) -> str:

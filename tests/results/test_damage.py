@@ -100,7 +100,7 @@ def test_scores_after_a_missing_file_are_made_again(monkeypatch):
     assert evaluate("a", config) == before and counts()["blocks"] == 60
 
 
-@pytest.mark.parametrize("name", ["a-backup", "a copy (1)", "100%"])
+@pytest.mark.parametrize("name", ["a-backup", "a copy (100%)"])
 def test_a_copy_is_a_run_of_its_own_and_no_second_seed(name, train_again):
     shutil.copytree(A, A.with_name(name))
     assert counts() == {"a": 60, "b": 60, name: 60}
