@@ -41,6 +41,7 @@ def build_cache(
 
 def options_for(destination: Destination, config: CacheConfig) -> CacheConfig:
     """The options with which a build there would go on."""
+    destination.check_ours()
     if not destination.folder.exists(MANIFEST):
         return config
     return config.continuing(read_manifest(destination.folder, MANIFEST, Manifest).options)
@@ -48,7 +49,6 @@ def options_for(destination: Destination, config: CacheConfig) -> CacheConfig:
 
 def plan_for(destination: Destination, corpus: Sources, config: CacheConfig) -> Plan:
     """Plan a build. A cache that an earlier release began goes on without the options that were added since."""
-    destination.check_ours()
     config, lost = options_for(destination, config), not destination.folder.exists(MANIFEST)
     released = config.continuing({})
     if lost and released != config and destination.folder.store.whole_folders("parts", MANIFEST) - {"zarr.json"}:
@@ -68,6 +68,7 @@ def build_shard(destination: Destination, plan: Plan, index: int = 0, shards: in
     mine = [number for number in missing if number % shards == index]
     check_room(destination, plan, mine, resumed)
     if not resumed:
+        destination.mark()
         with destination.locked("manifest"):  # of several shards, the first to come writes it
             if folder.exists(MANIFEST):
                 adopt(destination, plan)

@@ -21,7 +21,7 @@ from teachercache.cache.record import Record
 from teachercache.cache.store.destination import missing_shards
 from teachercache.cache.store.folder import DamagedError, Folder
 from teachercache.cache.store.local_copy import LocalCopy
-from teachercache.cache.store.manifest import MANIFEST, Manifest, read_manifest
+from teachercache.cache.store.manifest import MANIFEST, REMAKE_MANIFEST, Manifest, read_manifest
 from teachercache.cache.store.parts import Part, missing_parts, part_faults, part_name
 from teachercache.cache.store.teacher_files import HEAD_FILE, teacher_files
 from teachercache.errors import TeacherCacheError
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 
 def is_cache(location: str | Path) -> bool:
-    return Folder(location).exists(MANIFEST)
+    return (folder := Folder(location)).exists(MANIFEST) and folder.is_ours()
 
 
 class TeacherCache:
@@ -43,7 +43,7 @@ class TeacherCache:
     def __init__(self, folder: Folder) -> None:
         if not folder.exists(MANIFEST):
             fix = "Check the path, or run `tc cache build`"
-            if folder.exists("parts"):
+            if folder.is_ours():
                 fix = "Run the same `tc cache build` again, which restores it and keeps the parts"
             raise TeacherCacheError(f"{folder.location} is not a cache: it has no {MANIFEST}. {fix}.")
         self._folder = folder
@@ -237,4 +237,4 @@ def _check_options(folder: Folder, manifest: Manifest) -> None:
         ):
             return
     fault = "claims what no cache can hold (its options are not those of a build)"
-    raise DamagedError(folder.name(MANIFEST), fault, "Delete it and run the same `tc cache build` again")
+    raise DamagedError(folder.name(MANIFEST), fault, REMAKE_MANIFEST)

@@ -7,8 +7,8 @@ from pathlib import Path
 from teachercache.cache.store.folder import Folder
 from teachercache.cache.store.manifest import MANIFEST
 from teachercache.errors import TeacherCacheError
+from teachercache.text.readers.own_files import CACHE_MARK, LOCKS
 
-LOCKS = ".locks"  # also marks a folder as ours before it has a manifest
 MAX_SHARDS = 10**6
 
 
@@ -18,10 +18,16 @@ class Destination:
         self._store = self.folder.store
 
     def check_ours(self) -> None:
-        if self._store.is_file() or ((entries := self._store.list("")) and not {MANIFEST, LOCKS} & set(entries)):
+        store = self._store
+        # A build that is stopped as it begins may leave an empty folder of locks.
+        if store.is_file() or ((set(store.list("")) - {LOCKS} or store.list(LOCKS)) and not self.folder.is_ours()):
             raise TeacherCacheError(
                 f"{self.folder.location} exists and is not a cache. Choose a new or empty folder for --out."
             )
+
+    def mark(self) -> None:
+        """Mark the folder as a cache's, so that it is known as one before it has a manifest."""
+        self._store.touch(f"{LOCKS}/{CACHE_MARK}")
 
     def free_bytes(self) -> int | None:
         return self._store.free_bytes()

@@ -9,6 +9,7 @@ from teachercache.cache.store.local_copy import LocalCopy
 from teachercache.cache.store.remote import Remote
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.hashes import digest
+from teachercache.text.readers.own_files import HEAD_BYTES, holds_cache
 
 T = TypeVar("T")
 
@@ -36,6 +37,10 @@ class Folder:
 
     def exists(self, file: str) -> bool:
         return self.store.exists(file)
+
+    def is_ours(self) -> bool:
+        """Whether a build wrote here, be the cache whole or not."""
+        return holds_cache(self.store.list, lambda file: self.store.read(file, 0, HEAD_BYTES))
 
     def size(self, file: str) -> int:
         try:

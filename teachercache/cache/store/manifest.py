@@ -26,6 +26,7 @@ from teachercache.text.tallies import RowCounts, SourceSummary
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+REMAKE_MANIFEST = "Move it out of the cache and run the same `tc cache build` again"  # a repair needs a sound one
 # What a manifest may claim. A reader sizes its memory and its work by these before it has seen any data.
 MAX_BYTES, MAX_VOCAB, MAX_LAYERS, MAX_POSITIONS, MAX_WIDTH = 2**26, 2**22, 2**10, 2**24, 2**20
 MAX_BLOCKS, MAX_PARTS, MAX_FILES = 2**26, 2**12, 2**8
@@ -153,10 +154,14 @@ def write_manifest(path: Path, manifest: Manifest | PartManifest) -> None:
 
 
 def read_manifest(folder: Folder, file: str, kind: type[Kind]) -> Kind:
-    def damaged(fault: str) -> DamagedError:
-        if kind is Manifest:  # a repair needs it
-            return DamagedError(folder.name(file), fault, "Delete it and run the same `tc cache build` again")
-        return DamagedError(folder.name(file), fault)
+    def damaged(fault: str) -> TeacherCacheError:
+        if kind is not Manifest:
+            return DamagedError(folder.name(file), fault)
+        if folder.is_ours():
+            return DamagedError(folder.name(file), fault, REMAKE_MANIFEST)
+        return TeacherCacheError(
+            f"{folder.location} is not a cache: teachercache did not write its {file}. Check the path."
+        )
 
     def parse(data: bytes) -> Kind:
         if len(data) > MAX_BYTES:

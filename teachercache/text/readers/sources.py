@@ -4,9 +4,10 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import filterfalse, takewhile
 from pathlib import Path
 
 from teachercache.errors import TeacherCacheError
@@ -14,6 +15,7 @@ from teachercache.runtime.terminal import announce, count
 from teachercache.text.readers.compression import COMPRESSIONS, uncompressed
 from teachercache.text.readers.formats import FORMATS, TABLE_FORMATS, format_of
 from teachercache.text.readers.hub_sets import HubSet
+from teachercache.text.readers.own_files import what_we_wrote
 from teachercache.text.readers.saved_sets import is_saved_set, saved_shards
 
 Source = Path | HubSet
@@ -37,10 +39,14 @@ def find_sources(location: str | Path, released: bool = False, *, whole_files: b
 
     With `released`, find what the first release found, so that work which it began goes on with the same files.
     With `whole_files`, a folder's .md and .rst files count too, and a named file may have any ending.
+    Caches, results and students that lie among the data are passed over.
     """
+    path = Path(location).expanduser()
+    if kind := what_we_wrote(path):
+        fix = " To train from it, pass --from-cache in place of --corpus." if kind == "a cache" else ""
+        raise TeacherCacheError(f"{path} is {kind}, which teachercache wrote. Name the files of your data.{fix}")
     if released:
         return _find_as_released(location)
-    path = Path(location).expanduser()
     if path.is_file():
         if not whole_files and format_of(path) not in (*FORMATS, ""):
             raise TeacherCacheError(f"{path}: unknown kind of file. {_advice([path])}")
@@ -75,7 +81,7 @@ def _walk(folder: Path, formats: Collection[str]) -> Iterator[tuple[Path, bool]]
     elif not os.access(folder, os.R_OK | os.X_OK):
         yield folder, False
     else:
-        for path in sorted(folder.glob("[!.]*")):
+        for path in filterfalse(what_we_wrote, sorted(folder.glob("[!.]*"))):
             if path.is_dir() and not path.is_symlink():
                 yield from _walk(path, formats)
             else:
@@ -103,7 +109,14 @@ def _matches(path: Path, recursive: bool) -> list[Path]:
     if not re.search("[*?]", str(path)):
         return []
     pattern = str(path).replace("[", "[[]")  # a bracket is part of a name
-    return list(map(Path, sorted(glob.glob(pattern, recursive=recursive))))  # noqa: PTH207 (the pattern may be absolute)
+    matches = map(Path, sorted(glob.glob(pattern, recursive=recursive)))  # noqa: PTH207 (the pattern may be absolute)
+    return _without_ours(matches, Path(*takewhile(lambda step: not re.search("[*?]", step), path.parts)))
+
+
+def _without_ours(paths: Iterable[Path], root: Path) -> list[Path]:
+    """Leave out what is, or lies in, an output of ours below `root`."""
+    is_ours, depth = cache(what_we_wrote), len(root.parts)
+    return [path for path in paths if not any(is_ours(x) for x in (path, *path.parents) if len(x.parts) > depth)]
 
 
 def _hub_set(location: str | Path) -> HubSet:
@@ -139,7 +152,7 @@ def _find_as_released(location: str | Path) -> list[Source]:
     path = Path(location).expanduser()
     if path.is_dir():
         visible = (file for file in path.rglob("*") if not any(p[0] == "." for p in file.relative_to(path).parts))
-        files = sorted(file for file in visible if file.is_file() and ending(file) in formats)
+        files = sorted(file for file in _without_ours(visible, path) if file.is_file() and ending(file) in formats)
     elif path.is_file():
         files = [path] if ending(path) in (*formats, "") else []
     elif matches := _matches(path, recursive=False):
