@@ -1,6 +1,7 @@
 """`tc generate` as a function. Answers are stored as they come, and the output file is written once all are there."""
 
 import json
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -19,7 +20,7 @@ from teachercache.results.run_folder import FLUSH_SECONDS, RunFolder
 from teachercache.runtime.files import staged
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import count, progress, say
-from teachercache.text.chat.messages import Message, with_calls_parsed
+from teachercache.text.chat.messages import Message, is_whole, with_calls_parsed
 
 SEGMENT = 1000  # answers in a file of the results
 _TABLE = "generations"
@@ -59,33 +60,38 @@ def generate(
     config, out = config or GenerateConfig(), Path(out).expanduser()
     if out.suffix.lower() != ".jsonl":
         raise TeacherCacheError(f"--out {out}: answers are written as JSON Lines. End the name in .jsonl.")
-    set_up = partial(_set_up, str(model), None if prompts is None else str(prompts), results=results)
+    set_up = partial(_set_up, str(model), None if prompts is None else str(prompts), out, results=results)
     folder, job, writer, segments = resuming(set_up, config, results, config.name, "generate", "jobs")
     total = sum(map(len, segments))
-    if out.exists() and not (out.stat().st_size and _holds(out, _lines(folder, job.config))):
-        raise TeacherCacheError(
-            f"{out} exists, and holds other text than this job's. Move it, or choose another --out."
-        )
+    _check_ours(out, _lines(folder, job.config))
     with folder.locked():
         job.claim(model=str(model))
         done = sum(len(folder.read(_TABLE, file.stem)) for file in folder.files(_TABLE))
-        with progress("Generating", total, "answers", done) as advance:
-            for number, segment in enumerate(segments):
-                _fill(folder, number, segment, writer, str(model), advance)
+        try:
+            with progress("Generating", total, "answers", done) as advance:
+                for number, segment in enumerate(segments):
+                    _fill(folder, number, segment, writer, str(model), advance)
+        finally:
+            if not folder.files(_TABLE):  # with no answer to keep, the name is free for other options
+                for record in folder.files("jobs"):
+                    record.unlink()
+        _check_ours(out, _lines(folder, job.config))  # again, since hours may have passed
         with staged(out) as draft, draft.open("wb") as file:
             file.writelines(_lines(folder, job.config))
-    rows = (row for file in folder.files(_TABLE) for row in folder.read(_TABLE, file.stem))
     endings = Counter(
-        (row.get("finish_reason") or "unknown") if row["output"] or row.get("finish_reason") != "stop" else "empty"
-        for row in rows
+        _ending(row) or "unknown" for file in folder.files(_TABLE) for row in folder.read(_TABLE, file.stem)
     )
     if cut := endings["length"]:
         say(f"--max-new-tokens cut off {cut:,} of {count(total, 'answer')}. Raise it to let them finish.")
+    if broken := [
+        f"{n:,} {why}" for why, n in endings.items() if not is_whole(why) and why not in ("length", "unknown")
+    ]:
+        say(f"Warning: not every answer is whole: {', '.join(broken)}. Each has that as its finish_reason.")
     return Generation(folder.name, out, total, dict(endings))
 
 
-def _set_up(model: str, prompts: str | None, config: GenerateConfig, results: str | Path) -> _Answering:
-    asked = read_prompts(prompts, config)
+def _set_up(model: str, prompts: str | None, out: Path, config: GenerateConfig, results: str | Path) -> _Answering:
+    asked = read_prompts(prompts, config, out)
     keys = list(asked)
     segments = [{key: asked[key] for key in keys[start : start + SEGMENT]} for start in range(0, len(keys), SEGMENT)]
     writer = _writer(model, config, results)
@@ -112,7 +118,9 @@ def _writer(model: str, config: GenerateConfig, results: str | Path) -> _Writer:
     if config.endpoint is not None:
         from teachercache.generation.endpoint import Endpoint
 
-        return Endpoint(model, config.endpoint, config)
+        return Endpoint(model, config)
+    if config.omit_field or config.add_field:
+        raise TeacherCacheError("--omit-field and --add-field change the requests to an --endpoint. Leave them out.")
     from teachercache.generation.local import LocalModel
 
     return LocalModel(model, config, results)
@@ -148,12 +156,20 @@ def _fill(
                         "prompt": _context(prompt),
                     }
                     ending = {"reasoning": reply.reasoning.strip() or None, "finish_reason": reply.finish_reason}
-                    rows[items[key]] = row | ending | {"output": text and text + prompt.ending}
+                    # A preset's right answer would make reasoning that was cut look complete.
+                    output = text + prompt.ending if text and is_whole(reply.finish_reason) else text
+                    rows[items[key]] = row | ending | {"output": output}
+                    rows[items[key]]["finish_reason"] = _ending(rows[items[key]])
                 advance(len(answers))
                 if time.monotonic() - flushed >= FLUSH_SECONDS:
                     flush()
     finally:
         flush()
+
+
+def _ending(row: Mapping[str, Any]) -> str | None:
+    """Why an answer ended. One that stopped before it said anything is `empty`."""
+    return "empty" if not row["output"] and is_whole(row.get("finish_reason")) else row.get("finish_reason")
 
 
 def _lines(folder: RunFolder, config: GenerateConfig) -> Iterator[bytes]:
@@ -170,6 +186,13 @@ def _lines(folder: RunFolder, config: GenerateConfig) -> Iterator[bytes]:
             yield json.dumps(answer, ensure_ascii=False).encode() + b"\n"
 
 
-def _holds(out: Path, lines: Iterator[bytes]) -> bool:
-    with out.open("rb") as file:
-        return all(ours == theirs for ours, theirs in zip_longest(lines, file))
+def _check_ours(out: Path, lines: Iterator[bytes]) -> None:
+    """Refuse to replace a file unless it holds just these lines."""
+    if out.is_file() and out.stat().st_size:
+        with out.open("rb") as file:
+            if all(ours == theirs for ours, theirs in zip_longest(lines, file)):
+                return
+    if os.path.lexists(out):
+        raise TeacherCacheError(
+            f"{out} exists, and holds other text than this job's. Move it, or choose another --out."
+        )

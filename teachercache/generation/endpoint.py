@@ -1,106 +1,85 @@
-"""Answers from an OpenAI-compatible endpoint. OpenAI's client retries with backoff, and obeys Retry-After."""
+"""Answers from an OpenAI-compatible endpoint."""
 
-import os
-import threading
-import time
+import re
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
 
-import openai
-
-from teachercache.errors import TeacherCacheError, gist
+from teachercache.errors import TeacherCacheError
 from teachercache.generation.generate_options import GenerateConfig
 from teachercache.generation.prompts import Prompt, Reply
+from teachercache.model.served.connection import MISSHAPEN, Connection
 from teachercache.runtime.draws import Use, draw
 from teachercache.text.chat.messages import Message, call_markup, stringified
 from teachercache.text.chat.reasoning import split_reasoning
 from teachercache.text.text_options import parse_variable
 
-_AGAIN = "The answers so far are kept, and the same command goes on from them."
+_LENGTHS = ("max_tokens", "max_completion_tokens")
 
 
 class Endpoint:
-    def __init__(self, model: str, url: str, config: GenerateConfig) -> None:
-        if not url.startswith(("http://", "https://")) or "@" in url or "?" in url:
-            raise TeacherCacheError(
-                f"--endpoint must be a base URL such as http://localhost:8000/v1. Put a key in ${config.api_key_env}."
-            )
+    def __init__(self, model: str, config: GenerateConfig) -> None:
+        self._connection = Connection(config, "The answers so far are kept, and the same command goes on from them.")
         if config.chat_template:
             raise TeacherCacheError("A server applies its own chat template. Leave out --chat-template.")
-        self._model, self._url, self._config = model, url.rstrip("/").removesuffix("/chat/completions"), config
-        self._key = os.environ.get(config.api_key_env, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise TeacherCacheError(f"${config.api_key_env} holds characters that no key has. Set it again.")
-        self._client = openai.OpenAI(
-            base_url=self._url,
-            api_key=self._key or "none",  # local servers want no key, and the client wants one
-            max_retries=config.retries,
-            http_client=openai.DefaultHttpxClient(event_hooks={"request": [self._pace]}),
-        )
+        self._model, self._config = model, config
+        self._omitted = set(config.omit_field or ())
+        self._added = dict(parse_variable(each, "--add-field") for each in config.add_field or ())
         # OpenAI's newer models refuse max_tokens, and Ollama knows nothing else.
-        self._length = "max_completion_tokens" if urlsplit(url).hostname == "api.openai.com" else "max_tokens"
-        self._turn, self._next_start = threading.Lock(), 0.0
+        length = _LENGTHS[urlsplit(self._connection.url).hostname == "api.openai.com"]
+        self._fields: dict[str, Any] = {"top_p": config.top_p, "temperature": config.temperature}
+        self._fields[length] = config.max_new_tokens
+        if config.template_var:  # as vLLM, SGLang and llama.cpp take them
+            self._fields["chat_template_kwargs"] = dict(map(parse_variable, config.template_var))
+        if unknown := sorted(self._omitted - {*(optional := ["seed", *self._fields, "tools"])}):
+            raise TeacherCacheError(f"--omit-field {unknown[0]}: choose one of {', '.join(optional)}.")
+        if fixed := sorted(self._added.keys() & {"model", "messages", "stream", "n"}):
+            raise TeacherCacheError(
+                f"--add-field {fixed[0]}: each prompt gets one whole answer of --model. Leave it out."
+            )
         self.identity = [model]  # a server may move between two calls
 
     def check(self, prompts: Mapping[int, Prompt]) -> None:
         """Do nothing: only the server knows which prompts fit its model."""
 
     def answer(self, prompts: Mapping[int, Prompt], done: set[int]) -> Generator[dict[int, Reply], None, None]:
-        """Yield answers as they arrive. After an error no request starts, but those in flight (paid for) finish."""
-        faults: list[BaseException] = []
-
-        def ask(key: int) -> dict[int, Reply]:
-            try:
-                return {} if faults else {key: self._ask(key, prompts[key])}
-            except TeacherCacheError as error:
-                faults.append(error)
-                return {}
-
-        pool = ThreadPoolExecutor(self._config.concurrency)
-        try:
-            for future in as_completed([pool.submit(ask, key) for key in prompts if key not in done]):
-                yield future.result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        if faults:
-            raise faults[0]
+        keys = [key for key in prompts if key not in done]
+        with closing(self._connection.each(lambda key: self._ask(key, prompts[key]), keys)) as replies:
+            yield from ({key: reply} for key, reply in replies)
 
     def _ask(self, key: int, prompt: Prompt) -> Reply:
-        config = self._config
-        options: dict[str, Any] = {"temperature": config.temperature, "top_p": config.top_p}
-        options |= {self._length: config.max_new_tokens, "seed": int(draw(Use.GENERATION, config.seed, key)[0] >> 33)}
-        if prompt.asked.tools:
-            options["tools"] = list(prompt.asked.tools)
-        if config.template_var:  # as vLLM, SGLang and llama.cpp take them
-            options["extra_body"] = {"chat_template_kwargs": dict(map(parse_variable, config.template_var))}
+        fields = {"seed": int(draw(Use.GENERATION, self._config.seed, key)[0] >> 33)} | self._fields
+        fields |= {"tools": list(prompt.asked.tools)} if prompt.asked.tools else {}
+        fields = {name: value for name, value in fields.items() if name not in self._omitted} | self._added
+        body = {"model": self._model, "messages": _in_openai_form(prompt.asked.messages)} | fields
+        reply = self._connection.ask(
+            "/chat/completions", body, prompt.place, lambda status, text: self._advice(status, text, fields)
+        )
         try:
-            messages = _in_openai_form(prompt.asked.messages)
-            return _reply(
-                self._client.chat.completions.create(model=self._model, messages=messages, **options).choices[0]
-            )
-        except openai.APIStatusError as error:
-            fix = {
-                401: f"Set ${config.api_key_env} to its key.",
-                404: "Check the model's name, and that the URL ends in /v1.",
-                429: "Check your quota, or lower --concurrency or --requests-per-minute.",
-            }.get(error.status_code, "Fix that.")
-            cause = f"refused {prompt.place} ({gist(error)})"
-        except openai.APIConnectionError as error:
-            cause, fix = f"cannot be reached ({gist(error)})", "Check the URL, and that the server runs."
-        except (openai.APIError, AttributeError, LookupError, TypeError, ValueError):
-            cause, fix = f"gave no chat completion for {prompt.place}", "Check that the URL ends in /v1."
-        cause = cause.replace(self._key, "[key]") if self._key else cause  # a server may quote it back
-        raise TeacherCacheError(f"{self._url} {cause[:600]}. {fix} {_AGAIN}")
+            return _reply(reply["choices"][0])
+        except MISSHAPEN:
+            said = reply.get("error") if isinstance(reply, dict) else None  # gateways send some with the status 200
+            cause = f"gave no chat completion for {prompt.place}" + (f" ({said})" if said else "")
+            raise self._connection.fault(cause, "Fix that." if said else "Check that the URL ends in /v1.") from None
 
-    def _pace(self, _: object) -> None:
-        """Wait until the rate limit allows a request. It runs before every HTTP request, so retries count too."""
-        if rate := self._config.requests_per_minute:
-            with self._turn:
-                time.sleep(max(self._next_start - time.monotonic(), 0))
-                self._next_start = time.monotonic() + 60 / rate
+    def _advice(self, status: int, text: str, fields: Mapping[str, Any]) -> str | None:
+        """The fix for a refusal. Servers word theirs in many ways, but all name the field that they refuse."""
+        if status == 404:
+            return "Check the model's name, and that the URL ends in /v1."
+        blamed = re.search(r'"param":\s*"(\w+)"', text)
+        text = blamed[1] if blamed and blamed[1] in fields else text
+        named = [name for name in fields if re.search(rf"\b{name}\b", text)] if status in (400, 422) else []
+        if not named:
+            return None
+        name = min(named, key=self._config.model_fields_set.__contains__)  # rather one that the user did not set
+        if name in self._added:
+            return f"Change or leave out --add-field {name}."
+        if name not in _LENGTHS:
+            return f"If it does not take {name}, pass --omit-field {name}."
+        other = f"{_LENGTHS[name == _LENGTHS[0]]}={fields[name]}"
+        return f"If it does not take {name}, pass --omit-field {name} --add-field {other}. Or lower --max-new-tokens."
 
 
 def _in_openai_form(messages: Sequence[Message]) -> list[Any]:
@@ -119,12 +98,14 @@ def _in_openai_form(messages: Sequence[Message]) -> list[Any]:
     return result
 
 
-def _reply(choice: Any) -> Reply:
-    message = choice.message
-    reasoning, text = split_reasoning(message.content or "")
-    reasoning = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None) or reasoning
-    calls = [call_markup(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
-    text, reasoning = (
-        x.encode(errors="replace").decode() for x in ("\n".join(filter(None, [text, *calls])), reasoning)
-    )
-    return Reply(text, reasoning, "refusal" if message.refusal else choice.finish_reason)
+def _reply(choice: dict[str, Any]) -> Reply:
+    message = choice["message"]
+    if isinstance(content := message.get("content") or "", list):
+        content = "".join(part["text"] for part in content if part["type"] == "text")
+    reasoning, text = split_reasoning(content)
+    reasoning = message.get("reasoning_content") or message.get("reasoning") or reasoning
+    functions = [call["function"] for call in message.get("tool_calls") or ()]
+    text = "\n".join(filter(None, [text, *(call_markup(each["name"], each["arguments"]) for each in functions)]))
+    ending = "refusal" if message.get("refusal") else choice.get("finish_reason") or ""
+    text, reasoning, ending = (x.encode(errors="replace").decode() for x in (text, reasoning, ending))
+    return Reply(text, reasoning, ending or None)

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from teachercache.model.model_options import DeviceOptions
+from teachercache.model.served.endpoint_options import EndpointOptions
 from teachercache.options import Options, Role, Seed, option
 from teachercache.text.text_options import TemplateOptions
 
@@ -43,14 +44,15 @@ class _Local(DeviceOptions):
     )
 
 
-class _Endpoint(Options):
-    """An OpenAI-compatible endpoint"""
+class _Endpoint(EndpointOptions):
+    """A model on a server"""
 
-    endpoint: str | None = option(None, "Its base URL, as in http://localhost:8000/v1.", Role.RUNTIME)
-    api_key_env: str = option("OPENAI_API_KEY", "The environment variable that holds its key, if any.", Role.RUNTIME)
-    concurrency: int = option(4, "The most requests in flight.", Role.RUNTIME, ge=1, le=1000)
-    requests_per_minute: float | None = option(None, "Space the requests to stay under this rate.", Role.RUNTIME, gt=0)
-    retries: int = option(8, "Retry up to N times after a rate limit, timeout or server error.", Role.RUNTIME, ge=0)
+    omit_field: list[str] | None = option(
+        None, "Leave a field out of each request, such as seed or top_p. Repeatable.", absent=None
+    )
+    add_field: list[str] | None = option(
+        None, "Add a field to each request, as NAME=VALUE with a value in JSON or text. Repeatable.", absent=None
+    )
 
 
 class GenerateConfig(_Endpoint, _Local, _Sampling, TemplateOptions, _Prompts):

@@ -16,7 +16,7 @@ from teachercache.generation.generate_options import GenerateConfig
 from teachercache.runtime.terminal import count, say
 from teachercache.text.chat.messages import Conversation, MalformedError
 from teachercache.text.forms import CONTEXT, MESSAGES, Cells
-from teachercache.text.readers.tables import Row, find_sources, is_lines, read_location, read_rows
+from teachercache.text.readers.tables import Row, Source, find_sources, is_lines, read_rows
 
 ALPACA_ROWS = 10_000
 _COLUMNS = ("instruction", "prompt", "text")
@@ -51,8 +51,16 @@ class Reply(NamedTuple):
     finish_reason: str | None  # as in OpenAI's API: stop, length, tool_calls, content_filter; or refusal
 
 
-def read_prompts(location: str | None, config: GenerateConfig) -> dict[int, Prompt]:
-    """Read prompts in source order. Each key depends only on the prompt's text and how often it occurred before."""
+class _Table(NamedTuple):
+    location: str
+    sources: list[Source]
+
+
+def read_prompts(location: str | None, config: GenerateConfig, out: Path | None = None) -> dict[int, Prompt]:
+    """Read prompts in source order. Each key depends only on the prompt's text and how often it occurred before.
+
+    The answers' file, `out`, is passed over where it lies among the prompts.
+    """
     read, home = _PRESETS[config.preset] if config.preset else (_own, None)
     if not (location := location or home):
         raise TeacherCacheError(
@@ -60,12 +68,16 @@ def read_prompts(location: str | None, config: GenerateConfig) -> dict[int, Prom
             if config.preset
             else "Give a table of prompts, or a --preset."
         )
+    sources = find_sources(location, config.layout_version == 1 and not config.preset)
+    sources = [x for x in sources if not (out and isinstance(x, Path) and x.resolve() == out.resolve())]
+    if not sources:
+        raise TeacherCacheError(f"--out {out} is the file of the prompts. Choose another.")
     seen: Counter[int] = Counter()
     empty = 0
 
     def keyed() -> Iterator[tuple[int, int, Prompt]]:
         nonlocal empty
-        for order, prompt in enumerate(read(location, config)):
+        for order, prompt in enumerate(read(_Table(location, sources), config)):
             if prompt.instruction.strip():
                 seen[text := xxhash.xxh3_64_intdigest(prompt.instruction.encode())] += 1
                 yield xxhash.xxh3_64_intdigest(f"{text} {seen[text]}".encode()), order, prompt
@@ -86,14 +98,14 @@ def first_words(text: str, words: int) -> str:
     return text[: last.end()] if last else text
 
 
-def _rows(location: str | Path, config: GenerateConfig, *columns: str) -> Iterator[Row]:
-    return read_location(location, columns, config.encoding)
+def _rows(table: _Table, config: GenerateConfig, *columns: str) -> Iterator[Row]:
+    return (row for source in table.sources for row in read_rows(source, columns, config.encoding))
 
 
-def _own(location: str, config: GenerateConfig) -> Iterator[Prompt]:
+def _own(table: _Table, config: GenerateConfig) -> Iterator[Prompt]:
     released, fix = config.layout_version == 1, "Name the column with --prompt-column."
     columns = [config.prompt_column] if config.prompt_column else _COLUMNS if released else (*MESSAGES, *_COLUMNS)
-    for source in find_sources(location, released):
+    for source in table.sources:
         for row in read_rows(source, [*columns, *CONTEXT], config.encoding):
             cells = Cells(row, set())
             column = (
@@ -120,17 +132,17 @@ def _of_conversation(cells: Cells, column: str, place: str) -> Prompt:
     return Prompt(text, place, conversation=None if conversation == Conversation.asking(text) else conversation)
 
 
-def _summaries(column: str, request: str, location: str, config: GenerateConfig) -> Iterator[Prompt]:
-    for row in _rows(location, config, column):
+def _summaries(column: str, request: str, table: _Table, config: GenerateConfig) -> Iterator[Prompt]:
+    for row in _rows(table, config, column):
         document = first_words(row.text(column, _FIX).strip(), config.document_words)
         yield Prompt(document and f"{request}\n\n{document}", row.place)
 
 
-def _reviews(location: str, config: GenerateConfig) -> Iterator[Prompt]:
+def _reviews(table: _Table, config: GenerateConfig) -> Iterator[Prompt]:
     """A prompt for each film that has a critics' consensus. The two tables are told apart by their columns."""
     films: dict[str, str] = {}
     reviews: dict[str, str] = {}
-    for row in _rows(location, config, "rotten_tomatoes_link", "critics_consensus", "review_content"):
+    for row in _rows(table, config, "rotten_tomatoes_link", "critics_consensus", "review_content"):
         film = row.text("rotten_tomatoes_link", _FIX)
         if row.find("critics_consensus"):
             if row.text("critics_consensus", _FIX).strip():
@@ -138,14 +150,16 @@ def _reviews(location: str, config: GenerateConfig) -> Iterator[Prompt]:
         elif review := row.text("review_content", _FIX).strip():
             reviews[film] = first_words(f"{reviews.get(film, '')}\n{review}", config.document_words)
     if not (films and reviews):
-        raise TeacherCacheError(f"{location} lacks the table of films or that of reviews. Give a folder with both.")
+        raise TeacherCacheError(
+            f"{table.location} lacks the table of films or that of reviews. Give a folder with both."
+        )
     for film, place in films.items():
         if film in reviews:
             yield Prompt(f"Sum up these reviews of a film in one or two sentences.\n{reviews[film]}", place)
 
 
-def _choices(column: str, location: str, config: GenerateConfig) -> Iterator[Prompt]:
-    for row in _rows(location, config, column, "choices", "answerKey"):
+def _choices(column: str, table: _Table, config: GenerateConfig) -> Iterator[Prompt]:
+    for row in _rows(table, config, column, "choices", "answerKey"):
         question = row.text(column, _FIX)
         try:
             choices = row.cells["choices"]
@@ -158,8 +172,8 @@ def _choices(column: str, location: str, config: GenerateConfig) -> Iterator[Pro
         yield _question("\n".join([question, *options.values()]), right, row, config)
 
 
-def _quarel(location: str, config: GenerateConfig) -> Iterator[Prompt]:
-    for row in _rows(location, config, "question", "answer_index"):
+def _quarel(table: _Table, config: GenerateConfig) -> Iterator[Prompt]:
+    for row in _rows(table, config, "question", "answer_index"):
         right = {"0": "(A)", "1": "(B)"}.get(str(row.cells.get("answer_index")))
         yield _question(row.text("question", _FIX), right, row, config)
 
@@ -173,16 +187,16 @@ def _question(question: str, right: str | None, row: Row, config: GenerateConfig
     return Prompt(question, row.place, hint, f"\nAnswer: {right}")
 
 
-def _alpaca(location: str, config: GenerateConfig) -> Iterator[Prompt]:
+def _alpaca(table: _Table, config: GenerateConfig) -> Iterator[Prompt]:
     columns = ("instruction", "input", "output")
-    for row in _rows(location, config, *columns):
+    for row in _rows(table, config, *columns):
         cells = [row.text(column, _FIX).strip() for column in columns]
         if not any(map(_CODE.search, cells)):
             yield Prompt("\n\n".join(filter(None, cells[:2])), row.place)
 
 
 # Each preset's reader, and its data set on the Hub.
-_PRESETS: dict[str, tuple[Callable[[str, GenerateConfig], Iterator[Prompt]], str | None]] = {
+_PRESETS: dict[str, tuple[Callable[[_Table, GenerateConfig], Iterator[Prompt]], str | None]] = {
     "cnn-dailymail": (
         partial(_summaries, "article", "Summarise this news article in a few sentences."),
         "abisee/cnn_dailymail/3.0.0",

@@ -11,6 +11,7 @@ from teachercache.text.chat.messages import (
     Conversation,
     MalformedError,
     Message,
+    is_whole,
     parse_json,
     parse_messages,
     parse_tools,
@@ -140,7 +141,7 @@ class FormReader:
 
     @staticmethod
     def _checked(cells: "Cells", messages: list[Message]) -> Conversation:
-        conversation = replace(cells.conversation(messages), finished=cells.get("finish_reason") != "length")
+        conversation = replace(cells.conversation(messages), finished=is_whole(cells.get("finish_reason")))
         if messages and not any(message.role == "assistant" for message in conversation.messages[1:]):
             raise MalformedError("the conversation has no assistant turn that answers a message")
         return conversation

@@ -73,11 +73,11 @@ class TextOptions(TemplateOptions):
     )
 
 
-def parse_variable(assignment: str) -> tuple[str, Any]:
-    """Read a --template-var. Its value is JSON, or else text."""
+def parse_variable(assignment: str, flag: str = "--template-var") -> tuple[str, Any]:
+    """Read a flag's NAME=VALUE. Its value is JSON, or else text."""
     name, equals, text = assignment.partition("=")
     if not (equals and name.isidentifier()):
-        raise TeacherCacheError(f"--template-var {assignment}: expected NAME=VALUE, as in enable_thinking=false.")
+        raise TeacherCacheError(f"{flag} {assignment}: expected NAME=VALUE, as in enable_thinking=false.")
     try:
         return name, json.loads(text.lower() if text in ("True", "False") else text)
     except ValueError:

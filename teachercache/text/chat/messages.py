@@ -186,3 +186,20 @@ def _first(fields: Mapping[str, Any], *keys: str) -> Any:
 
 def _kind(value: Any) -> str:
     return {dict: "an object", list: "a list", str: "text", type(None): "null"}.get(type(value), "a number")
+
+
+def is_whole(finish_reason: object) -> bool:
+    """Whether an answer ended of itself, in any server's words. One with no reason is taken to have."""
+    whole = (
+        "",
+        "stop",
+        "stop_sequence",
+        "eos",
+        "eos_token",
+        "end_turn",
+        "complete",
+        "tool_calls",
+        "tool_use",
+        "function_call",
+    )
+    return str(finish_reason or "").lower() in whole
