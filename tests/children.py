@@ -4,8 +4,9 @@ import gc
 import multiprocessing
 import os
 import resource
+import socket
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 _SERVER = multiprocessing.get_context("forkserver")
@@ -37,6 +38,21 @@ def run(*arguments, **options):
     with running(*arguments, **options) as process:
         pass
     return process.exitcode, Path(options.get("log", "log")).read_text()
+
+
+def on_ranks(ranks, *command, **options):
+    """Each rank's exit status and output."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    shared |= {"LOCAL_WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"}
+    with ExitStack() as stack:
+        processes = [
+            stack.enter_context(
+                running(*command, log=f"log{i}", env=shared | {"RANK": f"{i}", "LOCAL_RANK": f"{i}"}, **options)
+            )
+            for i in range(ranks)
+        ]
+    return [(process.exitcode, Path(f"log{i}").read_text()) for i, process in enumerate(processes)]
 
 
 def _tc(arguments, cwd, log, env, limits, prepare):

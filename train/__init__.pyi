@@ -10,3 +10,4 @@ from .sweeps.running import estimate_sweep as estimate_sweep
 from .sweeps.running import sweep as sweep
 from .train_options import LossConfig as LossConfig
 from .train_options import TrainConfig as TrainConfig
+from .trainer_mixin import CacheTrainerMixin as CacheTrainerMixin

@@ -4,8 +4,7 @@ Losses are already divided by the whole step's counts, so the ranks' gradients m
 average them, which a factor on the loss undoes.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -14,12 +13,15 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from teachercache.errors import TeacherCacheError
 from teachercache.model.packed import PackedModel
-from teachercache.runtime.memory import is_out_of_memory
+from teachercache.runtime.memory import out_of_memory_as
 from teachercache.runtime.ranks import Ranks
 
 _T = TypeVar("_T")
+_IN_STEP = (
+    "A rank ran out of memory in a pass that the others take part in, so it cannot try a smaller one alone. "
+    "Run the same command with a lower --micro-batch-tokens or with --gradient-checkpointing; it resumes."
+)
 
 
 class Learnt(nn.ModuleList):
@@ -62,8 +64,8 @@ class Replicated(Engine):
         if not last:
             return _backward(forward(), self._ranks)
         self._summed = True
-        with _in_step_with_others():
-            return _backward(self._ddp(lambda: _Reaching.apply(forward(), *self._parameters)), self._ranks)
+        with out_of_memory_as(_IN_STEP):
+            return _backward(self._ddp(lambda: reaching(forward(), self._parameters)), self._ranks)
 
     def finish(self) -> None:
         if not self._summed:
@@ -88,13 +90,13 @@ class Sharded(Engine):
         self._root.set_reduce_scatter_unused_params(True)
 
     def run(self, work: Callable[[], _T]) -> _T:
-        with _in_step_with_others(), torch.no_grad():
+        with out_of_memory_as(_IN_STEP), torch.no_grad():
             result: _T = self._root(work)
         self._root.reshard()
         return result
 
     def learn(self, forward: Callable[[], Tensor], last: bool = False) -> Tensor:
-        with _in_step_with_others():
+        with out_of_memory_as(_IN_STEP):
             return _backward(self._root(forward), self._ranks)
 
 
@@ -103,9 +105,12 @@ def _backward(values: Tensor, ranks: Ranks) -> Tensor:
     return values.detach()
 
 
-class _Reaching(torch.autograd.Function):
-    """Makes a backward pass visit every parameter, at no cost. DDP waits for each, whether a rank used it or not."""
+def reaching(values: Tensor, parameters: Iterable[Tensor]) -> Tensor:
+    """Make a backward pass visit every parameter, at no cost. DDP waits for each, whether a rank used it or not."""
+    return _Reaching.apply(values, *parameters)
 
+
+class _Reaching(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, *parameters: Tensor) -> Tensor:
         ctx.parameters = len(parameters)
@@ -114,16 +119,3 @@ class _Reaching(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return gradient, *[None] * ctx.parameters
-
-
-@contextmanager
-def _in_step_with_others() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise TeacherCacheError(
-            "A rank ran out of memory in a pass that the others take part in, so it cannot try a smaller one alone. "
-            "Run the same command with a lower --micro-batch-tokens or with --gradient-checkpointing; it resumes."
-        ) from None

@@ -19,6 +19,7 @@ from teachercache.runtime.draws import Use, draw
 from teachercache.runtime.fast_paths import noise, trusted
 from teachercache.runtime.transfers import send
 
+SAMPLER = "the fast sampler"
 WINDOWS = 2**22
 GROUP = 32  # columns that `largest` rules out together
 
@@ -34,7 +35,7 @@ class Sampler:
         """Unless `fast` says which path to take, the fast one is checked on the head's device first."""
         self._head, self._top_k, self._samples, self._seed = head, top_k, samples, seed
         device = head.weight.device
-        self._fast = trusted("the fast sampler", device, partial(check_sampler, device)) if fast is None else fast
+        self._fast = trusted(SAMPLER, device, partial(check_sampler, device)) if fast is None else fast
         self._noise = _noise_table(seed, WINDOWS + max(aligned(len(head.weight)), 2**18)).to(device)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> dict[str, Any]:

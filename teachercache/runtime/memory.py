@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -41,6 +41,17 @@ def _group_limits() -> Iterator[int]:
 def is_out_of_memory(error: BaseException) -> bool:
     plain = isinstance(error, RuntimeError) and any(message in str(error) for message in _MESSAGES)
     return plain or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+@contextmanager
+def out_of_memory_as(message: str) -> Iterator[None]:
+    """For work that cannot be made smaller."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TeacherCacheError(message) from None
 
 
 class PassSize:

@@ -2,34 +2,15 @@
 
 import os
 import signal
-import socket
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import pytest
 
-import children
 import tiny
+from children import on_ranks
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, sql
 from teachercache.train.run.step import Learner
-
-
-def on_ranks(ranks, *command, **options):
-    """Each rank's exit status and output."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    shared |= {"LOCAL_WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"}
-    with ExitStack() as stack:
-        processes = [
-            stack.enter_context(
-                children.running(
-                    *command, log=f"log{i}", env=shared | {"RANK": f"{i}", "LOCAL_RANK": f"{i}"}, **options
-                )
-            )
-            for i in range(ranks)
-        ]
-    return [(process.exitcode, Path(f"log{i}").read_text()) for i, process in enumerate(processes)]
 
 
 def stop_the_last_rank_at(number):

@@ -16,7 +16,7 @@ from teachercache.model.cpu.tied import add_tied_rows_in_place
 from teachercache.model.packed import PackedModel
 from teachercache.runtime.devices import DTYPES, autocast, seed_device
 from teachercache.runtime.draws import Use, draw
-from teachercache.runtime.memory import PassSize
+from teachercache.runtime.memory import PassSize, out_of_memory_as
 from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.transfers import fetch
 from teachercache.train.engines import Engine, Learnt, Replicated, Sharded
@@ -29,6 +29,7 @@ from teachercache.train.run.graphs import Graphs, Recorder, cuda_recorder
 from teachercache.train.train_options import LossConfig, ResolvedConfig
 
 SAVE_MEMORY = "Try --gradient-checkpointing, --lora or --fsdp, or build the cache with a lower --max-length."
+TOO_LARGE = "The student and its optimiser do not fit the device. Use --lora, or --fsdp on several ranks."
 VALIDATION_BATCH = 256  # sequences; split by the token budget like any other
 PendingMetrics = Callable[[], dict[str, float]]  # calling it waits for the device
 
@@ -67,7 +68,8 @@ class Learner:
         config, ranks, student = self._config, self.ranks, self.student
         if config.fsdp and ranks.count > 1:
             return Sharded(learnt, student, ranks, DTYPES[config.precision])
-        learnt.to(ranks.device)
+        with out_of_memory_as(TOO_LARGE):
+            learnt.to(ranks.device)
         replayable = (
             student.packs and self._feed.replayable and not (student.router_weight or config.gradient_checkpointing)
         )
@@ -89,7 +91,8 @@ class Learner:
 
         totals = self._within_memory(partial(self._gradient, number, batches, counts), batches)
         self.engine.finish()
-        self.optimizer.step(rate)
+        with out_of_memory_as(TOO_LARGE):
+            self.optimizer.step(rate)
         self.optimizer.clear(keep_buffers=self.graphs is not None)
 
         losses = self._summed(self._terms, totals)

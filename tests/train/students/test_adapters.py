@@ -1,0 +1,56 @@
+import sys
+
+import pytest
+import torch
+from peft import PeftModel
+
+import tiny
+from runs import crash_at, metric, run, weights
+from teachercache import PackedModel, TeacherCacheError
+from teachercache.train import LossConfig, distillation_loss
+from teachercache.train.students.adapters import add_lora
+
+LORA = {"pretrained": True, "lora": 2, "lr": 1e-2}
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_the_adapters_get_the_gradient_that_peft_gives_them(kind):
+    add_lora(model := tiny.model(kind), 2)
+    learnt = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    assert learnt and all("lora_" in name for name in learnt)
+    for parameter in learnt.values():
+        torch.nn.init.normal_(parameter, std=0.1)
+    batch, rows = tiny.batch([5, 9]), [torch.from_numpy(x.arrays["input_ids"])[None] for x in tiny.sentences([5, 9])]
+    ours = tiny.gradient(model, distillation_loss(PackedModel(model)(batch), batch, LossConfig(kd="none")).loss)
+    plain = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in rows) / 14
+    assert tiny.distance(ours, tiny.gradient(model, plain)) < 1e-4
+
+
+@pytest.mark.parametrize(("kind", "options"), [("gpt2", {}), ("llama", {"save_dtype": "bf16"})])
+def test_the_published_model_is_the_base_with_its_adapter_merged(caches, kind, options):
+    base = tiny.save("base", kind, seed=1)
+    model = run(caches["sampled"], student=base, **LORA | options).model
+    merged = PeftModel.from_pretrained(tiny.load(base), model / "adapter").merge_and_unload()
+    expected = torch.nn.utils.parameters_to_vector(merged.parameters()).detach()
+    assert tiny.distance(weights(model), expected) < (3e-3 if options else 1e-6)
+    assert tiny.distance(weights(base), expected) > 1e-2
+
+
+def test_a_lora_run_resumes_and_extends_exactly(caches, held_out, monkeypatch):
+    options = LORA | {"student": tiny.save("base", seed=1), "checkpoint_every": 2, "warmup": 0}
+    unbroken = run(caches["sampled"], "unbroken", **options)
+    crash_at(monkeypatch, 4)
+    with pytest.raises(ZeroDivisionError):
+        run(caches["sampled"], **options)
+    assert torch.equal(weights(run(caches["sampled"], **options).model), weights(unbroken.model))
+    run(caches["sampled"], steps=5, extend=True, **options)
+    run(caches["sampled"], "longer", steps=5, **options)
+    assert metric("run") == pytest.approx(metric("longer"), rel=1e-5)
+
+
+def test_lora_needs_trained_weights_and_names_its_extra(caches, monkeypatch):
+    with pytest.raises(TeacherCacheError, match="Add --pretrained"):
+        run(caches["sampled"], lora=2)
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(TeacherCacheError, match=r"\[peft\]"):
+        run(caches["sampled"], **LORA)
