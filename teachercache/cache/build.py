@@ -13,6 +13,7 @@ import safetensors.torch
 from teachercache.cache.build_options import CacheConfig
 from teachercache.cache.plan import Plan, Sources, plan_build, stored_head
 from teachercache.cache.reader import TeacherCache
+from teachercache.cache.served_caches import check_same_kind, same_teacher
 from teachercache.cache.sizing import check_room
 from teachercache.cache.store.destination import MAX_SHARDS, Destination
 from teachercache.cache.store.manifest import MANIFEST, Manifest, PartManifest, read_manifest, write_manifest
@@ -44,7 +45,9 @@ def options_for(destination: Destination, config: CacheConfig) -> CacheConfig:
     destination.check_ours()
     if not destination.folder.exists(MANIFEST):
         return config
-    return config.continuing(read_manifest(destination.folder, MANIFEST, Manifest).options)
+    manifest = read_manifest(destination.folder, MANIFEST, Manifest)
+    check_same_kind(destination.folder.location, manifest, config.endpoint)
+    return config.continuing(manifest.options)
 
 
 def plan_for(destination: Destination, corpus: Sources, config: CacheConfig) -> Plan:
@@ -95,6 +98,10 @@ def adopt(
     names, then, now = [source.name for source in plan.manifest.sources], manifest.teacher, plan.manifest.teacher
     if then.name == now.name and then.revision and now.revision not in (None, then.revision):
         fix += f" It was built from another commit of {then.name}: pass --revision {then.revision} to load that."
+    if same_teacher(manifest, plan.manifest):
+        plan.manifest.fingerprints.teacher_weights = manifest.fingerprints.teacher_weights
+    elif manifest.served:
+        fix += f" The server does not give the values that {manifest.served.model} gave: serve the same weights."
     for inputs in (partial(_inputs, names), _tokens):  # other tokens are worth naming only if nothing explains them
         check_same_inputs(destination.folder.location, CacheConfig, inputs(manifest), inputs(plan.manifest), fix)
     plan.manifest = manifest
@@ -130,7 +137,10 @@ def write_parts(destination: Destination, plan: Plan, numbers: list[int], wanted
     tokens = {number: int(plan.corpus.lengths[manifest.records_of(number)].sum()) for number in numbers}
     rank, ranks, _ = launched()
     where = f"on {teacher.device}" if ranks == 1 else f"with {ranks} ranks on {teacher.device.type}"
-    announce(f"Writing {len(numbers)} of {count(manifest.parts, 'part')} {where} in {teacher.precision}.")
+    where = (
+        f"from {served.model} on {served.server}" if (served := manifest.served) else f"{where} in {teacher.precision}"
+    )
+    announce(f"Writing {len(numbers)} of {count(manifest.parts, 'part')} {where}.")
     started, written = time.monotonic(), 0
     with progress("Caching", sum(tokens.values()), "tokens") as advance:
         for number in numbers:

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from teachercache.model.model_options import DEFAULT_TEACHER, DeviceOptions, ModelOptions, TeacherMemoryOptions
+from teachercache.model.served.endpoint_options import ServedTeacherOptions
 from teachercache.options import Location, Locations, Options, Role, Seed, option
 from teachercache.text.text_options import EncodingOptions, TextOptions
 
@@ -28,11 +29,11 @@ class _Targets(Options):
     )
 
 
-class CacheConfig(TeacherMemoryOptions, ModelOptions, TextOptions, _Targets):
+class CacheConfig(ServedTeacherOptions, TeacherMemoryOptions, ModelOptions, TextOptions, _Targets):
     """Everything that `tc cache build` takes but the corpus, the destination and the shard."""
 
 
-class RepairConfig(TeacherMemoryOptions, DeviceOptions, EncodingOptions):
+class RepairConfig(ServedTeacherOptions, TeacherMemoryOptions, DeviceOptions, EncodingOptions):
     """With --repair"""
 
     corpus: Locations | None = option(None, "Where the corpus is now. Default: where it was. Repeatable.", Role.DATA)

@@ -9,7 +9,15 @@ from rich.filesize import decimal
 from teachercache import __version__
 from teachercache.batches.ragged import triangle
 from teachercache.cache.build_options import CacheConfig
-from teachercache.cache.store.manifest import FORMAT_VERSION, Fingerprints, Manifest, TeacherSummary, array_encodings
+from teachercache.cache.served_caches import served_options
+from teachercache.cache.store.manifest import (
+    FORMAT_VERSION,
+    Fingerprints,
+    Manifest,
+    Served,
+    TeacherSummary,
+    array_encodings,
+)
 from teachercache.cache.teacher_pass import TeacherPass, check_maps_fit
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
@@ -39,18 +47,18 @@ class Plan:
 
 def plan_build(locations: Sources, config: CacheConfig) -> Plan:
     """Tokenise the corpus and load the teacher. What can be refused without them is refused first."""
+    if config.endpoint is not None:
+        config = served_options(config)
+    elif config.served_model:
+        raise TeacherCacheError("--served-model names a model on a server. Give its URL with --endpoint.")
     commit = hub_commit(config.teacher, config.revision)  # so that every file is of one commit, which a repair loads
-    device, source = (
-        choose_device(config.device),
-        ModelSource(config.teacher, commit or config.revision, config.allow_pickle),
-    )
+    source = ModelSource(config.teacher, commit or config.revision, config.allow_pickle)
     architecture = source.config.get_text_config()
     layers = _attention_layers(config, architecture.num_hidden_layers)
     _check_top_k(config.top_k, architecture.vocab_size)
-    paths = [locations] if isinstance(locations, str | Path) else locations
-    corpus = Corpus(paths, layout_of(source, config), config.limit, config.seed, config.skip)
-    announce(corpus.describe())
-    check_fit(source.config, "teacher", corpus.longest, corpus.largest_id)
+    if config.endpoint is not None:
+        return _plan_served(locations, source, config)
+    device, corpus = choose_device(config.device), _read_corpus(locations, source, config)
     check_maps_fit(corpus.longest, maps := len(layers) * getattr(architecture, "num_attention_heads", 1), device)
     _note_attention(corpus, config, maps)
     return plan_with(LocalTeacher(source, device, config.precision, layers, config.max_memory), source, corpus, config)
@@ -105,6 +113,25 @@ def stored_head(plan: Plan) -> Head | None:
 
 def part_size(records: int, block_size: int) -> int:
     return block_size * max(MIN_PART_BLOCKS, -(-records // (block_size * MOST_PARTS_BUILT)))
+
+
+def _plan_served(locations: Sources, source: ModelSource, config: CacheConfig) -> Plan:
+    from teachercache.model.served.served_teacher import ServedTeacher  # OpenAI's client takes a second to import
+
+    teacher = ServedTeacher(source, config.top_k, config)
+    corpus, server = _read_corpus(locations, source, config), teacher.server
+    teacher.check_length(corpus.longest + 1)
+    plan = plan_with(teacher, source, corpus, config)
+    plan.manifest.served = Served(server=server.dialect.name, model=server.model, signature=teacher.signature)
+    return plan
+
+
+def _read_corpus(locations: Sources, source: ModelSource, config: CacheConfig) -> Corpus:
+    paths = [locations] if isinstance(locations, str | Path) else locations
+    corpus = Corpus(paths, layout_of(source, config), config.limit, config.seed, config.skip)
+    announce(corpus.describe())
+    check_fit(source.config, "teacher", corpus.longest, corpus.largest_id)
+    return corpus
 
 
 def _note_attention(corpus: Corpus, config: CacheConfig, heads: int) -> None:

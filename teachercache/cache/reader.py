@@ -185,6 +185,7 @@ class TeacherCache:
             "top_k_mass": sum(part.top_mass for part in parts) / tokens if tokens else None,
             "arrays": {name: {"bytes": size, "bytes_per_token": size / (tokens or 1)} for name, size in sizes.items()},
             **manifest.model_dump(mode="json", include={"teacher", "options", "rows", "sources", "fingerprints"}),
+            "served": manifest.served and manifest.served.model_dump(exclude={"signature"}),
         }
 
     def show(self, index: int, top: int = 5) -> dict[str, Any]:

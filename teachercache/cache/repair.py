@@ -6,6 +6,7 @@ from teachercache.cache.build import adopt, write_parts, write_shared
 from teachercache.cache.build_options import CacheConfig, RepairConfig
 from teachercache.cache.plan import plan_build
 from teachercache.cache.reader import TeacherCache
+from teachercache.cache.served_caches import check_same_kind
 from teachercache.cache.store.destination import Destination
 from teachercache.cache.store.parts import part_faults
 from teachercache.errors import TeacherCacheError
@@ -18,6 +19,7 @@ def repair_cache(location: str | Path, config: RepairConfig | None = None) -> di
     if not (faults := cache.verify()):
         return {}
     destination, manifest = Destination(location), cache.manifest
+    check_same_kind(destination.folder.location, manifest, config.endpoint)
     files = [file.removeprefix(destination.folder.name("")).split("/") for file in faults]
     in_parts = [int(steps[1]) for steps in files if steps[0] == "parts" and len(steps) > 2]
     corpus = config.corpus or [_found(source.name, location) for source in manifest.sources]

@@ -146,9 +146,10 @@ def _print_info(cache: "TeacherCache", json: bool) -> None:
         return
     options, rows, missing = info["options"], info["rows"], len(info["missing_parts"])
     tail = f"{options['samples']} samples of the tail" if options["samples"] else "a bucket for the rest"
+    how = f"served by {info['served']['server']}" if info["served"] else f"in {options['precision']}"
     summary = [
         ("cache", f"{info['cache']} (format {info['format_version']})"),
-        ("teacher", f"{info['teacher']['name']} in {options['precision']}"),
+        ("teacher", f"{info['teacher']['name']} {how}"),
         ("sequences", f"{info['sentences']:,} with {count(info['tokens'], 'token')}"),
         (
             "rows",

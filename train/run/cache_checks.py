@@ -7,6 +7,7 @@ from typing import Any
 
 from teachercache.cache.build_options import CacheConfig
 from teachercache.cache.reader import TeacherCache
+from teachercache.cache.served_caches import same_teacher
 from teachercache.errors import TeacherCacheError
 from teachercache.model.loading import hub_commit
 from teachercache.options import Role, flag
@@ -45,7 +46,7 @@ def check_mixable(caches: Mapping[str, TeacherCache], lead: str) -> None:
             raise TeacherCacheError(
                 f"{location} has another tokenizer than {lead}, so they cannot be mixed. Build both with one teacher."
             )
-        if prints.teacher_weights != first.manifest.fingerprints.teacher_weights:
+        if not same_teacher(cache.manifest, first.manifest):
             announce(f"Warning: {location} is of another teacher than {lead}. The student will learn from both.")
         if location != lead and cache.manifest.rows.conversations and _template(cache) != _template(first):
             announce(f"Warning: {location} has another chat template than {lead}, whose template the student gets.")

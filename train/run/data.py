@@ -5,6 +5,7 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedConfig
 
 from teachercache.cache.reader import TeacherCache, is_cache
+from teachercache.cache.served_caches import same_teacher
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint
@@ -116,7 +117,8 @@ class Data:
                 f"The validation cache {location} has another tokenizer than the training data. "
                 "Build it with the same teacher."
             )
-        if self._weights not in (None, cache.manifest.fingerprints.teacher_weights):
+        same = self._cache is not None and same_teacher(self._cache.manifest, cache.manifest)
+        if not same and self._weights not in (None, cache.manifest.fingerprints.teacher_weights):
             announce(
                 f"Warning: the validation cache {location} is of {cache.manifest.teacher.name}, whose weights are not "
                 f"those of this run's teacher, {self.config.teacher}. Validation will measure the likeness to another "

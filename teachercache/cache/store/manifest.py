@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import (
     BaseModel,
     Field,
+    FiniteFloat,
     PositiveInt,
     StrictBool,
     StrictInt,
@@ -46,6 +47,14 @@ class TeacherSummary(BaseModel):
     logit_softcap: float | None
 
 
+class Served(BaseModel):
+    """The server that gave a cache's targets. Its URL is not kept, since a cache may be shared."""
+
+    server: str
+    model: str  # the teacher's name there
+    signature: list[FiniteFloat] = Field(max_length=2**10)  # its log-probabilities for a fixed text
+
+
 class Fingerprints(BaseModel):
     teacher_weights: str
     teacher_config: str
@@ -67,6 +76,7 @@ class Manifest(BaseModel):
     written_by: str
     options: dict[str, Any]  # the identity of the build's options, resolved
     teacher: TeacherSummary
+    served: Served | None = None
     fingerprints: Fingerprints
     sources: list[SourceSummary]
     rows: RowCounts
@@ -149,7 +159,7 @@ Kind = TypeVar("Kind", Manifest, PartManifest)
 
 
 def write_manifest(path: Path, manifest: Manifest | PartManifest) -> None:
-    content = manifest.model_dump(mode="json")
+    content = {key: x for key, x in manifest.model_dump(mode="json").items() if x is not None}  # as released
     path.write_text(json.dumps(content | {"hash": fingerprint(content)}, indent=1) + "\n", encoding="utf-8")
 
 

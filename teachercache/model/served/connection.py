@@ -12,7 +12,8 @@ import openai
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.model.served.endpoint_options import EndpointOptions
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 Advice = Callable[[int, str], str | None]  # the fix for a refusal, given its status and its text
 MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError, OverflowError)  # what reading other JSON raises
 
