@@ -22,7 +22,7 @@ from teachercache.model.finding import ModelSource
 from teachercache.model.loading import check_fit, check_same_tokens
 from teachercache.model.model_options import DEFAULT_TEACHER
 from teachercache.model.teacher import LocalTeacher
-from teachercache.runtime.devices import autocast, choose_device
+from teachercache.runtime.devices import autocast
 from teachercache.runtime.draws import Use, draw
 from teachercache.runtime.hashes import fingerprint
 
@@ -42,7 +42,7 @@ class AlignmentJob:
         self._architecture = source.config
         fix = "Alignment compares the two token by token, so choose a --teacher with the student's tokenizer."
         check_same_tokens(subject.folder.name, subject.source.tokenizer, source.tokenizer, fix)
-        self._teacher = LocalTeacher(source, choose_device(config.device), subject.precision)
+        self._teacher = LocalTeacher(source, config.device, subject.precision, max_memory=config.max_memory)
 
     def run(self) -> dict[str, Any]:
         """The row of `alignments`, measured and stored unless it is stored already."""

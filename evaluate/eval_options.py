@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from teachercache.model.model_options import DEFAULT_TEACHER, DeviceOptions
+from teachercache.model.model_options import DEFAULT_TEACHER, DeviceOptions, TeacherMemoryOptions
 from teachercache.options import Location, Locations, Options, Role, option
 from teachercache.text.text_options import EncodingOptions
 
@@ -41,7 +41,7 @@ class _Scoring(Options):
     )
 
 
-class CompareConfig(DeviceOptions, EncodingOptions, _Scoring, BenchmarkOptions):
+class CompareConfig(TeacherMemoryOptions, DeviceOptions, EncodingOptions, _Scoring, BenchmarkOptions):
     """Everything that `tc compare` takes but the two models and the results folder."""
 
 

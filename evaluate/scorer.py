@@ -19,7 +19,8 @@ from teachercache.model.layouts import Layout
 from teachercache.model.loading import context_length
 from teachercache.model.packed import PackedModel
 from teachercache.model.teacher import freeze
-from teachercache.runtime.devices import autocast, choose_device, token_budget
+from teachercache.model.weights.placement import Placement, pass_tokens
+from teachercache.runtime.devices import autocast
 from teachercache.runtime.memory import PassSize
 
 MAX_SHARING = 4  # positions in a row for each token of the budget; attention's memory grows with them
@@ -76,15 +77,18 @@ class Scorer:
     ) -> None:
         self.model, self.tokenizer, self.precision = model, tokenizer, precision
         self.device, self.context = model.model.device, context_length(model.model.config)
-        self.head, fix = model.head.to(torch.float32), "Use --precision bf16, a smaller --window or another --device."
-        self.size = PassSize(budget or token_budget(self.device), self.device, fix)
+        self.head, fix = (
+            model.head.to(torch.float32),
+            "Use a lower --max-memory, a smaller --window or --precision bf16.",
+        )
+        self.size = PassSize(budget or pass_tokens(model.model), self.device, fix)
 
     @classmethod
     def frozen(
         cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, device: str, precision: str = "fp32"
     ) -> "Scorer":
         """A scorer of a model that will not be trained."""
-        packed, _, autocast_precision = freeze(model, choose_device(device), precision)
+        packed, _, autocast_precision = freeze(model, Placement(device, precision=precision))
         return cls(packed, tokenizer, autocast_precision)
 
     @torch.no_grad()

@@ -13,6 +13,7 @@ from teachercache.evaluate.eval_options import CompareConfig
 from teachercache.evaluate.scorer import Scorer
 from teachercache.model.finding import find_model, locate
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint, weights_fingerprint
+from teachercache.model.weights.placement import Placement
 from teachercache.options import Inputs, Options, check_same_inputs
 from teachercache.results.run_folder import RunFolder, fits_as_name
 from teachercache.runtime.hashes import fingerprint
@@ -82,7 +83,7 @@ class Subject:
 
     @cached_property
     def _weights(self) -> PreTrainedModel:
-        return self.source.load()
+        return self.source.load(placement=Placement(self._config.device, self._config.max_memory, self.precision))
 
 
 def _default_name(model: str) -> str:

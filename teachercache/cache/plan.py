@@ -26,12 +26,13 @@ from teachercache.model.head import Head
 from teachercache.model.loading import check_fit, hub_commit
 from teachercache.model.teacher import LocalTeacher, Teacher
 from teachercache.model.text_settings import layout_of
-from teachercache.runtime.devices import choose_device
+from teachercache.runtime.devices import choose_device, token_budget
 from teachercache.runtime.terminal import announce
 from teachercache.text.corpus import Corpus
 
 NOTE_ATTENTION = 10  # times the bytes of the logits
 MIN_PART_BLOCKS = 8
+PART_PASSES = 4
 MOST_PARTS_BUILT = 256  # of at most 18 files each
 
 Sources = str | Path | Sequence[str | Path]
@@ -61,7 +62,8 @@ def plan_build(locations: Sources, config: CacheConfig) -> Plan:
     device, corpus = choose_device(config.device), _read_corpus(locations, source, config)
     check_maps_fit(corpus.longest, maps := len(layers) * getattr(architecture, "num_attention_heads", 1), device)
     _note_attention(corpus, config, maps)
-    return plan_with(LocalTeacher(source, device, config.precision, layers, config.max_memory), source, corpus, config)
+    teacher = LocalTeacher(source, config.device, config.precision, layers, config.max_memory)
+    return plan_with(teacher, source, corpus, config)
 
 
 def plan_with(teacher: Teacher, source: ModelSource, corpus: Corpus, config: CacheConfig) -> Plan:
@@ -86,7 +88,8 @@ def plan_with(teacher: Teacher, source: ModelSource, corpus: Corpus, config: Cac
             logit_softcap=head.softcap if head else None,
         ),
         fingerprints=Fingerprints(
-            teacher_weights=teacher.fingerprint,
+            # Format 1 knew only a model's parameters, which come first.
+            teacher_weights=teacher.fingerprint if config.layout_version > 1 else teacher.fingerprint.split("+")[0],
             teacher_config=config_fingerprint(source.name, source.revision),
             tokenizer=tokenizer_fingerprint(source.tokenizer),
             tokens=corpus.fingerprint,
@@ -97,7 +100,7 @@ def plan_with(teacher: Teacher, source: ModelSource, corpus: Corpus, config: Cac
         tokens=int(corpus.lengths.sum()),
         longest=corpus.longest,
         block_size=corpus.block_size,
-        part_size=part_size(len(corpus), corpus.block_size),
+        part_size=part_size(len(corpus), corpus.block_size, _least_records(teacher, corpus)),
         arrays=array_encodings(
             shape.vocab_size, teacher_pass.row_shapes() | ({"target_mask": ()} if corpus.has_mask else {})
         ),
@@ -111,8 +114,14 @@ def stored_head(plan: Plan) -> Head | None:
     return teacher.head.to(teacher.weights_dtype) if teacher.head and "hidden" in plan.manifest.arrays else None
 
 
-def part_size(records: int, block_size: int) -> int:
-    return block_size * max(MIN_PART_BLOCKS, -(-records // (block_size * MOST_PARTS_BUILT)))
+def part_size(records: int, block_size: int, least: int = 0) -> int:
+    return block_size * max(MIN_PART_BLOCKS, -(-records // (block_size * MOST_PARTS_BUILT)), -(-least // block_size))
+
+
+def _least_records(teacher: Teacher, corpus: Corpus) -> int:
+    """A pass ends with its part, so the large passes of a streamed teacher need large parts."""
+    streamed = isinstance(teacher, LocalTeacher) and teacher.budget > token_budget(teacher.device)
+    return int(PART_PASSES * teacher.budget / corpus.lengths.mean()) if streamed else 0
 
 
 def _plan_served(locations: Sources, source: ModelSource, config: CacheConfig) -> Plan:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from teachercache.model.model_options import DeviceOptions
+from teachercache.model.model_options import DeviceOptions, TeacherMemoryOptions
 from teachercache.model.served.endpoint_options import EndpointOptions
 from teachercache.options import Options, Role, Seed, option
 from teachercache.text.text_options import TemplateOptions
@@ -34,7 +34,7 @@ class _Sampling(Options):
     name: str | None = option(None, "Store the answers under this name. Default: made from the inputs.", Role.RUNTIME)
 
 
-class _Local(DeviceOptions):
+class _Local(TeacherMemoryOptions, DeviceOptions):
     """Loading and running models"""
 
     revision: str | None = option(None, "The model's branch, tag or commit on the Hub.", Role.READING)

@@ -17,8 +17,9 @@ from teachercache.model.cpu.kernels import fast_kernels
 from teachercache.model.finding import find_model
 from teachercache.model.fingerprints import tokenizer_fingerprint, weights_fingerprint
 from teachercache.model.loading import check_fit
+from teachercache.model.teacher import load_to_generate
 from teachercache.model.text_settings import layout_of, trained_options
-from teachercache.runtime.devices import DTYPES, choose_device
+from teachercache.model.weights.placement import Placement
 from teachercache.runtime.draws import Use, uniform
 from teachercache.runtime.memory import PassSize
 from teachercache.text.chat.messages import MalformedError
@@ -34,11 +35,9 @@ class LocalModel:
         given["layout_version"] = min(trained_options(source).layout_version, config.layout_version)
         self._config, self._layout = config, layout_of(source, trained_options(source, **given))
         self._context, self._tokenizer = self._layout.context, self._layout.tokenizer
-        device = choose_device(config.device)
-        dtype = DTYPES.get(config.precision, torch.float32 if device.type == "cpu" else "auto")
-        self._model = source.load(dtype=dtype).to(device).eval()
-        fix = "Lower --max-new-tokens, shorten the prompt, or use --precision bf16 or another --device."
-        self._size = PassSize(sys.maxsize, device, fix)  # only --batch-size limits a pass until memory runs out
+        self._model = load_to_generate(source, Placement(config.device, config.max_memory, config.precision))
+        fix = "Lower --max-new-tokens, shorten the prompt, or hold less of the model there with --max-memory."
+        self._size = PassSize(sys.maxsize, self._model.device, fix)  # until memory runs out, --batch-size is the limit
         self._ends = self._layout.stop_ids
         # A checkpoint's own sampling settings would differ from model to model.
         self._model.generation_config = GenerationConfig(

@@ -117,10 +117,10 @@ def _varlen(rows: list[Tensor], layout: Layout, scaling: float) -> Tensor:
     """Flash attention on (T, heads, d) query, key and value: one kernel, with nothing gathered or padded."""
     from torch.nn.attention.varlen import varlen_attn
 
-    longest = layout.shapes[-1][1]
+    longest, starts = layout.shapes[-1][1], layout.starts.to(rows[0].device)
     q, k, v = (x.to(rows[2].dtype) for x in rows)  # under autocast, rotary positions leave q and k in fp32
     options: dict[str, Any] = {"scale": scaling, "window_size": (-1, 0), "enable_gqa": q.shape[1] > k.shape[1]}
-    output: Any = varlen_attn(q, k, v, layout.starts, layout.starts, longest, longest, **options)
+    output: Any = varlen_attn(q, k, v, starts, starts, longest, longest, **options)
     return output
 
 

@@ -41,7 +41,7 @@ class ModelSource:
         return load_tokenizer(self._checked_name, self.revision)
 
     def load(self, **options: Any) -> PreTrainedModel:
-        """Load the weights. `options` are those of `from_pretrained`."""
+        """Load the weights. `options` are those of `load_model`."""
         config = options.pop("config", None) or self.config
         return load_model(self._checked_name, self.revision, self.allow_pickle, config=config, **options)
 

@@ -48,16 +48,16 @@ class Layout:
 
     def gather(self, row: Tensor) -> Iterator[Tensor]:
         """Split a (T, ...) row into a (sequences, width, ...) tensor for each rectangle."""
-        pieces = row.index_select(0, self._token_of_slot).split([count * width for count, width in self.shapes])
+        pieces = _select(row, self._token_of_slot).split([count * width for count, width in self.shapes])
         return (piece.unflatten(0, shape) for piece, shape in zip(pieces, self.shapes, strict=True))
 
     def scatter(self, rectangles: Sequence[Tensor]) -> Tensor:
         """The inverse of `gather`."""
-        return torch.cat([piece.flatten(0, 1) for piece in rectangles]).index_select(0, self._slot_of_token)
+        return _select(torch.cat([piece.flatten(0, 1) for piece in rectangles]), self._slot_of_token)
 
     def cells(self, maps: Sequence[Tensor]) -> Tensor:
         """Flatten each rectangle's (sequences, heads, width, width) attention maps to (C, heads), as in a Batch."""
-        return torch.cat([piece.permute(0, 2, 3, 1).flatten(0, 2) for piece in maps]).index_select(0, self._cells)
+        return _select(torch.cat([piece.permute(0, 2, 3, 1).flatten(0, 2) for piece in maps]), self._cells)
 
     @cached_property
     def starts(self) -> Tensor:
@@ -106,3 +106,7 @@ def cell_positions(position_ids: Tensor, cells: int) -> tuple[Tensor, Tensor]:
     cell = torch.arange(cells, device=ends.device)
     query = torch.searchsorted(ends, cell, right=True).clamp_max(last)
     return query, (query + 1 + cell - ends[query]).clamp_max(last)
+
+
+def _select(rows: Tensor, index: Tensor) -> Tensor:
+    return rows.index_select(0, index.to(rows.device))  # a model's layers may lie on several devices

@@ -1,14 +1,16 @@
 """The one way to load a model, its config and its tokenizer. No remote code runs, and no pickle loads unasked."""
 
+import copy
 import os
 import shutil
+import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from logging import getLogger
 from pathlib import Path
-from typing import Any
 
 import torch
-from huggingface_hub import file_exists, try_to_load_from_cache
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -22,19 +24,33 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.activations import NewGELUActivation
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file, is_peft_available, logging
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file, logging
 
 from teachercache.errors import TeacherCacheError, gist
-
-_MERGE = (
-    "Merge it with peft: PeftModel.from_pretrained(base_model, adapter).merge_and_unload().save_pretrained(NEW). "
-    "Save the tokenizer there too, and pass that folder."
-)
+from teachercache.model.weights.adapters import base_of, find_adapter
+from teachercache.model.weights.placement import Placement
+from teachercache.model.weights.quantised import dequantise, is_quantised, quantizer_of
+from teachercache.runtime.devices import DTYPES
+from teachercache.runtime.memory import is_out_of_memory
 
 
 def load_config(name: str, revision: str | None = None) -> PreTrainedConfig:
     """The config of a causal language model. `name` is a Hub id, a folder or a config's JSON file."""
-    with _loading("model", name, revision):
+    if adapter := find_adapter(name, revision):
+        try:
+            config = _own_config(adapter.base, adapter.base_revision)
+        except TeacherCacheError as error:
+            raise TeacherCacheError(
+                f"{name} is an adapter, whose {ADAPTER_CONFIG_NAME} names its base. {error}"
+            ) from None
+        text = config.get_text_config()
+        text.vocab_size = adapter.vocab_size(text.vocab_size)
+        return config
+    return _own_config(name, revision)
+
+
+def _own_config(name: str, revision: str | None) -> PreTrainedConfig:
+    with _loading("model", name):
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise TeacherCacheError(
@@ -47,16 +63,19 @@ def hub_commit(name: str, revision: str | None = None) -> str | None:
     """The commit that a Hub model's revision stands for now. None for a folder, or where no config is found."""
     with suppress(Exception):  # a wrong name is reported by the loading itself
         if not Path(name).exists():
-            return Path(cached_file(name, CONFIG_NAME, revision=revision)).parent.name  # snapshots/COMMIT/config.json
+            file = ADAPTER_CONFIG_NAME if find_adapter(name, revision) else CONFIG_NAME
+            return Path(cached_file(name, file, revision=revision)).parent.name  # snapshots/COMMIT/config.json
     return None
 
 
 def find_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenizerBase | None:
     """The tokenizer, or None if `name` has none. transformers would fail, or make one of special tokens alone."""
+    if (adapter := find_adapter(name, revision)) and not adapter.file("tokenizer_config.json"):
+        name, revision = adapter.base, adapter.base_revision
     path = Path(name)
     if path.is_file() or (path.is_dir() and not [*path.glob("tokenizer*"), *path.glob("vocab.*")]):
         return None
-    with _loading("tokenizer of", name, revision):
+    with _loading("tokenizer of", name):
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
 
@@ -64,40 +83,98 @@ def find_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenize
 def load_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenizerBase:
     tokenizer = find_tokenizer(name, revision)
     if tokenizer is None:
-        _refuse_adapter(name, revision)
         raise TeacherCacheError(f"{name} has no tokenizer. Put one beside the model with tokenizer.save_pretrained().")
     return tokenizer
 
 
-def load_model(name: str, revision: str | None = None, allow_pickle: bool = False, **options: Any) -> PreTrainedModel:
-    """Load a causal model, in the precision of its checkpoint unless the `from_pretrained` options give a `dtype`."""
-    if not is_peft_available():  # with peft, transformers applies the adapter
-        _refuse_adapter(name, revision)
-    with _loading("weights of", name, revision), quietly(logging.WARNING):
+def load_model(
+    name: str,
+    revision: str | None = None,
+    allow_pickle: bool = False,
+    placement: Placement | None = None,
+    config: PreTrainedConfig | None = None,
+    dtype: torch.dtype | None = None,
+) -> PreTrainedModel:
+    """Load a causal model, by default in the precision of its checkpoint.
+
+    With a placement it is only to be run, and may be quantised, adapted or streamed. Without one it is a plain model
+    on the CPU, which can be trained.
+    """
+    adapter, config = find_adapter(name, revision), copy.deepcopy(config or load_config(name, revision))
+    text, base = config.get_text_config(), base_of(name, revision)
+    vocab_size = text.vocab_size
+    if adapter:
+        text.vocab_size = _own_config(*base).get_text_config().vocab_size
+    with _loading("weights of", name), quietly(logging.WARNING):
+        model = _load_base(*base, allow_pickle, placement, config, dtype)
+        if is_quantised(model) and not placement:
+            with quietly():
+                dequantise(name, model, _skeleton(model.config, model.dtype))
+        if adapter:
+            if vocab_size != text.vocab_size:
+                model.resize_token_embeddings(vocab_size, mean_resizing=False)
+            with quietly():
+                adapter.apply(model, allow_pickle, merge=not placement)
+    return _fuse_gelu(model)
+
+
+def _load_base(
+    name: str,
+    revision: str | None,
+    allow_pickle: bool,
+    placement: Placement | None,
+    config: PreTrainedConfig,
+    dtype: torch.dtype | None,
+) -> PreTrainedModel:
+    quantizer, places = quantizer_of(name, config), {"": "cpu"}
+    if placement:
+        if quantizer:  # it cannot be cast afterwards
+            dtype = dtype or DTYPES[placement.precision_for(config.dtype)]
+        places = placement.device_map(_skeleton(config, dtype or config.dtype), quantizer)
+    # Weights are streamed from the checkpoint itself. Only those that loading converts, such as experts, are copied.
+    scratch = tempfile.TemporaryDirectory(prefix="teachercache-") if "disk" in places.values() else None
+    with _without_log("accelerate.big_modeling"):  # its warning that weights are offloaded
         model, report = AutoModelForCausalLM.from_pretrained(
             name,
             revision=revision,
+            config=config,
+            dtype=dtype or "auto",
+            device_map=places if quantizer or places != {"": "cpu"} else None,
+            offload_folder=scratch and scratch.name,
+            adapter_kwargs={"subfolder": "-"} if Path(name).is_dir() else {},  # so that it finds no adapter to apply
             use_safetensors=None if allow_pickle else True,
             trust_remote_code=False,
+            use_kernels=False,  # they are code from the Hub
             attn_implementation="eager",
             output_loading_info=True,
-            **{"dtype": "auto"} | options,
         )
+    if scratch:
+        weakref.finalize(model, scratch.cleanup)
     if unmerged := sorted(key for key in report["unexpected_keys"] if ".lora_" in key):
-        raise TeacherCacheError(f"{name} holds LoRA weights that would be ignored, such as {unmerged[0]}. {_MERGE}")
+        raise TeacherCacheError(
+            f"{name} holds LoRA weights that would be ignored, such as {unmerged[0]}. "
+            "Save the adapter with peft's save_pretrained, and pass that folder."
+        )
     if missing := sorted(report["missing_keys"]):
         raise TeacherCacheError(
             f"{name} lacks {len(missing)} of a causal model's weights, such as {missing[0]}; they would be random. "
             "Choose a checkpoint that was saved with its language-model head."
         )
-    return _fuse_gelu(model)
+    return model
+
+
+def _skeleton(config: PreTrainedConfig, dtype: torch.dtype | None) -> PreTrainedModel:
+    """The model's modules, with weights that take no memory."""
+    with torch.device("meta"), quietly():
+        return AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=dtype or torch.float32, attn_implementation="eager", trust_remote_code=False
+        )
 
 
 def load_encoder(name: str, allow_pickle: bool = False, labels: int | None = None) -> PreTrainedModel:
     """A model such as BERT, in fp32. With `labels`, it gets a fresh head that tells so many classes apart."""
     kind, head = (AutoModelForSequenceClassification, {"num_labels": labels}) if labels else (AutoModel, {})
-    if not is_peft_available():
-        _refuse_adapter(name)
+    find_adapter(name)  # without peft, transformers would ignore it
     with _loading("encoder", name), quietly():  # or it reports the head that it drops and the one that it adds
         return kind.from_pretrained(
             name,
@@ -155,22 +232,6 @@ def check_same_tokens(name: str, student: PreTrainedTokenizerBase, teacher: PreT
         )
 
 
-def _refuse_adapter(name: str, revision: str | None = None) -> None:
-    """Raise an error if a folder or a Hub repository holds a peft adapter, such as a LoRA."""
-    found = False
-    if Path(name).exists():
-        found = (Path(name) / ADAPTER_CONFIG_NAME).is_file()
-    else:
-        # Not transformers' own lookup, which keeps retrying on a machine with no network.
-        with suppress(Exception):  # a wrong name is reported by the loading itself
-            cached = try_to_load_from_cache(name, ADAPTER_CONFIG_NAME, revision=revision)
-            found = isinstance(cached, str) or file_exists(name, ADAPTER_CONFIG_NAME, revision=revision)
-    if found:
-        raise TeacherCacheError(
-            f"{name} holds a peft adapter ({ADAPTER_CONFIG_NAME}), which would not be applied. {_MERGE}"
-        ) from None
-
-
 def _fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:
     """Replace GPT-2's GELU, which is eight operations that each save an activation, by torch's single one."""
     for module in list(model.modules()):
@@ -195,17 +256,19 @@ def quietly(verbosity: int = logging.ERROR) -> Iterator[None]:
 
 
 @contextmanager
-def _loading(what: str, name: str, revision: str | None = None) -> Iterator[None]:
+def _loading(what: str, name: str) -> Iterator[None]:
     try:
         # Otherwise transformers asks the Hub to open a pull request that converts a model's pickled weights.
         with _environment_default("DISABLE_SAFETENSORS_CONVERSION", "1"):
             yield
+    except TeacherCacheError:
+        raise
     except Exception as error:  # transformers, tokenizers, safetensors and the Hub's client share no base class
-        if what in ("model", "tokenizer of") and not (Path(name) / "config.json").exists():
-            _refuse_adapter(name, revision)  # an adapter alone has no config
         cause, fix = gist(error), "Give a folder made by save_pretrained, or a Hub id such as openai-community/gpt2."
         if "trust_remote_code" in str(error):
             cause, fix = "it needs code of its own", "Choose an architecture that transformers has built in."
+        elif is_out_of_memory(error):
+            cause, fix = "memory ran out", "Hold less of a teacher in memory with --max-memory."
         elif "model.safetensors" in cause:
             cause, fix = "it has no safetensors file", "If you trust its pytorch_model.bin, pass --allow-pickle."
         elif what == "model" and not Path(name).exists():
@@ -222,3 +285,13 @@ def _environment_default(name: str, value: str) -> Iterator[None]:
     finally:
         if unset:
             os.environ.pop(name, None)
+
+
+@contextmanager
+def _without_log(name: str) -> Iterator[None]:
+    logger = getLogger(name)
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before

@@ -1,5 +1,10 @@
 """The options of loading a model."""
 
+import re
+from contextlib import suppress
+
+from pydantic import ByteSize, TypeAdapter, field_validator
+
 from teachercache.options import Options, Role, option
 
 DEFAULT_TEACHER = "openai-community/gpt2"
@@ -22,5 +27,21 @@ class TeacherMemoryOptions(Options):
     """Loading and running models"""
 
     max_memory: str | None = option(
-        None, "The most of the teacher's weights to hold on a device, as in 20GB.", Role.RUNTIME
+        None,
+        "Hold at most this much of a teacher's weights on a device, as in 20GB, and stream the rest.",
+        Role.RUNTIME,
     )
+
+    @field_validator("max_memory")
+    @classmethod
+    def _is_size(cls, value: str | None) -> str | None:
+        if value is not None:
+            size_in_bytes(value)
+        return value
+
+
+def size_in_bytes(size: str) -> int:
+    with suppress(ValueError):
+        if re.fullmatch(r"[\d.]+ ?[a-z]*", size, re.IGNORECASE):  # pydantic reads only the start, and takes 1,5GB as 1
+            return TypeAdapter(ByteSize).validate_python(size)
+    raise ValueError("give a size such as 20GB, 1.5GiB or 500MB")

@@ -11,6 +11,8 @@ from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import weights_fingerprint
 from teachercache.model.head import Head
 from teachercache.model.packed import PackedModel
+from teachercache.model.weights.placement import Placement, is_spread, pass_tokens
+from teachercache.model.weights.quantised import is_quantised
 from teachercache.runtime.devices import DTYPES, autocast, token_budget
 
 
@@ -37,15 +39,19 @@ class LocalTeacher:
     def __init__(
         self,
         source: ModelSource,
-        device: torch.device,
+        device: str | torch.device,
         precision: str = "auto",
         layers: tuple[int, ...] = (),
         max_memory: str | None = None,
     ) -> None:
-        weights = source.load()
-        self.fingerprint, self.device, self.budget = weights_fingerprint(weights), device, token_budget(device)
-        self.model, self.precision, self._autocast = freeze(weights, device, precision)
-        self.head, self.replayable = self.model.head.to(torch.float32), self.model.packs
+        placement = Placement(device, max_memory, precision)
+        weights = source.load(placement=placement)
+        self.fingerprint, self.device = weights_fingerprint(weights), placement.device
+        self.model, self.precision, self._autocast = freeze(weights, placement)
+        self.head = self.model.head.to(torch.float32)
+        self.replayable = self.model.packs and not (is_spread(weights) or is_quantised(weights))
+        # Attention maps take far more memory than a pass's activations, and only a GPU says when it runs out.
+        self.budget = token_budget(self.device) if layers and self.device.type != "cuda" else pass_tokens(weights)
         self.weights_dtype = self.model.head.weight.dtype
         self.shape = TeacherShape(len(self.head.weight), self.model.layers, layers)
 
@@ -54,18 +60,28 @@ class LocalTeacher:
         batch, layers = batch.to(self.device, non_blocking=True), self.shape.attention_layers
         with autocast(self.device, self._autocast):
             output = self.model(batch, layers)
-        attention = torch.stack([output.maps[layer] for layer in layers], 1) if layers else None
+        attention = torch.stack([output.maps[layer].to(self.device) for layer in layers], 1) if layers else None
         return replace(batch, hidden=output.hidden, head=self.head, attention=attention, teacher=self.shape)
 
 
-def freeze(model: PreTrainedModel, device: torch.device, precision: str) -> tuple[PackedModel, str, str]:
+def load_to_generate(source: ModelSource, placement: Placement) -> PreTrainedModel:
+    """Load a model with its weights in the precision that it runs in. On a CPU, `auto` is fp32."""
+    if placement.precision == "auto" and placement.device.type != "cpu" and not source.config.dtype:
+        return source.load(placement=placement)
+    precision = placement.precision_for(torch.float32 if placement.device.type == "cpu" else source.config.dtype)
+    return source.load(placement=replace(placement, precision=precision), dtype=DTYPES[precision])
+
+
+def freeze(model: PreTrainedModel, placement: Placement) -> tuple[PackedModel, str, str]:
     """Ready a model for inference. Also gives the precision, resolved, and the one to run it under in autocast.
 
     In another precision than its checkpoint's, a model keeps fp32 weights and uses autocast, so its sums stay in fp32.
     """
-    stored = next((name for name, dtype in DTYPES.items() if dtype == model.dtype), "fp32")
-    precision = stored if precision == "auto" else precision
-    if precision != stored or model.dtype not in DTYPES.values():
-        model.float()
-    packed = PackedModel(model.eval().requires_grad_(False).to(device))
-    return packed, precision, "fp32" if precision == stored else precision
+    precision = placement.precision_for(model.dtype)
+    stored = DTYPES[precision] == model.dtype
+    if not stored:
+        model.float()  # a streamed weight is cast as it arrives
+    if not (is_spread(model) or is_quantised(model)):
+        model.to(placement.device)
+    packed = PackedModel(model.eval().requires_grad_(False))
+    return packed, precision, "fp32" if stored else precision

@@ -10,6 +10,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
 from teachercache.model.loading import context_length, load_tokenizer, quietly
+from teachercache.model.weights.adapters import base_of
 from teachercache.options import Role
 from teachercache.text.readers.tables import read_whole
 from teachercache.text.text_layout import TextLayout
@@ -47,8 +48,9 @@ def trained_options(source: ModelSource, **given: object) -> TextOptions:
 
 def load_generation_config(name: str, revision: str | None = None) -> GenerationConfig:
     """A model's settings for generation. They are empty if it has none."""
-    with suppress(OSError), quietly():
-        return GenerationConfig.from_pretrained(name, revision=revision)
+    for model, commit in dict.fromkeys([(name, revision), base_of(name, revision)]):
+        with suppress(OSError), quietly():
+            return GenerationConfig.from_pretrained(model, revision=commit)
     return GenerationConfig()
 
 

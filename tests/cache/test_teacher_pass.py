@@ -35,9 +35,13 @@ def test_a_pass_keeps_to_its_device_and_avoids_what_mps_gets_wrong(kind, fast, m
         assert function is not torch.ops.aten.mm.out or tensors[-1].is_contiguous()
 
 
-@pytest.mark.parametrize("module", [sampling, layouts])
-def test_a_tensor_left_on_the_host_would_be_caught(module, monkeypatch):
-    monkeypatch.setattr(module, "send", lambda tensor, _: tensor)
+def test_attention_follows_its_layer_to_another_device(monkeypatch):
+    monkeypatch.setattr(layouts, "send", lambda tensor, _: tensor)
+    assert pass_on_meta("llama", True, monkeypatch)
+
+
+def test_a_tensor_left_on_the_host_would_be_caught(monkeypatch):
+    monkeypatch.setattr(sampling, "send", lambda tensor, _: tensor)
     with pytest.raises(RuntimeError, match="two devices"):
         pass_on_meta("gpt2", True, monkeypatch)
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from teachercache.model.model_options import ModelOptions
+from teachercache.model.model_options import ModelOptions, TeacherMemoryOptions
 from teachercache.options import Location, Options, Role, Seed, option
 from teachercache.text.text_options import TextOptions
 
@@ -33,5 +33,5 @@ class _Windows(TextOptions):
     )
 
 
-class DistilConfig(ModelOptions, _Windows, _Dials):
+class DistilConfig(TeacherMemoryOptions, ModelOptions, _Windows, _Dials):
     """Everything that `tc distil` takes but the teacher, the corpus and the two folders."""

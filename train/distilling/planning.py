@@ -15,6 +15,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import config_fingerprint, weights_fingerprint
 from teachercache.model.text_settings import layout_of
+from teachercache.model.weights.placement import Placement
 from teachercache.runtime.devices import choose_device, has_fast_bf16
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import silenced
@@ -71,8 +72,9 @@ class Material:
         if self.sample.usable < 3:
             raise TeacherCacheError("The corpus needs three rows or more, since some are held out. Split it up.")
         self.text = self.sample.layout.options.model_dump(include=set(TextOptions.model_fields))
+        weights = teacher.load(placement=Placement(config.device, config.max_memory))
         self.fingerprints = {
-            "the teacher": [config_fingerprint(teacher.name, teacher.revision), weights_fingerprint(teacher.load())],
+            "the teacher": [config_fingerprint(teacher.name, teacher.revision), weights_fingerprint(weights)],
             "the corpus": [self.sample.fingerprint, *(source.hash for source in self.sample.sources)],
         }
         identity = fingerprint([self.fingerprints, TextOptions(**self.text).identity()])[:8]
@@ -80,7 +82,7 @@ class Material:
 
     def cache_config(self, precision: str, **rows: Any) -> CacheConfig:
         model = {"teacher": self.teacher.name, "revision": self.teacher.revision, "precision": precision}
-        model |= self._config.model_dump(include={"device", "allow_pickle"})
+        model |= self._config.model_dump(include={"device", "allow_pickle", "max_memory"})
         return CacheConfig(attention=False, **self.text, **model, **rows)
 
     def cache_folder(self, precision: str, skip: int, limit: int, exact: bool) -> Path:

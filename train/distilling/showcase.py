@@ -11,8 +11,9 @@ from teachercache.evaluate.eval_options import EvalConfig
 from teachercache.evaluate.evaluation import evaluate
 from teachercache.model.finding import ModelSource
 from teachercache.model.loading import context_length, quietly
-from teachercache.model.model_options import DeviceOptions
-from teachercache.runtime.devices import choose_device
+from teachercache.model.teacher import load_to_generate
+from teachercache.model.weights.placement import Placement
+from teachercache.train.distilling.distil_options import DistilConfig
 
 SAMPLES, NEW_TOKENS = 3, 24
 OPENING_TOKENS, PROMPT_TOKENS = 8, 256  # of plain text; and the most of a conversation
@@ -36,18 +37,17 @@ def sample_prompts(cache: TeacherCache) -> list[list[int]]:
 
 
 def showcase(
-    name: str, source: ModelSource, held_out: Path, prompts: list[list[int]], config: DeviceOptions, results: str | Path
+    name: str, source: ModelSource, held_out: Path, prompts: list[list[int]], config: DistilConfig, results: str | Path
 ) -> Showcase:
     """Score the model of this `name` on the held-out cache, and continue the prompts greedily."""
-    options = config.model_dump(include={"device", "allow_pickle"})
+    options = config.model_dump(include={"device", "allow_pickle", "max_memory"})
     scores = (
         evaluate(name, EvalConfig(from_cache=held_out, revision=source.revision, **options), results).agreement or {}
     )
-    device = choose_device(config.device)
-    model = source.load(dtype=torch.float32 if device.type == "cpu" else "auto").to(device)
+    model = load_to_generate(source, Placement(config.device, config.max_memory))
     samples, tokens, started = [], 0, time.monotonic()
     for prompt in prompts:
-        ids = torch.tensor([prompt], device=device)
+        ids = torch.tensor([prompt], device=model.device)
         room = min(NEW_TOKENS, (context_length(source.config) or 2**31) - len(prompt))
         settings = {"max_new_tokens": max(room, 1), "do_sample": False, "pad_token_id": 0}
         with quietly():

@@ -1,0 +1,59 @@
+"""Quantised checkpoints. transformers loads them, with the library that each kind needs."""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import AutoHfQuantizer, HfQuantizer
+from transformers.utils import is_bitsandbytes_available
+
+from teachercache.errors import TeacherCacheError, gist
+
+
+def quantizer_of(name: str, config: PreTrainedConfig) -> HfQuantizer | None:
+    """The checkpoint's quantiser, if it has one. One that cannot run here is refused."""
+    stored = (getattr(x, "quantization_config", None) for x in (config, config.get_text_config()))
+    if not (settings := next(filter(None, stored), None)):
+        return None
+    method = settings.get("quant_method") or "bitsandbytes"
+    if method == "bitsandbytes" and not is_bitsandbytes_available():
+        raise TeacherCacheError(
+            f"{name} is quantised with bitsandbytes. Install it with: pip install 'teachercache[bitsandbytes]'"
+        )
+    try:  # transformers would load an unknown kind as plain weights, with only a warning
+        quantizer = AutoHfQuantizer.from_config(copy.deepcopy(settings), pre_quantized=True)
+        quantizer.validate_environment(device_map=None, weights_only=True)
+    except Exception as error:  # each quantiser has its own kind of error
+        raise TeacherCacheError(
+            f"{name} is quantised with {method}, which cannot run here: {gist(error)}. "
+            "Or use an unquantised checkpoint."
+        ) from None
+    return quantizer
+
+
+def is_quantised(model: nn.Module) -> bool:
+    return bool(getattr(model, "is_quantized", False))
+
+
+def other_tensors(model: PreTrainedModel) -> Iterator[Tensor]:
+    """What a quantised model saves besides its parameters: scales, and for some kinds the packed weights too."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    return (x for name, x in sorted(model.state_dict().items()) if name not in parameters and torch.is_tensor(x))
+
+
+def dequantise(name: str, model: PreTrainedModel, skeleton: PreTrainedModel) -> None:
+    """Give a model plain weights that can be trained, in the modules that `skeleton` has."""
+    try:
+        model.dequantize()
+    except NotImplementedError:
+        raise TeacherCacheError(
+            f"The quantised weights of {name} cannot be trained or cut. Start from an unquantised checkpoint."
+        ) from None
+    for place, module in skeleton.named_modules():
+        if isinstance(module, Conv1D) and isinstance(linear := model.get_submodule(place), nn.Linear):  # GPT-2's
+            module.weight, module.bias = nn.Parameter(linear.weight.T.contiguous()), linear.bias
+            model.set_submodule(place, module)
+    model.requires_grad_()
