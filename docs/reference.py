@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 import typer
 
 from teachercache import sql
-from teachercache.__main__ import app
+from teachercache.app import app
 
 
 def commands(name: str, command: Any) -> Iterator[str]:

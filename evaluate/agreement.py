@@ -22,7 +22,8 @@ class AgreementJob:
         self._location, self._subject, self._cache = location, subject, TeacherCache.open(location)
         fix = "They are compared token by token, so use a cache of a teacher with the model's tokenizer."
         check_same_tokens(subject.folder.name, subject.source.tokenizer, self._cache.tokenizer, fix)
-        check_fit(subject.source.config, "model", self._cache.manifest.longest, self._cache.tokenizer.vocab_size - 1)
+        longest, largest_id = self._cache.manifest.longest, self._cache.tokenizer.vocab_size - 1
+        check_fit(subject.source.config, "model", longest, largest_id, "Build a new cache with")
 
     def run(self) -> dict[str, Any]:
         """The row of `agreements`, measured and stored unless it is stored already."""

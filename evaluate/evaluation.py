@@ -15,6 +15,8 @@ from teachercache.evaluate.pairs.pair_scores import PairJob
 from teachercache.evaluate.pairs.summary import Difference, Score, accuracies, differences
 from teachercache.evaluate.perplexity import PerplexityJob
 from teachercache.evaluate.subject import Subject
+from teachercache.model.finding import with_inputs_found
+from teachercache.results.run_folder import BusyError
 from teachercache.runtime.terminal import say
 
 
@@ -48,7 +50,7 @@ def evaluate(model: str | Path, config: EvalConfig, results: str | Path = "resul
         )
     subject = Subject(str(model), config, results, config.name, config.revision)
     perplexity = None if config.perplexity is None else PerplexityJob(config.perplexity, config, subject)
-    alignment = AlignmentJob(benchmarks[0], config, subject) if aligns else None
+    alignment = AlignmentJob(benchmarks[0], with_inputs_found(config, results), subject) if aligns else None
     agreement = None if config.from_cache is None else AgreementJob(config.from_cache, subject)
     with _scored(subject, benchmarks, config) as jobs:
         measures = [job.run() if job else None for job in (perplexity, alignment, agreement)]
@@ -93,7 +95,7 @@ def _scored(subject: Subject, benchmarks: Sequence[Benchmark], config: CompareCo
             job.check(subject.scorer)
     with folder.locked():
         if folder.files("pair_scores") != files:
-            raise TeacherCacheError(f"Another process has just scored {folder.name!r}. Run the same command again.")
+            raise BusyError(f"Another process has just scored {folder.name!r}. Run the same command again.")
         if identity:
             subject.claim(identity)
         for job in jobs:

@@ -42,7 +42,7 @@ class PerplexityJob:
         if context and self._window > context:
             raise TeacherCacheError(f"--window {self._window} is more than the model takes. Use {context} or less.")
         reading = config.model_dump(include=TextOptions.model_fields.keys() - {"text_column"})
-        reading["text_column"] = config.text_column if config.text_column != "text" else None
+        reading["text_column"] = config.text_column if config.given("text_column") else None
         sliding = {"long_rows": "split", "max_length": self._window + 1, "overlap": self._window // 2}
         scored = {"targets": "assistant", "layout_version": 2}
         self._options = trained_options(subject.source, **reading | sliding | scored)

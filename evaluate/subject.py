@@ -33,10 +33,10 @@ class Subject:
         self._config = config
         self.source = source = find_model(model, results, revision, config.allow_pickle)
         self.precision, self.step = config.precision, source.step
-        if source.scored and revision is None and "precision" not in config.model_fields_set:
+        if source.scored and revision is None and not config.given("precision"):
             self.precision, name = source.scored["precision"], name or model
         variant = [None if source.run else revision, None if self.precision == "fp32" else self.precision]
-        default = source.run.name if source.run else _default_name(model)
+        default = source.run.name if source.run else _default_name(model, results)
         self.folder = RunFolder(results, "@".join(filter(None, [default, *variant])) if name is None else name)
 
     @cached_property
@@ -72,7 +72,7 @@ class Subject:
             vars(self).pop(name, None)
 
     def _check_name(self, row: dict[str, Any]) -> None:
-        name, fix = self.folder.name, "Choose another --name."
+        name, fix = self.folder.name, "Score it with `tc eval` under another --name."
         if self.folder.record():
             raise TeacherCacheError(f"The name {name!r} belongs to a run with other weights. {fix}")
         then, now = (
@@ -86,6 +86,8 @@ class Subject:
         return self.source.load(placement=Placement(self._config.device, self._config.max_memory, self.precision))
 
 
-def _default_name(model: str) -> str:
+def _default_name(model: str, results: str | Path) -> str:
     name = os.path.normpath(model)
+    if fits_as_name(name) and RunFolder(results, name).is_run():  # a folder that has a run's name
+        name = f"./{name}"
     return name if fits_as_name(name + " " * 16) else f"{Path(name).name[:16]}-{fingerprint(locate(model))[:8]}"

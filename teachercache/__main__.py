@@ -1,69 +1,22 @@
-"""The `tc` command, joined from the commands of each part."""
+"""Starts `tc`. It imports nothing until Ctrl-C is taken care of, since that may come in the first moment."""
 
-import errno
-import os
 import sys
-from typing import Annotated
 
-import typer
-
-from teachercache import __version__
-from teachercache.attribution import attribute_commands
-from teachercache.cli import cache_commands, generate_command, result_commands
-from teachercache.cli.flags import warn_of_repeats
-from teachercache.errors import TeacherCacheError
-from teachercache.evaluate import eval_commands
-from teachercache.model.cpu.allocator import tune_torch
-from teachercache.runtime.signals import stop_politely
-from teachercache.runtime.terminal import say, warning_once
-from teachercache.train import distil_command, doctor_command, shrink_command, train_commands
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.add_typer(distil_command.app)
-app.add_typer(train_commands.app)
-app.add_typer(shrink_command.app)
-app.add_typer(eval_commands.app)
-app.add_typer(generate_command.app)
-app.add_typer(attribute_commands.app)
-app.add_typer(result_commands.app)
-app.add_typer(doctor_command.app)
-app.add_typer(cache_commands.app, name="cache")
-app.add_typer(eval_commands.data_app, name="data")
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"teachercache {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", metavar="", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """Run a teacher language model once, then distil any number of students from its cache. Start with `tc distil`."""
+INTERRUPTED = 130
 
 
 def main() -> None:
-    tune_torch()
     try:
-        with stop_politely(), warning_once():
-            command = typer.main.get_command(app)
-            warn_of_repeats(command, sys.argv[1:])
-            command()
-    except TeacherCacheError as error:
-        say(f"Error: {error}")
-        sys.exit(1)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            place = error.filename or "the output or the temporary folder"
-            fault = f"the disk is full ({os.strerror(error.errno)}) at {place}. Free some space"
-        else:
-            fault = f"{error}. Fix that"
-        say(f"Error: {fault} and run the same command again; it goes on from what was saved.")
-        sys.exit(1)
+        from teachercache.runtime.signals import stop_politely
+        from teachercache.runtime.terminal import fill_closed_streams
+
+        fill_closed_streams()
+        with stop_politely():
+            from teachercache.app import run
+
+            run()
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
 
 
 if __name__ == "__main__":

@@ -83,6 +83,12 @@ class Options(BaseModel):
             if "absent" in declared or name not in first
         }
 
+    def given(self, name: str) -> bool:
+        """Whether an option was given, even at its default. A copy through `model_dump()` gives only its changes."""
+        fields = type(self).model_fields
+        copied = self.model_fields_set == fields.keys()
+        return getattr(self, name) != fields[name].default if copied else name in self.model_fields_set
+
     def identity(self, without: Role = Role.NOT_IDENTITY) -> dict[str, Any]:
         """The options that determine the result. Adding an option to the class does not change it."""
         unused = {name for name, value in self.absent().items() if getattr(self, name) == value}

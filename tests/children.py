@@ -12,7 +12,7 @@ from pathlib import Path
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
-        *(f"teachercache.{name}" for name in ("__main__", "cache.repair", "train.run.training", "generation.local")),
+        *(f"teachercache.{name}" for name in ("app", "cache.repair", "train.run.training", "generation.local")),
         *("teachercache.evaluate.evaluation", "teachercache.generation.answering", "pandas", "zarr"),
         "transformers.models.gpt2.modeling_gpt2",
     ]

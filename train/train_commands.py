@@ -106,8 +106,12 @@ def sweep(
         print_json([asdict(outcome) for outcome in outcomes])
     else:  # other shards may be halfway through their scores
         _print_outcomes(outcomes, _scores(results, pattern) if shard == "0/1" else {})
-    if failed := [outcome for outcome in outcomes if outcome.error]:
+    if failed := [outcome for outcome in outcomes if outcome.error and not outcome.busy]:
         raise TeacherCacheError(f"{count(len(failed), 'cell')} failed. Fix that, and run the same command again.")
+    if busy := sum(outcome.busy for outcome in outcomes):
+        raise TeacherCacheError(
+            f"Another process is working on {count(busy, 'cell')}. When it ends, run the same command again."
+        )
     if not json:
         where = [] if results == Path("results") else ["--results", str(results)]
         say(f"Next: {shlex.join(['tc', 'report', '--out', 'report', '--runs', pattern, *where])}")

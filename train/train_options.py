@@ -93,7 +93,7 @@ class _Inputs(Options):
     sentences: int | None = option(None, "Train on N rows. A larger N keeps the rows that a smaller one uses.", ge=1)
     student: Location | None = option(
         None,
-        "tiny, a Hub id, a folder or a config's JSON file. Default: the teacher's architecture.",
+        "tiny, a Hub id, a folder, a run or a config's JSON file. Default: the teacher's architecture.",
         Role.MODEL | Role.STEP_TIME,
     )
     pretrained: bool = option(False, "Start from the student's weights instead of fresh ones.")

@@ -50,7 +50,7 @@ class PairJob:
         if change and not rescore:
             raise TeacherCacheError(
                 f"{change} since {folder.name!r} was scored on {benchmark.name!r}. Pass --rescore to replace those "
-                "scores. To keep them, rename the file or choose another --name."
+                "scores. To keep them, rename the file, or give `tc eval` another --name."
             )
         self._stale = bool(change)
         self._done = Counter({} if change else {task: len(hashes) for task, hashes in stored.items()})

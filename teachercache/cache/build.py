@@ -20,6 +20,7 @@ from teachercache.cache.store.manifest import MANIFEST, Manifest, PartManifest, 
 from teachercache.cache.store.parts import has_part, missing_parts, part_name, write_group
 from teachercache.cache.store.teacher_files import HEAD_FILE, TEACHER_FOLDER
 from teachercache.errors import TeacherCacheError
+from teachercache.model.finding import with_inputs_found
 from teachercache.model.text_settings import generation_config_for, load_generation_config
 from teachercache.options import Inputs, check_same_inputs
 from teachercache.runtime.hashes import digest
@@ -28,15 +29,19 @@ from teachercache.runtime.terminal import announce, count, duration, progress, s
 
 
 def build_cache(
-    corpus: Sources, out: str | Path, config: CacheConfig | None = None, shard: str = "0/1"
+    corpus: Sources,
+    out: str | Path,
+    config: CacheConfig | None = None,
+    shard: str = "0/1",
+    results: str | Path = "results",
 ) -> TeacherCache:
     """Build, resume, or do nothing. Shard I/N writes every Nth part; the cache is whole once all N have run.
 
     Under torchrun the processes share the work, and each returns when all of it is done.
     """
     index, shards = parse_shard(shard)
-    destination = Destination(out)
-    build_shard(destination, plan_for(destination, corpus, config or CacheConfig()), index, shards)
+    destination, config = Destination(out), with_inputs_found(config or CacheConfig(), results)
+    build_shard(destination, plan_for(destination, corpus, config), index, shards)
     return TeacherCache.open(out, allow_incomplete=shards > 1)
 
 

@@ -13,7 +13,7 @@ LOCAL_COPY_GB = 50.0
 class _Targets(Options):
     """The teacher, and what to keep of it"""
 
-    teacher: Location = option(DEFAULT_TEACHER, "A Hub id or a folder.", Role.MODEL)
+    teacher: Location = option(DEFAULT_TEACHER, "A Hub id, a folder or a run's name.", Role.MODEL)
     top_k: int = option(32, "How many of the most likely tokens to keep at each position.", ge=1)
     samples: int = option(32, "How many of the other tokens to sample. 0 keeps only their total mass.", ge=0)
     exact: bool = option(False, "Also keep the last hidden state and the head, which give the whole distribution.")

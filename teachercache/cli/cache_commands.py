@@ -1,6 +1,7 @@
 """`tc cache`. Each command imports its library function when it runs, to keep `--help` quick."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Build, inspect and verify a teacher's cache.", no_args_is_help=True)
 Cache = Annotated[str, typer.Argument(metavar="CACHE", help="A cache's folder or URL.")]
+Runs = Annotated[Path, typer.Option(metavar="DIR", help="The folder of results, if --teacher is a run.")]
 
 
 @app.command()
@@ -29,6 +31,7 @@ def build(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", metavar="", help="Estimate size and time, and write nothing.")
     ] = False,
+    results: Runs = Path("results"),
     json: Json = False,
 ) -> None:
     """Run the teacher over a corpus and store its targets. The same command again resumes.
@@ -42,12 +45,14 @@ def build(
     from teachercache.cache.build import build_cache, options_for
     from teachercache.cache.sizing import estimate_cache
     from teachercache.cache.store.destination import Destination
+    from teachercache.model.finding import with_inputs_found
 
     if not dry_run:
-        cache = build_cache(corpus, out, config, shard)
+        cache = build_cache(corpus, out, config, shard, results)
         if launched().rank == 0:
             _print_info(cache, json)
         return
+    config = with_inputs_found(config, results)
     estimate, free = estimate_cache(corpus, options_for(place := Destination(out), config)), place.free_bytes()
     if json:
         print_json(asdict(estimate) | {"free_bytes": free})
@@ -80,6 +85,7 @@ def verify(
     repair: Annotated[
         bool, typer.Option("--repair", metavar="", help="Run the teacher again for each damaged part.")
     ] = False,
+    results: Runs = Path("results"),
     json: Json = False,
 ) -> None:
     """Check every byte of a cache against its hashes, and name each file that fails.
@@ -92,8 +98,9 @@ def verify(
     repaired: dict[str, str] = {}
     if repair:
         from teachercache.cache.repair import repair_cache
+        from teachercache.model.finding import with_inputs_found
 
-        repaired = repair_cache(cache, config)
+        repaired = repair_cache(cache, with_inputs_found(config, results))
     else:
         faults = TeacherCache.open(cache, allow_incomplete=True).verify()
     if json:

@@ -11,6 +11,7 @@ from logging import getLogger
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -32,6 +33,10 @@ from teachercache.model.weights.placement import Placement
 from teachercache.model.weights.quantised import dequantise, is_quantised, quantizer_of
 from teachercache.runtime.devices import DTYPES
 from teachercache.runtime.memory import is_out_of_memory
+
+
+class NoSuchModelError(TeacherCacheError):
+    """A name is no folder, and the Hub gives nothing for it."""
 
 
 def load_config(name: str, revision: str | None = None) -> PreTrainedConfig:
@@ -208,8 +213,8 @@ def context_length(config: PreTrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
-def check_fit(config: PreTrainedConfig, role: str, positions: int, largest_id: int) -> None:
-    """Refuse text that would index past one of a model's embeddings."""
+def check_fit(config: PreTrainedConfig, role: str, positions: int, largest_id: int, fix: str = "Use") -> None:
+    """Refuse text that would index past one of a model's embeddings. `fix` comes before the --max-length to use."""
     if largest_id >= (rows := config.get_text_config().vocab_size):
         raise TeacherCacheError(
             f"The tokenizer gives ids up to {largest_id:,}, but the {role} has only {rows:,} embedding rows. "
@@ -217,7 +222,7 @@ def check_fit(config: PreTrainedConfig, role: str, positions: int, largest_id: i
         )
     if (limit := context_length(config)) and positions > limit:
         raise TeacherCacheError(
-            f"The longest row has {positions:,} positions, but the {role} takes {limit:,}. Use --max-length {limit}."
+            f"The longest row has {positions:,} positions, but the {role} takes {limit:,}. {fix} --max-length {limit}."
         )
 
 
@@ -269,11 +274,36 @@ def _loading(what: str, name: str) -> Iterator[None]:
             cause, fix = "it needs code of its own", "Choose an architecture that transformers has built in."
         elif is_out_of_memory(error):
             cause, fix = "memory ran out", "Hold less of a teacher in memory with --max-memory."
-        elif "model.safetensors" in cause:
-            cause, fix = "it has no safetensors file", "If you trust its pytorch_model.bin, pass --allow-pickle."
+        elif fault := _file_fault(what, Path(name), error):
+            cause, fix = fault
         elif what == "model" and not Path(name).exists():
             cause = f"there is no such folder, and the Hub does not give it ({cause})"
+            raise NoSuchModelError(f"Cannot load the model {name}: {cause}. {fix}") from None
         raise TeacherCacheError(f"Cannot load the {what} {name}: {cause}. {fix}") from None
+
+
+def _file_fault(what: str, path: Path, error: Exception) -> tuple[str, str] | None:
+    """The cause and the fix, if a model's files are at fault. safetensors calls an unreadable file missing."""
+    if what == "weights of" and path.is_file():
+        return (
+            "it is one file, and not a model's folder",
+            "Give the folder. For a fresh student, leave out --pretrained.",
+        )
+    for file in sorted(path.glob("*.safetensors")):
+        try:
+            file.open("rb").close()
+        except OSError as fault:
+            return f"{file.name} cannot be read ({fault.strerror})", "Check its permissions, and where it links to."
+    if isinstance(error, SafetensorError):
+        return f"a safetensors file is damaged ({gist(error)})", "Restore it, or download it again."
+    if "model.safetensors" not in gist(error):
+        return None
+    if path.is_dir() and not any(path.glob("pytorch_model*.bin")):
+        return (
+            "it has no weights",
+            "Give a folder made by save_pretrained. For a fresh student, leave out --pretrained.",
+        )
+    return "it has no safetensors file", "If you trust its pytorch_model.bin, pass --allow-pickle."
 
 
 @contextmanager

@@ -1,22 +1,22 @@
 """The hashes of a finished run's model. Its scores are stored under the run's name, so the model must not change."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import xxhash
 
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.results.run_folder import RunFolder
-from teachercache.results.seals import BLANK, check_seal, seal
+from teachercache.results.seals import check_seal, sealed_json
 from teachercache.runtime.files import staged
 
 _FILE = "model-hashes.json"
 
 
 def record_model(run: RunFolder) -> None:
-    files = {file.name: _hash(file) for file in sorted((run.path / "model").iterdir()) if file.is_file()}
     with staged(run.path / _FILE) as draft:
-        draft.write_bytes(seal(json.dumps({"files": files, "seal": BLANK}).encode(), _FILE))
+        draft.write_bytes(sealed_json({"files": file_hashes(run.path / "model")}, _FILE))
 
 
 def check_model(run: RunFolder) -> None:
@@ -35,12 +35,25 @@ def check_model(run: RunFolder) -> None:
         raise TeacherCacheError(
             f"{record} is damaged ({gist(error)}). Restore it, or move it away to use the model unchecked."
         ) from None
-    for name, expected in files.items():
-        if not (file := model / name).exists() or _hash(file) != expected:
-            raise TeacherCacheError(
-                f"{file} is {'damaged or was edited' if file.exists() else 'gone'}. Restore it, or {again}. "
-                f"If you changed it on purpose, copy {model} elsewhere and give that folder."
-            )
+    if change := first_change(model, files):
+        raise TeacherCacheError(
+            f"{change}. Restore it, or {again}. If you changed it on purpose, copy {model} elsewhere and give that "
+            "folder."
+        )
+
+
+def file_hashes(folder: Path, pattern: str = "*") -> dict[str, str]:
+    return {file.name: _hash(file) for file in sorted(folder.glob(pattern)) if file.is_file()}
+
+
+def first_change(folder: Path, hashes: Mapping[str, str | None]) -> str | None:
+    """Say which of these files is gone or differs. One whose hash is None only has to be there."""
+    for name, expected in hashes.items():
+        if not (file := folder / name).exists():
+            return f"{file} is gone"
+        if expected and _hash(file) != expected:
+            return f"{file} is damaged or was edited"
+    return None
 
 
 def _hash(file: Path) -> str:

@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -17,12 +17,14 @@ from filelock import FileLock, Timeout
 
 from teachercache.errors import TeacherCacheError
 from teachercache.results.schemas import SCHEMAS, SCORES, TEXTS
-from teachercache.results.table_files import DESCRIPTIONS, START_AGAIN, read_file, table_files, write_file
+from teachercache.results.table_files import DESCRIPTIONS, START_AGAIN, is_sound, read_file, table_files, write_file
+from teachercache.runtime.files import staged
 
 FORMAT_VERSION = 2
 SEGMENT_STEPS = 4096  # steps of metrics in a file
 FLUSH_SECONDS = 1.0
 _MARKER = ".teachercache"  # says whose a folder is before it has any table
+_FAILURE = "failure.txt"
 
 
 class BusyError(TeacherCacheError):
@@ -32,7 +34,8 @@ class BusyError(TeacherCacheError):
 def check_version(results: Path) -> None:
     """Refuse a newer format. The version is the name of an empty file, which many writers can make at once."""
     for marker in results.glob("format-*"):
-        if (version := marker.name.removeprefix("format-")).isdecimal() and int(version) > FORMAT_VERSION:
+        version = marker.name.removeprefix("format-")
+        if version.isdecimal() and int(version) > FORMAT_VERSION and marker.is_file() and not marker.stat().st_size:
             raise TeacherCacheError(
                 f"{results} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
                 "Upgrade teachercache."
@@ -86,7 +89,7 @@ class RunFolder:
     @contextmanager
     def locked(self, wait: bool = False) -> Iterator[None]:
         """Take the folder for writing. Refuses one that is not ours, or that has lost its description."""
-        if any(self.path.glob("[!.]*")) and not self._is_ours():
+        if any(self.path.glob("[!.]*")) and not self.is_ours():
             raise TeacherCacheError(
                 f"{self.path} holds files that teachercache did not write. Choose another --name or --results."
             )
@@ -111,7 +114,9 @@ class RunFolder:
         trained = (self.path / "model").exists() or any(self.path.glob("checkpoints/[!.]*"))
         scored, judged = (any(map(self.files, tables)) for tables in (SCORES, TEXTS))
         described = {table for table, stem in DESCRIPTIONS.items() if self._file(table, stem).exists()}
-        if trained and "runs" not in described and self._is_ours():
+        if not self.is_ours():
+            return
+        if trained and "runs" not in described:
             lost = "runs"
         elif scored and not described & {"runs", "models"}:
             lost = "runs" if self.files("metrics") else "models"
@@ -146,11 +151,36 @@ class RunFolder:
         """Its row of the `models` view, where the folder holds the scores of a model that was trained elsewhere."""
         return next(iter(self.read("models", "model")), None)
 
+    def is_ours(self) -> bool:
+        """False for a folder that only lies among the runs, as TensorBoard's do under `--results .`."""
+        marks = self.path / _MARKER, *(self._file(table, stem) for table, stem in DESCRIPTIONS.items())
+        return any(map(Path.exists, marks)) or any(is_sound(file) for table in SCHEMAS for file in self.files(table))
+
+    def is_run(self) -> bool:
+        return self._file("runs", "run").exists()
+
+    def is_busy(self) -> bool:
+        try:
+            with FileLock(self.path / ".lock", timeout=0):
+                return False
+        except OSError as error:  # where the lock may not be opened, it cannot be told
+            return isinstance(error, Timeout)
+
+    def failure(self) -> str | None:
+        """The message of the error that ended the run."""
+        with suppress(OSError):
+            return (self.path / _FAILURE).read_text("utf-8", "replace")
+        return None
+
+    def record_failure(self, message: str | None) -> None:
+        if message is None:
+            (self.path / _FAILURE).unlink(missing_ok=True)
+            return
+        with staged(self.path / _FAILURE) as draft:
+            draft.write_text(message, "utf-8", "backslashreplace")
+
     def _file(self, table: str, stem: str) -> Path:
         return self.path / table / f"{stem}.parquet"
-
-    def _is_ours(self) -> bool:
-        return (self.path / _MARKER).exists() or any(map(self.files, SCHEMAS))
 
 
 class MetricLog:

@@ -3,6 +3,9 @@
 Parquet's own checksums would not do: they leave out the footer, and DuckDB does not verify them.
 """
 
+import json
+from typing import Any
+
 import xxhash
 
 _MARK = b"teachercache-xxh3:"
@@ -14,6 +17,10 @@ def seal(data: bytes, name: str) -> bytes:
     """Fill in the hash. It covers the file's `name` too, so that a copy under another name is not read as more rows."""
     start = data.rindex(_MARK) + len(_MARK)
     return data[:start] + _hash(data, start, name) + data[start + _DIGITS :]
+
+
+def sealed_json(values: dict[str, Any], name: str) -> bytes:
+    return seal(json.dumps(values | {"seal": BLANK}, indent=2).encode() + b"\n", name)
 
 
 def is_sealed(data: bytes) -> bool:

@@ -25,6 +25,8 @@ def survey(results: Path, decode: bool = False) -> Survey:
     for name, path in run_folders(results):
         try:
             folder = RunFolder(results, name)
+            if folder.path == path and not folder.is_ours():
+                continue
             if folder.path != path:
                 raise TeacherCacheError(f"{path} and {folder.path} both stand for the name {name!r}. Rename the first.")
             _add(found, folder, decode)

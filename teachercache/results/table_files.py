@@ -50,6 +50,14 @@ def check_file(file: Path) -> None:
         raise _damaged(file, error) from None
 
 
+def is_sound(file: Path) -> bool:
+    try:
+        check_file(file)
+    except (TeacherCacheError, OSError):
+        return False
+    return True
+
+
 def _open(file: Path, data: bytes) -> pq.ParquetFile:
     parquet, table = pq.ParquetFile(pa.BufferReader(data)), file.parent.name
     found, expected = parquet.schema_arrow.names, SCHEMAS[table].names

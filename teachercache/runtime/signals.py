@@ -20,6 +20,10 @@ def stop_politely() -> Iterator[None]:
     try:
         with _handled(handle):
             yield
+    except Exception:
+        if received:  # a library that is interrupted as it loads raises an error of its own
+            raise KeyboardInterrupt from None
+        raise
     finally:
         if received:
             say("Stopped. Finished work is kept: run the same command again to go on.")

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import os
 import re
 import sys
 import time
@@ -13,7 +14,7 @@ from contextvars import ContextVar
 from datetime import timedelta
 from decimal import Decimal
 from itertools import chain
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 from rich import box
 from rich.console import Console
@@ -24,7 +25,50 @@ from teachercache.runtime.launch import launched, on_main_rank
 
 LOG_SECONDS = 15  # between progress lines where stderr is a file
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class _Stderr:
+    """Status is dropped once it cannot be written, as after a terminal is closed, so that the work goes on."""
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            discard(2)
+        except (AttributeError, ValueError):  # there is no stream, or it is closed
+            pass
+
+    def flush(self) -> None:
+        pass
+
+    def isatty(self) -> bool:
+        return self._stream is not None and self._stream.isatty()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @property
+    def _stream(self) -> Any:
+        return getattr(sys.stderr, "rich_proxied_file", sys.stderr)  # Rich stands in for it while a bar is shown
+
+
+_stderr = Console(file=cast(TextIO, _Stderr()), markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def discard(descriptor: int) -> None:
+    """Point a standard stream at nothing."""
+    if (null := os.open(os.devnull, os.O_RDWR)) != descriptor:
+        os.dup2(null, descriptor)
+        os.close(null)
+
+
+def fill_closed_streams() -> None:
+    """Otherwise the next file to be opened would get a closed stream's number, and with it libraries' messages."""
+    for descriptor, name in enumerate(["stdin", "stdout", "stderr"]):
+        if getattr(sys, name) is None:
+            discard(descriptor)
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", errors="replace", closefd=False))
 
 
 def printable(text: str) -> str:

@@ -12,6 +12,8 @@ from teachercache import TeacherCacheError, sql
 from teachercache.evaluate import EvalConfig, evaluate
 from teachercache.results.run_folder import RunFolder
 from teachercache.results.survey import survey
+from teachercache.train import report
+from teachercache.train.reports.figures import charts
 from teachercache.train.reports.study import StudyResults
 
 A, PAIRS = Path("results/runs/a"), ("--pairs", tiny.PAIRS)
@@ -162,6 +164,20 @@ def test_everything_with_results_is_listed(tc, teacher, corpus):
     answers = tc("generate", corpus, "--model", "a", "--out", "a.jsonl", "--limit", 1, "--max-new-tokens", 1, "--json")
     kinds = {"a": "train", "b": "train", "scored": "eval", answers.json["run"]: "generate"}
     assert {row["run"]: row["kind"] for row in tc("runs", "--json").json} == kinds
+
+
+def test_a_report_writes_over_only_its_own_files(monkeypatch):
+    monkeypatch.setattr("teachercache.train.reports.page.draw", lambda *_: b"image")
+    made = report("first")
+    for name in made.figures[0].name, "sentences-needed.csv", "index.html":
+        (out := Path(f"with-{name}")).mkdir()
+        (out / name).write_text("mine")
+        with pytest.raises(TeacherCacheError, match=f"{name} exists"):
+            report(out)
+        assert tiny.contents(out) == {name: b"mine"}
+    undrawn = next(x.stem for x in charts(StudyResults("results", "*")) if not x.points)
+    (theirs := Path("first", f"{undrawn}.csv")).write_text("mine")
+    assert report("first") == made and theirs.read_text() == "mine"
 
 
 def test_a_folder_of_someone_elses_is_left_alone(train_again):

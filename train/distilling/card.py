@@ -50,8 +50,10 @@ def model_card(
         tags=["distillation"],
     )
     words = ["tc", "distil", _short(teacher.name), *map(_short, corpus), "--out", "student"]
-    for name, value in config.model_dump(exclude_defaults=True, exclude={"name", "device"}).items():
+    for name, value in config.model_dump(exclude_unset=True, exclude_none=True, exclude={"name", "device"}).items():
         for each in value if isinstance(value, list) else [value]:
+            if each is False and type(config).model_fields[name].default is False:  # it has no --no- flag
+                continue
             words += (
                 [flag(name if each else f"no_{name}")] if isinstance(each, bool) else [flag(name), _short(str(each))]
             )

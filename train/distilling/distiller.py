@@ -13,10 +13,10 @@ from rich.filesize import decimal
 
 from teachercache.cache.reader import TeacherCache
 from teachercache.errors import TeacherCacheError
-from teachercache.model.finding import ModelSource, find_model
+from teachercache.model.finding import ModelSource, find_input, find_model, locate
 from teachercache.model.fingerprints import weights_fingerprint
 from teachercache.results.jobs import Job, resuming
-from teachercache.runtime.files import staged
+from teachercache.results.out_folder import NEW_FOLDER, OutFolder
 from teachercache.runtime.launch import launched
 from teachercache.runtime.terminal import count, duration, say
 from teachercache.train.distilling.budget import MAX_EPOCHS, VALIDATIONS
@@ -29,8 +29,6 @@ from teachercache.train.shrinking.shapes import StudentShape, plan_shape
 from teachercache.train.shrinking.shrink_options import ShrinkConfig
 from teachercache.train.shrinking.shrinker import shrink
 from teachercache.train.train_options import TrainConfig
-
-RECORD = "distil.json"  # in the student's folder, which it marks as ours
 
 
 @dataclass(frozen=True)
@@ -51,11 +49,29 @@ def distil(
     results: str | Path = "results",
 ) -> DistilResult:
     """Make a student of a teacher from some text, in about `config.minutes`. The same call again resumes."""
-    started, config, out = time.monotonic(), config or DistilConfig(), Path(out).expanduser()
+    started, config, folder = time.monotonic(), config or DistilConfig(), OutFolder(out, "distil")
     corpus = [str(each) for each in ([corpus] if isinstance(corpus, str | Path) else corpus)]
-    source = find_model(str(teacher), results, config.revision, config.allow_pickle)
+    source = _find(str(teacher), config, results, config.revision)
     start = _starting_point(source, config, results)
-    _check_destination(out)
+    # `tc eval` would take a folder's bare name for a run's.
+    scored_as = f"./{teacher}" if Path(f"./{teacher}").exists() and not source.run else str(teacher)
+    if config.name == scored_as:
+        raise TeacherCacheError(f"The name {config.name!r} is the teacher's. Choose another --name.")
+    folder.record()
+    with folder.locked():
+        return _distil(scored_as, source, start, corpus, folder, config, results, started)
+
+
+def _distil(
+    teacher: str,
+    source: ModelSource,
+    start: ModelSource | StudentShape,
+    corpus: list[str],
+    out: OutFolder,
+    config: DistilConfig,
+    results: str | Path,
+    started: float,
+) -> DistilResult:
     material = Material(source, corpus, config, results)
     say(material.sample.describe(sampled=True))
     inputs = material.fingerprints | {
@@ -64,7 +80,11 @@ def distil(
     job = resuming(
         partial(Job, results, "distil", config.name, inputs=inputs), config, results, config.name, "distil", "jobs"
     )
-    _check_destination(out, run := job.folder.name)
+    run, published = job.folder.name, out.record()
+    if published and not out.has_weights_of(job.folder.path / "model"):
+        raise TeacherCacheError(
+            f"{out.path} holds the student of other inputs or options, or of a run that is gone. {NEW_FOLDER}"
+        )
     plan = _plan(job, material, start, started)
     loading = config.model_dump(include={"device", "allow_pickle"})
 
@@ -96,17 +116,28 @@ def distil(
     say("\n[5/5] Scoring the student against the teacher (tc eval --from-cache)")
     cache = TeacherCache.open(held_out)
     prompts = sample_prompts(cache)
-    models = {str(teacher): source, run: ModelSource(str(trained.model))}
     ours, theirs = (
-        showcase(name, model, held_out, prompts, config, results) for name, model in reversed(models.items())
+        showcase(name, model, held_out, prompts, config, results)
+        for name, model in [
+            (run, ModelSource(str(trained.model))),
+            (teacher, source),
+        ]
     )
-    if not (out / RECORD).exists():
+    if not published:
         parent = None if isinstance(start, StudentShape) else start
-        _publish(
-            trained.model, out, run, model_card(source, parent, corpus, config, plan.tokens, score_rows(theirs, ours))
-        )
+        card = model_card(source, parent, corpus, config, plan.tokens, score_rows(theirs, ours))
+        with out.publishing({"run": run}) as draft:
+            shutil.copytree(trained.model, draft)
+            (draft / "README.md").write_text(card, encoding="utf-8")
     texts = [cache.tokenizer.decode(ids, skip_special_tokens=True) for ids in prompts]
-    return DistilResult(run, out, held_out, theirs, ours, texts)
+    return DistilResult(run, out.path, held_out, theirs, ours, texts)
+
+
+def _find(model: str, config: DistilConfig, results: str | Path, revision: str | None = None) -> ModelSource:
+    found = locate(find_input(model, results, config.name))
+    if found == config.name:  # a Hub id, which the job's own run would hide
+        return ModelSource(found, revision, config.allow_pickle)
+    return find_model(found, results, revision, config.allow_pickle)
 
 
 def _starting_point(teacher: ModelSource, config: DistilConfig, results: str | Path) -> ModelSource | StudentShape:
@@ -118,7 +149,7 @@ def _starting_point(teacher: ModelSource, config: DistilConfig, results: str | P
     if config.retokenize and not config.student:
         raise TeacherCacheError("A student that is cut from the teacher has its tokenizer. Leave out --retokenize.")
     if config.student:
-        return find_model(config.student, results, allow_pickle=config.allow_pickle)
+        return _find(config.student, config, results)
     return plan_shape(teacher.config, ShrinkConfig(size=config.size or DEFAULT_SIZE))
 
 
@@ -147,24 +178,3 @@ def _plan(job: Job[DistilConfig], material: Material, start: ModelSource | Stude
     elif plan.seconds > 75 * job.config.minutes:
         say(f"Warning: --minutes {job.config.minutes:g} leaves no time for training. Raise it for a useful student.")
     return plan
-
-
-def _check_destination(out: Path, run: str | None = None) -> None:
-    """Refuse a folder that holds anything but a student of ours, or given a `run`, anything but that run's."""
-    if (out / RECORD).is_file():
-        if run and (out / RECORD).read_text(encoding="utf-8") != _record(run):
-            raise TeacherCacheError(f"{out} holds the student of other inputs or options. Give --out a new folder.")
-    elif out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise TeacherCacheError(f"{out} holds something that `tc distil` did not write. Give --out a new folder.")
-
-
-def _publish(model: Path, out: Path, run: str, card: str) -> None:
-    with staged(out.resolve()) as draft:
-        shutil.copytree(model, draft)
-        (draft / "README.md").write_text(card, encoding="utf-8")
-        (draft / RECORD).write_text(_record(run), encoding="utf-8")
-        _check_destination(out, run)  # again, since much time has passed
-
-
-def _record(run: str) -> str:
-    return json.dumps({"run": run}) + "\n"

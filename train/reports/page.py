@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from teachercache.errors import TeacherCacheError
 from teachercache.results.rendering import check_replaceable, write_image, write_page, write_table
 from teachercache.train.reports.figures import Chart, Need, Point, charts, sentences_needed
 from teachercache.train.reports.plots import draw
 from teachercache.train.reports.study import MODES, StudyResults
+
+_NEEDS = "sentences-needed.csv"
 
 
 @dataclass(frozen=True)
@@ -26,19 +29,11 @@ def report(
     out, study = Path(out).expanduser(), StudyResults(results, runs)
     page, every = out / "index.html", charts(study)
     needs = sentences_needed(every[0], targets or {})
-    check_replaceable(page)
     order = sorted(study.runs.values(), key=lambda run: (list(MODES).index(run.kd), run.method))
     methods = list(dict.fromkeys(run.method for run in order))
     needs.sort(key=lambda need: methods.index(need.method))
     images = {chart.stem: draw(chart, methods) for chart in every if chart.points}
-    for chart in every:
-        if chart.points:
-            write_image(out / f"{chart.stem}.png", images[chart.stem])
-            write_table(out / f"{chart.stem}.csv", ["panel", "method", chart.x, *Point._fields[3:]], _rows(chart))
-        elif page.exists():  # an earlier report drew it, from other runs
-            for ending in ("png", "csv"):
-                (out / f"{chart.stem}.{ending}").unlink(missing_ok=True)
-    write_table(out / "sentences-needed.csv", Need._fields, needs)
+    _make_room(page, every)
     levels: dict[tuple[str, float, str], dict[str, Need]] = {}
     for need in needs:
         levels.setdefault(need[:3], {})[need.method] = need
@@ -55,8 +50,28 @@ def report(
         unscored=[name for name in study.runs if name not in scored],
         seeds=min((point.runs for point in every[0].points), default=0),
     )
+    for chart in (chart for chart in every if chart.points):  # after the page, which says that they are ours
+        write_image(out / f"{chart.stem}.png", images[chart.stem])
+        write_table(out / f"{chart.stem}.csv", ["panel", "method", chart.x, *Point._fields[3:]], _rows(chart))
+    write_table(out / _NEEDS, Need._fields, needs)
     missing = {chart.title: chart.needs for chart in every if not chart.points}
     return Report(page, [out / f"{stem}.png" for stem in images], missing, [need._asdict() for need in needs])
+
+
+def _make_room(page: Path, every: Sequence[Chart]) -> None:
+    """Remove the figures that an earlier page links to. Refuse to write over any other file."""
+    check_replaceable(page)
+    earlier = page.read_bytes() if page.exists() else b""
+    ours, wanted = {_NEEDS} if b"Distilling logits and attention" in earlier else set(), {_NEEDS}
+    for chart in every:
+        files = {f"{chart.stem}.png", f"{chart.stem}.csv"}
+        ours |= files if f'href="{chart.stem}.csv"'.encode() in earlier else set()
+        wanted |= files if chart.points else set()
+    for file in map(page.with_name, sorted(wanted - ours)):
+        if file.exists():
+            raise TeacherCacheError(f"{file} exists, and `tc report` did not write it. Choose another --out.")
+    for name in ours - wanted:
+        page.with_name(name).unlink(missing_ok=True)
 
 
 def _rows(chart: Chart) -> list[Sequence[Any]]:

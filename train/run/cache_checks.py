@@ -23,7 +23,7 @@ def fixed_options(config: TrainConfig, location: str, cache: TeacherCache) -> di
     if config.revision not in (None, teacher.revision) and (commit := hub_commit(teacher.name, config.revision)):
         config = config.model_copy(update={"revision": commit})  # a branch or a tag may stand for the cache's commit
     for name, value in fixed.items():
-        if name in config.model_fields_set and getattr(config, name) not in (value, None):
+        if config.given(name) and getattr(config, name) not in (value, None):
             raise TeacherCacheError(
                 f"{flag(name)} was fixed at {value!r:.80} when {location} was built. Leave it out, or use --corpus."
             )

@@ -51,6 +51,13 @@ class Data:
             "validation data": self.validation.fingerprint if self.validation else None,
         }
 
+    @property
+    def how_to_shorten(self) -> str:
+        """Where --max-length has to be given for the longest row to become shorter."""
+        longest = max(filter(None, (self.train, self.validation)), key=lambda feed: feed.longest)
+        cached = self._cache or isinstance(longest.sources[0], TeacherCache)
+        return "Choose another student, or build a new cache with" if cached else "Use"
+
     def teacher_config(self) -> PreTrainedConfig:
         """The teacher's config: a new copy on each call."""
         return self._cache.teacher_config() if self._cache else load_config(self.teacher.name, self.teacher.revision)

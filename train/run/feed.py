@@ -1,6 +1,6 @@
 """Batches for training or validation, from caches or from text with or without a live teacher."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -11,6 +11,7 @@ from teachercache.batches.batch import Batch, TeacherHead, TeacherShape
 from teachercache.batches.loader import Loader
 from teachercache.batches.mixing import Weights, apportion, orders, steps
 from teachercache.cache.reader import TeacherCache
+from teachercache.errors import TeacherCacheError
 from teachercache.model.teacher import Teacher
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.ranks import Ranks
@@ -83,6 +84,18 @@ class Feed:
         if self._teacher:
             return self._teacher.targets(micro_batch)
         return micro_batch.to(self._ranks.device, non_blocking=True)
+
+    def check_teacher(self, batches: Iterable[Batch]) -> None:
+        """Raise an error if it is a live teacher's output on these batches that is not finite."""
+        if teacher := self._teacher:
+            for piece in (piece for batch in batches for piece in batch.split(teacher.budget)):
+                targets = teacher.targets(piece)
+                if not all(x.isfinite().all() for x in (targets.hidden, targets.attention) if x is not None):
+                    fix = "Build a cache with --precision fp32, and train with --from-cache."
+                    raise TeacherCacheError(
+                        f"The teacher's output is NaN or overflows in {teacher.precision}. "
+                        + ("Check its weights." if teacher.precision == "fp32" else fix)
+                    )
 
     @cached_property
     def _heads(self) -> list[TeacherHead | None]:

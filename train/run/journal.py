@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import Any
 
 from teachercache import __version__
+from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.pairs.pair_scores import forget_scores
 from teachercache.options import Inputs, check_same_inputs
 from teachercache.results.model_hashes import record_model
@@ -49,6 +50,7 @@ class Journal:
         self._folder, self._state = folder, state
         self._metrics = MetricLog(folder, state.step)
         forget_scores(folder, state.step)
+        folder.record_failure(None)
         packages = {name: version(name) for name in ("torch", "transformers", "accelerate", "zarr")}
         self._row = {
             **config.model_dump(include={"kd", "sentences", "seed", "steps"}),
@@ -66,6 +68,12 @@ class Journal:
         self._metrics.add(step, metrics)
         if self._metrics.due:
             self.flush()
+
+    @on_main_rank
+    def end_with(self, error: BaseException) -> None:
+        if isinstance(error, TeacherCacheError):  # the same command would meet it again
+            self._folder.record_failure(str(error))
+        self.flush("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
 
     @on_main_rank
     def flush(self, status: str = "running") -> None:

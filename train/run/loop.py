@@ -55,7 +55,7 @@ class Loop:
             record_sentences(self.folder, rows, self.learner.ranks)
         except BaseException as error:
             with suppress(OSError):  # a full disk must not hide the first fault
-                self.journal.flush("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+                self.journal.end_with(error)
             raise
         self.journal.flush("finished")
         self.checkpoints.clear()
@@ -113,6 +113,7 @@ class Loop:
         self._flush()
         metrics = self.learner.validate(held_out)
         if not math.isfinite(metrics["val_loss"]):
+            held_out.check_teacher(held_out.epoch(self.config.batch_size, logits=False, attention=False))
             raise DivergedError("The validation loss", state.step)
         state.stale += 1
         if state.best_loss is None or metrics["val_loss"] < state.best_loss:

@@ -25,7 +25,7 @@ def check_together(config: TrainConfig) -> None:
             f"With --alpha-ce 0 and --kd {config.kd}, no term of the loss has any weight. "
             "Raise --alpha-ce, or use --kd logits with --alpha-logits above 0."
         )
-    if config.cooldown != TrainConfig().cooldown and config.schedule != "wsd":
+    if config.given("cooldown") and config.schedule != "wsd":
         raise TeacherCacheError(
             f"--cooldown {config.cooldown} has no effect on --schedule {config.schedule}. Add --schedule wsd."
         )

@@ -96,7 +96,7 @@ class Learner:
         self.optimizer.clear(keep_buffers=self.graphs is not None)
 
         losses = self._summed(self._terms, totals)
-        return lambda: _finite(losses(), number) | {"lr": rate, "tokens": counts.tokens}
+        return lambda: _finite(losses(), number, self._feed, batches) | {"lr": rate, "tokens": counts.tokens}
 
     def _gradient(self, number: int, batches: Sequence[Batch], counts: Counts, size: int) -> Tensor:
         """Compute this rank's gradient in passes of `size` tokens, and give the terms of its loss."""
@@ -211,7 +211,8 @@ class Learner:
         return lambda: dict(zip(names, fetched()["totals"].tolist(), strict=True))
 
 
-def _finite(losses: dict[str, float], step: int) -> dict[str, float]:
+def _finite(losses: dict[str, float], step: int, feed: Feed, batches: Sequence[Batch]) -> dict[str, float]:
     if not math.isfinite(losses["loss"]):
+        feed.check_teacher(batches)
         raise DivergedError("The loss", step)
     return losses

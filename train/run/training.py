@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from teachercache.errors import TeacherCacheError
+from teachercache.model.finding import with_inputs_found
 from teachercache.results.jobs import resuming
 from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.ranks import Ranks
@@ -45,7 +46,7 @@ class _Setup:
 def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
     """Train a student, resume or extend its run, or do nothing if that has finished."""
     check_together(config)
-    ranks = Ranks(config.device)
+    config, ranks = with_inputs_found(config, results), Ranks(config.device)
     run = resuming(partial(_set_up, ranks=ranks, results=results), config, results, config.name, config.kd, "runs")
     folder, data = run.folder, run.data
     learner = Learner(run.student.model, run.config, data.train, ranks)

@@ -1,6 +1,5 @@
 """Cuts a smaller model from a larger one, and writes it to a folder."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,8 +11,8 @@ from teachercache.model.finding import ModelSource, find_model
 from teachercache.model.fingerprints import config_fingerprint, weights_fingerprint
 from teachercache.model.loading import load_model, save_model
 from teachercache.options import Inputs, check_same_inputs
+from teachercache.results.out_folder import NEW_FOLDER, OutFolder
 from teachercache.runtime.devices import choose_device
-from teachercache.runtime.files import staged
 from teachercache.runtime.terminal import count, say
 from teachercache.train.shrinking.anatomy import find_anatomy
 from teachercache.train.shrinking.calibration import CalibrationText, read_calibration
@@ -23,8 +22,6 @@ from teachercache.train.shrinking.refitting import Refitter
 from teachercache.train.shrinking.shapes import StudentShape, plan_shape
 from teachercache.train.shrinking.shrink_options import ShrinkConfig
 from teachercache.train.shrinking.surgery import fits_config, remove_cut_parts
-
-RECORD = "shrink.json"
 
 
 @dataclass(frozen=True)
@@ -48,29 +45,26 @@ def shrink(
     results: str | Path = "results",
 ) -> ShrinkResult:
     """Cut layers, neurons and heads from a model by their importance on a corpus. The same call again does nothing."""
-    source, folder = find_model(str(model), results, config.revision, config.allow_pickle), Path(out).expanduser()
+    source, folder = find_model(str(model), results, config.revision, config.allow_pickle), OutFolder(out, "shrink")
     shape, device = plan_shape(source.config, config), choose_device(config.device)
-    _check_destination(folder)
+    folder.record()
     text = read_calibration([corpus] if isinstance(corpus, str | Path) else corpus, source, config, device)
     teacher = source.load()
     identity = [config_fingerprint(source.name, source.revision), weights_fingerprint(teacher)]
     inputs = Inputs(config.identity(), {"the model": identity, "the corpus": text.fingerprint})
-    if (folder / RECORD).exists():
-        record = json.loads((folder / RECORD).read_bytes())
-        check_same_inputs(str(folder), ShrinkConfig, Inputs(**record["inputs"]), inputs, "Delete it, or change --out.")
-        say(f"{folder} already holds this cut.")
-    else:
-        if shape.mlp is None:
-            say(f"Only whole layers can be cut from a {source.config.model_type} model, and nothing is refitted.")
-        say(f"Cutting {model} to {shape.parameters:,} parameters, on {count(text.tokens, 'token')}.")
-        dtype = teacher.dtype
-        with staged(folder.resolve()) as draft:
-            result = _cut(LayerProbe(teacher.float().to(device)), source, shape, text, dtype, draft)
-            record = {"model": source.name, "inputs": inputs._asdict(), "result": asdict(result)}
-            del record["result"]["folder"]
-            (draft / RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-            _check_destination(folder)  # again, since minutes have passed
-    return ShrinkResult(str(folder), **record["result"] | {"layers": tuple(record["result"]["layers"])})
+    with folder.locked():
+        if record := folder.record():
+            check_same_inputs(str(folder.path), ShrinkConfig, Inputs(**record["inputs"]), inputs, NEW_FOLDER)
+            say(f"{folder.path} already holds this cut.")
+        else:
+            if shape.mlp is None:
+                say(f"Only whole layers can be cut from a {source.config.model_type} model, and nothing is refitted.")
+            say(f"Cutting {model} to {shape.parameters:,} parameters, on {count(text.tokens, 'token')}.")
+            dtype, record = teacher.dtype, {"model": source.name, "inputs": inputs._asdict()}
+            with folder.publishing(record) as draft:
+                result = _cut(LayerProbe(teacher.float().to(device)), source, shape, text, dtype, draft)
+                record["result"] = {name: value for name, value in asdict(result).items() if name != "folder"}
+    return ShrinkResult(str(folder.path), **record["result"] | {"layers": tuple(record["result"]["layers"])})
 
 
 def _cut(
@@ -104,8 +98,3 @@ def _placed_layers(source: ModelSource, kept: Sequence[int]) -> TeacherCacheErro
         f"A {source.config.model_type} model with only layers {kept} would not load as it was cut: what its layers "
         "do depends on their places. Choose another model."
     )
-
-
-def _check_destination(folder: Path) -> None:
-    if folder.exists() and not (folder / RECORD).is_file() and (not folder.is_dir() or any(folder.iterdir())):
-        raise TeacherCacheError(f"{folder} holds something that `tc shrink` did not write. Give --out a new folder.")

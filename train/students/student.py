@@ -41,7 +41,7 @@ def make_student(data: Data) -> Student:
         (architecture, tokenizer), identity = _named(name, data), config_fingerprint(name)
     longest = max(feed.longest for feed in (data.train, data.validation) if feed)
     largest_id = 0 if config.retokenize else max([data.layout.tokenizer.vocab_size - 1, *data.layout.stop_ids])
-    check_fit(architecture, "student", longest, largest_id)
+    check_fit(architecture, "student", longest, largest_id, data.how_to_shorten)
     text = architecture.get_text_config()
     rates = [key for key, rate in text.to_dict().items() if _DROPOUT_RATE.search(key) and type(rate) in (int, float)]
     if config.dropout is not None:

@@ -1,7 +1,7 @@
 """Running a sweep. Each build, run and score resumes by itself, so a sweep keeps no state of its own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -15,8 +15,10 @@ from teachercache.errors import TeacherCacheError, gist
 from teachercache.evaluate.eval_options import EvalConfig
 from teachercache.evaluate.evaluation import evaluate
 from teachercache.evaluate.pairs.benchmarks import find_benchmarks
+from teachercache.model.finding import find_input, with_inputs_found
 from teachercache.model.loading import load_config
 from teachercache.options import Options
+from teachercache.results.run_folder import BusyError
 from teachercache.runtime.devices import choose_device
 from teachercache.runtime.launch import launched
 from teachercache.runtime.terminal import say
@@ -28,12 +30,17 @@ from teachercache.train.sweeps.estimates import Cost, estimate
 from teachercache.train.sweeps.workers import run_workers
 
 Config = TypeVar("Config", bound=Options)
+_BUSY = "Another process is working on it."
 
 
 @dataclass(frozen=True)
 class Outcome:
     name: str  # of a run, or of a teacher
     error: str | None
+
+    @property
+    def busy(self) -> bool:
+        return self.error == _BUSY
 
 
 class _TeacherScoring(NamedTuple):
@@ -52,14 +59,14 @@ def sweep(
     on = partial(_on, devices[0] if devices else None)
     every: list[Cell | _TeacherScoring] = [*cells, *_teachers(cells)]
     jobs = every[index::shards]
-    faults = {job.name: _attempt(job.name, _check_cell, job) for job in jobs if isinstance(job, Cell)}
-    built: dict[str, str | None] = {}
+    faults = {job.name: _attempt(job.name, _check_cell, job, results) for job in jobs if isinstance(job, Cell)}
+    built: dict[str, Outcome] = {}
 
     def run(cell: Cell) -> None:
         if (out := str(cell.train.from_cache)) not in built:
-            built[out] = _attempt(out, _build, cell.corpus, out, on(cell.cache), index, shards)
-        if built[out]:
-            raise TeacherCacheError(f"Its cache was not built. {built[out]}")
+            built[out] = _attempt(out, _build, cell.corpus, out, on(cell.cache), index, shards, results)
+        if error := built[out].error:
+            raise TeacherCacheError(f"Its cache was not built. {error}")
         train(on(cell.train), results)
         if cell.eval:
             evaluate(cell.name, on(cell.eval), results)
@@ -68,10 +75,9 @@ def sweep(
     for number, job in enumerate(jobs, 1):
         say(f"\n[{number}/{len(jobs)}] {job.name}")
         if isinstance(job, Cell):
-            error = faults[job.name] or _attempt(job.name, run, job)
+            outcomes.append(faults[job.name] if faults[job.name].error else _attempt(job.name, run, job))
         else:
-            error = _attempt(job.name, evaluate, job.name, on(job.scoring), results)
-        outcomes.append(Outcome(job.name, error))
+            outcomes.append(_attempt(job.name, _score_teacher, job.name, on(job.scoring), results))
     return outcomes
 
 
@@ -80,7 +86,14 @@ def estimate_sweep(file: str | Path, results: str | Path = "results", shard: str
     cells = _checked(Path(file), Path(results), ())[index::shards]
     for cell in cells:
         check_together(cell.train)
+    cells = [
+        replace(x, cache=with_inputs_found(x.cache, results), train=with_inputs_found(x.train, results)) for x in cells
+    ]
     return estimate(cells, Path(results))
+
+
+def _score_teacher(name: str, scoring: EvalConfig, results: str | Path) -> None:
+    evaluate(find_input(name, results), scoring, results)
 
 
 def _teachers(cells: Sequence[Cell]) -> list[_TeacherScoring]:
@@ -112,17 +125,17 @@ def _checked(file: Path, results: Path, devices: Sequence[str]) -> list[Cell]:
     return cells
 
 
-def _check_cell(cell: Cell) -> None:
+def _check_cell(cell: Cell, results: str | Path) -> None:
     """Catch errors early that would otherwise appear only after the cache is built, or hours into the sweep."""
     check_together(cell.train)
     if cell.train.student is not None and cell.train.student != "tiny":
-        load_config(cell.train.student)
+        load_config(find_input(cell.train.student, results, cell.name))
 
 
-def _build(corpus: list[str], out: str, config: CacheConfig, index: int, shards: int) -> None:
+def _build(corpus: list[str], out: str, config: CacheConfig, index: int, shards: int, results: str | Path) -> None:
     """Build this shard's parts of a cache, then any that the other shards have not built yet."""
     destination = Destination(out)
-    plan = plan_for(destination, corpus, config)
+    plan = plan_for(destination, corpus, with_inputs_found(config, results))
     build_shard(destination, plan, index, shards)
     if missing_parts(destination.folder, plan.manifest):
         build_shard(destination, plan)
@@ -132,12 +145,14 @@ def _on(device: str | None, config: Config) -> Config:
     return config.model_copy(update={"device": device}) if device else config
 
 
-def _attempt(name: str, work: Callable[..., object], *arguments: object) -> str | None:
-    """Call `work`, and return its error message, or None if it succeeds."""
+def _attempt(name: str, work: Callable[..., object], *arguments: object) -> Outcome:
     try:
         work(*arguments)
+    except BusyError:
+        say(f"Another process is working on {name}. Going on with the rest.")
+        return Outcome(name, _BUSY)
     except Exception as error:  # also a GPU's memory running out, or a fault of ours: the other cells may still work
         message = str(error) if isinstance(error, TeacherCacheError) else f"{type(error).__name__}: {gist(error)}."
         say(f"{name} failed: {message}")
-        return message
-    return None
+        return Outcome(name, message)
+    return Outcome(name, None)

@@ -16,8 +16,11 @@ def read_pieces(path: Path, encoding: str, size: int, newline: str | None = "\n"
     """Yield numbered lines. One of more than `size` characters comes in several pieces. `newline` is as in `open`."""
     try:
         codec = codecs.lookup(encoding).name
-    except LookupError:
-        raise TeacherCacheError(f"--encoding {encoding!r} is unknown. Try utf-8, utf-16 or cp1252.") from None
+        b"a".decode(codec, "ignore")  # refuses base64, idna and their like
+    except (LookupError, UnicodeError):
+        raise TeacherCacheError(
+            f"--encoding {encoding!r} is unknown as an encoding of text. Try utf-8, utf-16 or cp1252."
+        ) from None
     fix = f"not {encoding.upper()}. Pass --encoding, such as --encoding cp1252 or --encoding utf-16."
     number = 1
     try:
