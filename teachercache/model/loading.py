@@ -30,8 +30,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file, lo
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.model.weights.adapters import base_of, find_adapter
 from teachercache.model.weights.placement import Placement
-from teachercache.model.weights.quantised import dequantise, is_quantised, quantizer_of
-from teachercache.runtime.devices import DTYPES
+from teachercache.model.weights.quantised import cast_plain_weights, dequantise, is_quantised, quantizer_of
 from teachercache.runtime.memory import is_out_of_memory
 
 
@@ -133,8 +132,6 @@ def _load_base(
 ) -> PreTrainedModel:
     quantizer, places = quantizer_of(name, config), {"": "cpu"}
     if placement:
-        if quantizer:  # it cannot be cast afterwards
-            dtype = dtype or DTYPES[placement.precision_for(config.dtype)]
         places = placement.device_map(_skeleton(config, dtype or config.dtype), quantizer)
     # Weights are streamed from the checkpoint itself. Only those that loading converts, such as experts, are copied.
     scratch = tempfile.TemporaryDirectory(prefix="teachercache-") if "disk" in places.values() else None
@@ -143,7 +140,7 @@ def _load_base(
             name,
             revision=revision,
             config=config,
-            dtype=dtype or "auto",
+            dtype=dtype if dtype and not quantizer else "auto",
             device_map=places if quantizer or places != {"": "cpu"} else None,
             offload_folder=scratch and scratch.name,
             adapter_kwargs={"subfolder": "-"} if Path(name).is_dir() else {},  # so that it finds no adapter to apply
@@ -153,6 +150,8 @@ def _load_base(
             attn_implementation="eager",
             output_loading_info=True,
         )
+    if quantizer and dtype:
+        cast_plain_weights(model, dtype)
     if scratch:
         weakref.finalize(model, scratch.cleanup)
     if unmerged := sorted(key for key in report["unexpected_keys"] if ".lora_" in key):

@@ -12,7 +12,7 @@ from teachercache.model.fingerprints import weights_fingerprint
 from teachercache.model.head import Head
 from teachercache.model.packed import PackedModel
 from teachercache.model.weights.placement import Placement, is_spread, pass_tokens
-from teachercache.model.weights.quantised import is_quantised
+from teachercache.model.weights.quantised import cast_plain_weights, is_quantised
 from teachercache.runtime.devices import DTYPES, autocast, token_budget
 
 
@@ -78,8 +78,9 @@ def freeze(model: PreTrainedModel, placement: Placement) -> tuple[PackedModel, s
     In another precision than its checkpoint's, a model keeps fp32 weights and uses autocast, so its sums stay in fp32.
     """
     precision = placement.precision_for(model.dtype)
-    stored = DTYPES[precision] == model.dtype
-    if not stored:
+    if is_quantised(model):  # autocast would reach into its kernels, where 8-bit sums overflow fp16
+        cast_plain_weights(model, DTYPES[precision])
+    if not (stored := DTYPES[precision] == model.dtype):
         model.float()  # a streamed weight is cast as it arrives
     if not (is_spread(model) or is_quantised(model)):
         model.to(placement.device)

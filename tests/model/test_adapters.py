@@ -13,8 +13,9 @@ import tiny
 from teachercache import CacheConfig, TeacherCacheError, build_cache
 from teachercache.model import loading
 from teachercache.model.finding import ModelSource
-from teachercache.model.teacher import LocalTeacher
+from teachercache.model.teacher import LocalTeacher, load_to_generate
 from teachercache.model.weights import adapters, quantised
+from teachercache.model.weights.placement import Placement
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -95,6 +96,20 @@ def test_an_adapter_that_cannot_be_used_says_why(teacher, monkeypatch):
         for load in (loading.load_config, loading.load_model, loading.load_encoder):
             with pytest.raises(TeacherCacheError, match=r"pip install 'teachercache\[peft\]'"):
                 load(name)
+
+
+def test_an_adapter_on_a_quantised_bf16_base_runs_in_any_precision():
+    pytest.importorskip("bitsandbytes")
+    expected = adapt(tiny.save("base", "llama", hidden_size=64, initializer_range=0.05))
+    settings = {"quantization_config": BitsAndBytesConfig(load_in_8bit=True), "dtype": torch.bfloat16}
+    AutoModelForCausalLM.from_pretrained("base", **settings).save_pretrained("small")
+    edit("tuned/adapter_config.json", base_model_name_or_path="small")
+    teachers = [LocalTeacher(ModelSource("tuned"), "cpu", precision) for precision in ("auto", "fp32", "fp16")]
+    assert len({teacher.fingerprint for teacher in teachers}) == 1
+    models = [load_to_generate(ModelSource("tuned"), Placement()), loading.load_model("tuned", dtype=torch.float32)]
+    with torch.no_grad():
+        found = [*map(logits, teachers), *(model(BATCH.input_ids).logits[0] for model in models)]
+    assert [tiny.distance(x, expected) for x in found] == pytest.approx([0] * 5, abs=0.05)
 
 
 @pytest.mark.parametrize(("kind", "bits"), [("llama", 8), ("gpt2", 4)])

@@ -49,11 +49,11 @@ class Placement:
 
     def device_map(self, skeleton: PreTrainedModel, quantizer: HfQuantizer | None = None) -> dict[str, Place]:
         """Give each layer of a model on the meta device a place. All else stays on the device."""
+        if (dtype := DTYPES[self.precision_for(skeleton.dtype)]) != skeleton.dtype:
+            skeleton.to(dtype if quantizer else torch.float32)  # as `freeze` will
         if quantizer:
             with torch.device("meta"):
                 quantizer.preprocess_model(skeleton, device_map=None)
-        elif DTYPES[self.precision_for(skeleton.dtype)] != skeleton.dtype:
-            skeleton.float()  # as `freeze` will
         sizes = {
             name: x.numel() * (quantizer.param_element_size(skeleton, name, x) if quantizer else x.element_size())
             for name, x in skeleton.named_parameters()

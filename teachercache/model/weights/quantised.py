@@ -44,6 +44,14 @@ def other_tensors(model: PreTrainedModel) -> Iterator[Tensor]:
     return (x for name, x in sorted(model.state_dict().items()) if name not in parameters and torch.is_tensor(x))
 
 
+def cast_plain_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Cast the weights that are not quantised. `from_pretrained` casts only some of them, and `to` refuses."""
+    stored, model.config.dtype = model.dtype, dtype
+    for parameter in model.parameters():
+        if type(parameter) is nn.Parameter and parameter.dtype == stored:
+            parameter.data = parameter.data.to(dtype)
+
+
 def dequantise(name: str, model: PreTrainedModel, skeleton: PreTrainedModel) -> None:
     """Give a model plain weights that can be trained, in the modules that `skeleton` has."""
     try:
