@@ -51,7 +51,7 @@ def read_cells(file: Path, results: Path) -> list[Cell]:
     try:
         if file.stat().st_size > MAX_BYTES:
             raise TeacherCacheError(f"over {MAX_BYTES:,} bytes. Give a sweep's TOML file, and name the corpus in it.")
-        return _cells(tomllib.loads(file.read_text(encoding="utf-8-sig")), file, results)
+        return _cells(_parse(file.read_text(encoding="utf-8-sig")), file, results)
     except (FileNotFoundError, IsADirectoryError):
         raise TeacherCacheError(
             f"{file}: no such file. Check the path. The example sweeps are not installed, but lie in the folder "
@@ -59,8 +59,8 @@ def read_cells(file: Path, results: Path) -> list[Cell]:
         ) from None
     except UnicodeError:
         raise TeacherCacheError(f"{file} is not UTF-8, as TOML must be. Save it in that encoding.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise TeacherCacheError(f"{file} is not TOML: {error}.") from None
+    except OSError as error:
+        raise TeacherCacheError(f"{file}: {error.strerror}: {str(error.filename)[:200]}. Check that path.") from None
     except TeacherCacheError as error:
         raise TeacherCacheError(f"{file}: {error}") from None
 
@@ -69,6 +69,13 @@ def run_pattern(cells: Sequence[Cell]) -> str:
     """Return a pattern for `tc report --runs` that matches these cells' runs."""
     patterns = {re.sub(",.*", ",*", glob.escape(cell.name), flags=re.DOTALL) for cell in cells}
     return patterns.pop() if len(patterns) == 1 else "*"
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise TeacherCacheError(f"it is not TOML: {error}.") from None
 
 
 def _cells(content: dict[str, Any], file: Path, results: Path) -> list[Cell]:
@@ -100,7 +107,7 @@ def _cells(content: dict[str, Any], file: Path, results: Path) -> list[Cell]:
 
 
 def _cell(name: str, settings: Settings, results: Path) -> Cell:
-    if "corpus" not in settings:
+    if not settings.get("corpus"):
         raise TeacherCacheError('it names no corpus. Add a line such as corpus = "corpus.txt" above the first table.')
     cache, train, scoring = (
         {key.partition(".")[2]: value for key, value in settings.items() if key.startswith(f"{section}.")}
@@ -199,7 +206,8 @@ def _located(key: str, value: Any, folder: Path) -> Any:
     if value.startswith("package:"):
         return str(files("teachercache") / "data" / value.removeprefix("package:"))
     expanded = os.path.expandvars(value)
-    path = (Path.cwd() if value.startswith("$") else folder) / Path(expanded).expanduser()
+    home = os.path.expanduser(expanded)  # noqa: PTH111 (pathlib raises where the name after ~ is no user's)
+    path = (Path.cwd() if value.startswith("$") else folder) / home
     # What is not there may be a Hub id, or `tiny`.
     hub_set = re.fullmatch(r"[\w.-]+(/[\w.-]+)+(:[\w.-]+|(:[\w.-]+)?\[.*:.*\])", expanded)
     named = option in ("corpus", "validation", "perplexity") and hub_set

@@ -30,9 +30,15 @@ def _listed(index: Path, key: str) -> list[Path]:
     fix = "Copy the folder again, or save the data set again."
     try:
         entries = json.loads(index.read_bytes())[key]
-        paths = [index.parent / (entry["filename"] if isinstance(entry, dict) else entry) for entry in entries]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        names = [entry["filename"] if isinstance(entry, dict) else entry for entry in entries]
+        if not isinstance(entries, list) or any(name in ("", "..") or Path(name).name != name for name in names):
+            raise ValueError(f"{key!r} is not a list of names in its folder")
+        paths = [index.parent / name for name in names]
+        missing = [path for path in paths if not path.exists()]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise TeacherCacheError(f"{index} is not as save_to_disk writes it ({gist(error)}). {fix}") from None
-    if missing := [path for path in paths if not path.exists()]:
+    if not paths:
+        raise TeacherCacheError(f"{index} lists no data. Give a data set that has rows.")
+    if missing:
         raise TeacherCacheError(f"{missing[0]} is missing, though {index.name} lists it. {fix}")
     return paths
