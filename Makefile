@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+KILLS ?= 300
+LOWEST := .venv-lowest/bin
+EXTRAS := bitsandbytes,mlflow,peft,s3,tensorboard,wandb
+QUICK := --numprocesses 2 --dist worksteal --ignore tests/faults --ignore tests/test_gpt2.py
 
-.PHONY: install tagger minio demo test stress lint reference bench bench-targets bench-scoring bench-attribution
+.PHONY: install tagger minio demo test stress lowest lint reference bench bench-targets bench-scoring bench-attribution
 
 install: .venv/installed
 
@@ -17,7 +21,15 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 stress: install
-	$(BIN)/pytest tests/faults --kills 50 --capture no --verbose
+	$(BIN)/pytest tests/faults --kills $(KILLS) --hypothesis-profile thorough --numprocesses 2
+
+# The lowest version that pyproject.toml allows of each dependency. pip installs torch, as it does for `make install`.
+lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(LOWEST)/pip install --quiet --no-deps --constraint constraints.txt torch uv
+	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --resolution lowest-direct --editable '.[$(EXTRAS)]'
+	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --compile-bytecode hypothesis pytest pytest-xdist
+	$(LOWEST)/pytest $(QUICK)
 
 # mypy and import-linter cannot follow the package-dir mapping of pyproject.toml, so they check an installed copy.
 lint: install

@@ -1,6 +1,5 @@
 """Runs `tc` in real processes that a test can kill or starve. They fork from one that has done the slow imports."""
 
-import gc
 import multiprocessing
 import os
 import resource
@@ -10,13 +9,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(
-    [
-        *(f"teachercache.{name}" for name in ("app", "cache.repair", "train.run.training", "generation.local")),
-        *("teachercache.evaluate.evaluation", "teachercache.generation.answering", "pandas", "zarr"),
-        "transformers.models.gpt2.modeling_gpt2",
-    ]
-)
+_SERVER.set_forkserver_preload(["preloaded"])
+# The server does not take over this process's `sys.path`.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 
 
 @contextmanager
@@ -64,7 +59,7 @@ def _tc(arguments, cwd, log, env, limits, prepare):
     from teachercache.generation import answering
     from teachercache.results import run_folder
 
-    gc.freeze()
+    os.fsync = os.fstat  # as in conftest.py
     os.chdir(cwd)
     os.environ.update(env)
     for stream in (1, 2):

@@ -1,7 +1,9 @@
 import gc
 import json
 import os
+import re
 import sys
+from collections import Counter
 from typing import NamedTuple
 
 import pytest
@@ -14,14 +16,26 @@ from teachercache import CacheConfig, build_cache
 from teachercache.__main__ import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=2000)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the tensors are too small to share, and the tests run two at a time
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the same for the processes that they start
+os.fsync = os.fstat  # only a power cut could tell, and a slow disk would double the time of the tests
 gc.freeze()  # or each full collection walks all that was imported
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kills", type=int, default=4, help="how many commands to kill at a random moment")
+    parser.addoption("--kills", type=int, default=0, help="stress every command, with this many kills in all")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """The table of `make stress`: how many trials of each command passed, and what they met."""
+    trials = Counter()
+    for report in [*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")]:
+        if config.getoption("kills") and (found := re.search(r"test_kills.py::test_(\w+)\[(\w+)", report.nodeid)):
+            trials[*found.groups(), report.outcome, *dict(report.user_properties).values()] += 1
+    for kind, number in sorted(trials.items()):
+        terminalreporter.write_line(f"{number:4}  {'  '.join(kind)}")
 
 
 @pytest.fixture(autouse=True)

@@ -1,18 +1,19 @@
+import os
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+import children
 import tiny
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, estimate_cache
 from teachercache.batches.batch import collate
 from teachercache.cache.build import build_shard
 from teachercache.cache.plan import plan_with
 from teachercache.cache.store.destination import Destination
+from teachercache.cache.store.parts import PartWriter
 from teachercache.model.finding import ModelSource
 from teachercache.text.corpus import Corpus
 from teachercache.text.text_layout import TextLayout
@@ -101,25 +102,18 @@ def test_shards_in_any_order_equal_one_build(corpus, teacher, small_parts):
     assert parts("sharded") == parts("whole")
 
 
-KILLED_BUILD = """
-import os, signal, sys, torch
-from teachercache import CacheConfig, build_cache
-from teachercache.batches import order
-from teachercache.cache.store.parts import PartWriter
+def die_in_the_third_part():
+    def finish(part, finish=PartWriter.finish):
+        return os.kill(os.getpid(), signal.SIGKILL) if part._number == 2 else finish(part)
 
-def finish(part, finish=PartWriter.finish):
-    return os.kill(os.getpid(), signal.SIGKILL) if part._number == 2 else finish(part)
-
-torch.set_num_threads(1)
-order.MAX_BLOCK, PartWriter.finish = 2, finish
-build_cache("corpus.txt", "cache", CacheConfig(teacher=sys.argv[1]))
-"""
+    PartWriter.finish = finish
 
 
 def test_a_killed_build_resumes_and_then_refuses_an_edited_corpus(corpus, teacher, small_parts):
     shutil.copy(corpus, "corpus.txt")
     config = CacheConfig(teacher=teacher)
-    assert subprocess.run([sys.executable, "-c", KILLED_BUILD, teacher]).returncode == -signal.SIGKILL
+    command = ["cache", "build", "corpus.txt", "--out", "cache", "--teacher", teacher]
+    assert children.run(*command, prepare=die_in_the_third_part)[0] == -signal.SIGKILL
     first_part = Path("cache/parts/00000/manifest.json").stat()
     build_cache("corpus.txt", "cache", config)
     build_cache("corpus.txt", "unbroken", config)

@@ -1,12 +1,19 @@
-"""A command that is killed, stopped or out of disk, and then run again, ends as if nothing had happened."""
+"""A command that is killed, stopped or out of disk, and then run again, ends as if nothing had happened.
+
+One whose files were damaged in between does so too, or names the damage and gives advice that works.
+"""
 
 import os
 import random
+import re
 import resource
+import shlex
+import shutil
 import signal
-import time
-from functools import cache
-from itertools import cycle, islice
+import sys
+import threading
+from functools import cache, partial
+from itertools import count, cycle, islice
 from pathlib import Path
 
 import pytest
@@ -15,122 +22,239 @@ import safetensors.torch
 import children
 import tiny
 from teachercache import sql
-from teachercache.runtime.files import staged
+from teachercache.results.schemas import SCHEMAS
+from teachercache.runtime.files import remove, staged
+from teachercache.train.distilling import budget, planning, showcase
 
-COMMANDS = ["build", "train", "eval", "generate"]
-VIEWS = [
-    "metrics",
-    "pair_scores",
-    "perplexities",
-    "generations",
-    "(SELECT run, status, step, best_step, tokens FROM runs)",
-]
+BASIC = ["build", "train", "eval", "generate"]
+EVERY = [*BASIC, "distil", "shrink", "extend", "sweep", "attribute"]
+WITH_RESULTS = [name for name in EVERY if name not in ("build", "shrink")]
+TIMED = {"runs": "seconds, tokens_per_second, started, updated"}  # columns that differ from run to run
+SWEEP = """corpus = "{}"
+teacher = "{}"
+train = {{steps = 6, batch_size = 8, checkpoint_every = 2, device = "cpu"}}
+eval = {{pairs = "package:demo-pairs.tsv", limit = 3}}
+grid = [{{kd = ["none", "logits"]}}]
+"""
 
 
 def pytest_generate_tests(metafunc):
-    if "kill" in metafunc.fixturenames:
-        kills = enumerate(islice(cycle(COMMANDS), metafunc.config.getoption("kills")))
-        metafunc.parametrize(("kill", "name"), list(kills))
-
-
-@pytest.fixture(scope="module")
-def commands(tmp_path_factory, teacher, caches, held_out):
-    root = tmp_path_factory.mktemp("inputs")
-    text, prompts = (
-        tiny.write_lines(root / "a.txt", tiny.LINES[:160]),
-        tiny.write_lines(root / "b.txt", tiny.LINES[:40]),
-    )
-    rows = [(line, line[::-1], f"task {i % 3}") for i, line in enumerate(tiny.LINES[:400])]
-    pairs = tiny.write_pairs(root / "pairs.tsv", rows)
-    schedule = "--steps 24 --batch-size 8 --seed 1 "
-    schedule += "--checkpoint-every 3 --validate-every 4 --eval-every 8 --eval-limit 2"
-    commands = {
-        "build": f"cache build {text} --out cache --teacher {teacher} --exact",
-        "train": f"train --from-cache {caches['sampled']} --kd both --validation {held_out} --pairs {pairs} {schedule}",
-        "eval": f"eval {teacher} --pairs {pairs} --perplexity {held_out}",
-        "generate": f"generate {prompts} --model {teacher} --out out.jsonl --max-new-tokens 12 --batch-size 3",
-    }
-    return {name: [*command.split(), "--device", "cpu"] for name, command in commands.items()}
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, commands):
-    @cache
-    def run(name):
-        folder = tmp_path_factory.mktemp(name)
-        with children.running(*commands[name], cwd=folder) as process:
-            started = first_write(folder, process)
-        assert process.exitcode == 0, Path("log").read_text()
-        return outcome(folder), time.monotonic() - started
-
-    return run
-
-
-def first_write(folder, process):
-    """Moments are counted from here, since a kill before it tests nothing."""
-    while process.is_alive() and not any(folder.iterdir()):
-        time.sleep(0.002)
-    return time.monotonic()
-
-
-def outcome(folder):
-    """Every row of the results, every other file's bytes, and the names of any drafts that were left."""
-    rows = {view: sql(f"FROM {view} ORDER BY ALL", folder / "results").to_pydict() for view in VIEWS}
-    files = tiny.contents(folder)
-    return rows, {name: data for name, data in files.items() if ".lock" not in name and not name.endswith(".parquet")}
+    """Without --kills, a few trials. With it, a third of the kills are followed by damage."""
+    kills = metafunc.config.getoption("kills")
+    names, trials = {
+        "test_sigkill": (EVERY, kills - kills // 3 or 6),
+        "test_sigkill_and_then_damage": (WITH_RESULTS, kills // 3 or 1),
+        "test_damage_to_finished_work": (WITH_RESULTS, kills // 3 or 4),
+        "test_ctrl_c_and_sigterm_say_how_to_go_on": (EVERY, kills // 6 or 4),
+        "test_two_commands_at_once_do_no_damage": (EVERY, len(EVERY if kills else BASIC)),
+    }.get(metafunc.function.__name__, ([], 0))
+    if trials:
+        metafunc.parametrize(("name", "trial"), list(zip(islice(cycle(names), trials), count())))
 
 
 @pytest.fixture
-def work():
-    Path("work").mkdir()
-    return Path("work").absolute()
+def draw(request, name, trial):
+    return random.Random(request.node.name)
 
 
-def finish_and_compare(command, folder, expected):
-    code, log = children.run(*command, cwd=folder)
+@pytest.fixture(scope="module")
+def commands(tmp_path_factory, teacher, caches, held_out, tagger, candidates):
+    root = tmp_path_factory.mktemp("inputs")
+    text, prompts = (tiny.write_lines(root / f"{rows}.txt", tiny.LINES[:rows]) for rows in (160, 24))
+    rows = [(line, line[::-1], f"task {i % 3}") for i, line in enumerate(tiny.LINES[:100])]
+    pairs, deep = tiny.write_pairs(root / "pairs.tsv", rows), tiny.save(root / "deep", n_layer=3)
+    (root / "s.toml").write_text(SWEEP.format(prompts, teacher))
+    train = f"train --from-cache {caches['sampled']} --kd both --validation {held_out} --pairs {pairs} --batch-size 8 "
+    train += "--seed 1 --checkpoint-every 3 --validate-every 4 --eval-every 8 --eval-limit 2"
+    named = " ".join(f"{name}={candidates[name]}" for name in "bcd")
+    commands = {
+        "build": f"cache build {text} --out cache --teacher {teacher} --exact",
+        "train": f"{train} --steps 16",
+        "eval": f"eval {teacher} --pairs {pairs} --perplexity {held_out}",
+        "generate": f"generate {prompts} --model {teacher} --out out.jsonl --max-new-tokens 6 --batch-size 3",
+        "distil": f"distil {deep} {text} --out student --size 0.8",
+        "shrink": f"shrink {deep} {text} --out student --size 0.7 --calibration-tokens 512",
+        "extend": f"{train} --steps 26 --extend",
+        "sweep": f"sweep {root / 's.toml'}",
+        "attribute": f"attribute --student {candidates['a']} --tagger {tagger} --teacher {named}",
+    }
+    device = {"sweep": ["--devices", "cpu"], "attribute": []}
+    return {name: [*command.split(), *device.get(name, ["--device", "cpu"])] for name, command in commands.items()}
+
+
+def prepare(name, moment=0, number=signal.SIGKILL, delay=0):
+    """In the child: count the calls that change files, and send a signal before one of them, or a little later."""
+    if name == "attribute":
+        import writers  # noqa: F401 (it defines the tagger)
+    planning.TRIAL_SECONDS, budget.STEP_TOKENS, showcase.NEW_TOKENS = 0, 128, 1
+    speeds = budget.Speeds(0.002, 0.006, 0)  # so that the plan of `tc distil` is the same each time
+    planning.divide = lambda _, __, rows, ___, *rest: budget.divide(12, speeds, rows, 0, *rest)
+    moments, tally = count(1), os.open("../moments", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    send = partial(os.kill, os.getpid(), number)
+
+    def audit(event, arguments):
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if writes or event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir"):
+            os.write(tally, b".")
+            if next(moments) == moment:
+                threading.Timer(delay, send).start() if delay else send()
+
+    sys.addaudithook(audit)
+
+
+class Bench:
+    """Runs every trial in one folder, since results hold its path."""
+
+    def __init__(self, root, commands):
+        self.root, self.work, self.commands = root, root / "work", commands
+        self.unbroken = cache(self._unbroken)
+
+    def reset(self, name, finished=False):
+        remove(self.work)
+        start = name if finished else "train" if name == "extend" else None
+        shutil.copytree(self.root / start, self.work) if start else self.work.mkdir()
+
+    def run(self, name, *signal, **options):
+        return children.run(*self.commands[name], cwd=self.work, prepare=partial(prepare, name, *signal), **options)
+
+    def kill(self, name, draw):
+        """Half of the kills come a little after a call, to fall inside the writes of libraries too."""
+        moment = draw.randint(1, self.unbroken(name)[1])
+        self.reset(name)
+        code, log = self.run(name, moment, signal.SIGKILL, draw.choice([0, draw.uniform(0, 0.005)]))
+        assert code == -signal.SIGKILL, log
+
+    def finish(self, name):
+        code, log = self.run(name)
+        assert code == 0, log
+        assert list(self.differences(name)) == []
+
+    def differences(self, name):
+        """Of each view and file that is not as an unbroken run leaves it, what it holds and what it should."""
+        found, expected = self.ending(), self.unbroken(name)[0]
+        pairs = {key: (found.get(key), expected.get(key)) for key in sorted(found | expected)}
+        return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+    def ending(self):
+        results, rows = self.work / "results", {}
+        for view in SCHEMAS.keys() & {folder.name for folder in results.glob("runs/*/*")}:
+            columns = f"* EXCLUDE ({TIMED[view]})" if view in TIMED else "*"
+            config = " REPLACE (json_merge_patch(config, '{\"plan\": null}') AS config)" if view == "jobs" else ""
+            rows[view] = sql(f"SELECT {columns}{config} FROM {view} ORDER BY ALL", results).to_pylist()
+        files = {name: data for name, data in tiny.contents(self.work).items() if ".lock" not in name}
+        if card := files.get("student/README.md"):
+            files["student/README.md"] = re.sub(b"tokens a second.*", b"", card)
+        return rows | {name: data for name, data in files.items() if not re.search(UNEVEN, name)}
+
+    def _unbroken(self, name):
+        """How the command ends, and how many moments it has."""
+        if name == "extend":
+            self.unbroken("train")
+        self.reset(name)
+        code, log = self.run(name)
+        assert code == 0, log
+        shutil.copytree(self.work, self.root / name)
+        return self.ending(), (self.root / "moments").stat().st_size
+
+
+# Tables are compared by their rows, and an ended run's state holds its seconds.
+UNEVEN = r"\.parquet$|earlier/step-\d+/state\.json$"
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory, commands):
+    return Bench(tmp_path_factory.mktemp("bench"), commands)
+
+
+def test_sigkill(bench, name, draw, record_property):
+    bench.kill(name, draw)
+    record_property("outcome", "left a draft" if any(bench.work.rglob("*.partial")) else "left none")
+    bench.finish(name)
+
+
+def test_sigkill_and_then_damage(bench, name, draw, record_property):
+    bench.kill(name, draw)
+    while not stored_files(bench.work):
+        bench.kill(name, draw)
+    record_property("outcome", damage_and_recover(bench, name, draw))
+
+
+def test_damage_to_finished_work(bench, name, draw, record_property):
+    bench.unbroken(name)
+    bench.reset(name, finished=True)
+    record_property("outcome", damage_and_recover(bench, name, draw))
+
+
+def stored_files(work):
+    files = sorted(file for file in (work / "results").rglob("*") if file.is_file() and file.stat().st_size)
+    return [file for file in files if not any(step.startswith(".") for step in file.relative_to(work).parts)]
+
+
+def damage_and_recover(bench, name, draw):
+    """Flip a bit of a file in the results or cut it, run the command, and do as it says."""
+    files = stored_files(bench.work)
+    kinds = {file: re.sub(r"\d+|parts/.*/c/.*", "", str(file.relative_to(bench.work))) for file in files}
+    kind = draw.choice(sorted(set(kinds.values())))  # or most trials would hit a cache's many chunks
+    file = draw.choice([file for file in files if kinds[file] == kind])
+    data, key = bytearray(file.read_bytes()), str(file.relative_to(bench.work))
+    place = draw.randrange(len(data))
+    data[place:] = draw.choice([b"", bytes([data[place] ^ 1 << draw.randrange(8)]) + data[place + 1 :]])
+    file.write_bytes(data)
+    print(f"{key}: {'cut' if len(data) == place else 'flipped'} at {place}")
+
+    code, log = bench.run(name)
+    outcome = "refused" if code else "mended" if not file.exists() or file.read_bytes() != data else "unused"
+    assert not code or (key.rpartition("/parts/")[0] in log and file.name in log), log
+    for _ in range(3):
+        if code:
+            assert code == 1 and "Traceback" not in log, log
+            follow_advice(bench, file, log)
+            code, log = bench.run(name)
     assert code == 0, log
-    assert outcome(folder) == expected
+    differences, view = bench.differences(name), file.parent.name
+    if view in differences and (outcome == "unused" or view == "metrics"):  # rows are missing, and none is wrong
+        found, expected = differences.pop(view)
+        assert all(row in expected for row in found or [])
+        if file.exists() and file.read_bytes() == data:
+            assert [key in fault for fault in sql("FROM damage", bench.work / "results")["fault"].to_pylist()] == [True]
+            outcome = "reported"
+    assert [each for each in differences if each != key or outcome != "unused"] == []
+    return outcome
 
 
-def test_sigkill_at_a_random_moment(commands, unbroken, tmp_path, kill, name):
-    expected, seconds = unbroken(name)
-    delay = random.Random(kill).uniform(0, seconds)
-    for attempt in range(20):  # a run that is quicker than the first may end before its moment
-        (folder := tmp_path / str(attempt)).mkdir()
-        with children.running(*commands[name], cwd=folder) as process:
-            first_write(folder, process)
-            time.sleep(delay * 0.8**attempt)
-            process.kill()
-        if process.exitcode == -signal.SIGKILL:
-            break
-    assert process.exitcode == -signal.SIGKILL
-    left = tiny.contents(folder)
-    finish_and_compare(commands[name], folder, expected)
-    print(
-        f"{name} killed at {delay * 0.8**attempt / seconds:.0%}, with {sum('.partial' in x for x in left)} half written"
-    )
+def follow_advice(bench, file, log):
+    if repair := re.search(r"tc (cache verify .*?--repair)", log):
+        code, log = children.run(*shlex.split(repair[1]), cwd=bench.work)
+        assert code == 0, log
+    elif named := re.search(r"move (\S+) out of the results", log) or re.search(r"Error: (\S+) .* Move it", log):
+        remove(bench.work / named[1])
+    else:
+        assert re.search("move it away|[Dd]elete it", log), log
+        file.unlink()
 
 
-@pytest.mark.parametrize(("name", "number"), [*zip(COMMANDS, cycle([signal.SIGTERM, signal.SIGINT]), strict=False)])
-def test_ctrl_c_and_sigterm_say_how_to_go_on(commands, unbroken, work, name, number):
-    sign = {"build": "parts/00001", "train": "step-*"}.get(name, "*1.parquet")
-    with children.running(*commands[name], cwd=work) as process:
-        while process.is_alive() and not list(work.glob(f"*/{sign}" if name == "build" else f"*/runs/*/*/{sign}")):
-            time.sleep(0.002)
-        os.kill(process.pid, number)
-    log = Path("log").read_text()
-    assert process.exitcode == 130 and "the same command again to go on" in log and "Traceback" not in log
-    assert ("Saved a checkpoint" in log) == (name == "train")
-    finish_and_compare(commands[name], work, unbroken(name)[0])
+def test_ctrl_c_and_sigterm_say_how_to_go_on(bench, name, trial, draw):
+    moments = bench.unbroken(name)[1]
+    bench.reset(name)
+    moment = moments // 2 if trial < len(BASIC) else draw.randint(1, moments)
+    code, log = bench.run(name, moment, [signal.SIGTERM, signal.SIGINT][trial % 2])
+    assert "Traceback" not in log
+    if code or trial < len(BASIC):  # a run that has taken its last step ends as usual
+        assert code == 130 and "the same command again to go on" in log, log
+    if trial < len(BASIC):
+        assert ("Saved a checkpoint" in log) == (name == "train")
+    bench.finish(name)
 
 
 # A limit on the size of a file fails a write as a full disk does, in Python, Rust and C++ alike.
 @pytest.mark.parametrize(("name", "size"), [("build", 30_000), ("train", 100_000), ("train", 400_000), ("eval", 2500)])
-def test_a_full_disk_gives_a_clear_error_and_resumes(commands, unbroken, work, name, size):
-    code, log = children.run(*commands[name], cwd=work, limits={resource.RLIMIT_FSIZE: size})
+def test_a_full_disk_gives_a_clear_error_and_resumes(bench, name, size):
+    bench.unbroken(name)
+    bench.reset(name)
+    code, log = bench.run(name, limits={resource.RLIMIT_FSIZE: size})
     assert code == 1 and "the disk is full" in log and "Free some space" in log and "Traceback" not in log
-    assert not list(work.rglob("*.partial"))
-    finish_and_compare(commands[name], work, unbroken(name)[0])
+    assert not list(bench.work.rglob("*.partial"))
+    bench.finish(name)
 
 
 def test_a_checkpoint_outlives_the_failure_of_the_next(tc, commands, monkeypatch):
@@ -145,14 +269,27 @@ def test_a_checkpoint_outlives_the_failure_of_the_next(tc, commands, monkeypatch
     assert "after step 3" in tc(*commands["train"]).err
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_two_commands_at_once_do_no_damage(commands, unbroken, work, name):
-    command = commands[name]
-    with children.running(*command, cwd=work, log="a") as a, children.running(*command, cwd=work, log="b") as b:
+def test_two_commands_at_once_do_no_damage(bench, name, trial):
+    bench.unbroken(name)
+    bench.reset(name)
+    start = partial(children.running, *bench.commands[name], cwd=bench.work, prepare=partial(prepare, name))
+    with start(log="a") as a, start(log="b") as b:
         pass
-    for process, log in [(a, "a"), (b, "b")]:
-        assert process.exitcode == 0 or (name != "build" and "Another process" in Path(log).read_text())
-    assert outcome(work) == unbroken(name)[0]
+    for process, log in [(a, Path("a").read_text()), (b, Path("b").read_text())]:
+        assert process.exitcode == 0 or (name != "build" and "nother process" in log), log
+    if a.exitcode and b.exitcode:  # each held a step that the other came to
+        bench.run(name)
+    assert list(bench.differences(name)) == []
+
+
+def test_files_reach_the_disk_before_their_rename_and_the_rename_after_it(monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_ino, Path("model").exists())))
+    with staged(Path("model")) as draft:
+        draft.mkdir()
+        (draft / "weights").write_text("new")
+    order = [("model/weights", False), ("model", False), (".", True)]
+    assert synced == [(Path(name).stat().st_ino, renamed) for name, renamed in order]
 
 
 def test_an_interrupt_while_a_folder_is_replaced_keeps_the_old_one(monkeypatch):
