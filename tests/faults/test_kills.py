@@ -209,6 +209,8 @@ def damage_and_recover(bench, name, draw):
         if code:
             assert code == 1 and "Traceback" not in log, log
             follow_advice(bench, file, log)
+            if name == "extend" and not any(bench.work.glob("results/runs/*")):
+                bench.run("train")
             code, log = bench.run(name)
     assert code == 0, log
     differences, view = bench.differences(name), file.parent.name
@@ -218,7 +220,9 @@ def damage_and_recover(bench, name, draw):
         if file.exists() and file.read_bytes() == data:
             assert [key in fault for fault in sql("FROM damage", bench.work / "results")["fault"].to_pylist()] == [True]
             outcome = "reported"
-    assert [each for each in differences if each != key or outcome != "unused"] == []
+    if outcome == "unused" or not file.exists():  # or it was moved away, and nothing needs it
+        differences.pop(key, None)
+    assert list(differences) == []
     return outcome
 
 
@@ -226,7 +230,9 @@ def follow_advice(bench, file, log):
     if repair := re.search(r"tc (cache verify .*?--repair)", log):
         code, log = children.run(*shlex.split(repair[1]), cwd=bench.work)
         assert code == 0, log
-    elif named := re.search(r"move (\S+) out of the results", log) or re.search(r"Error: (\S+) .* Move it", log):
+    elif (named := re.search(r"move (\S+) (out of the results|away to have)", log)) or (
+        named := re.search(r"Error: (\S+) .* (Move it|Give --out a new folder)", log)
+    ):
         remove(bench.work / named[1])
     else:
         assert re.search("move it away|[Dd]elete it", log), log

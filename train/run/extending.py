@@ -23,16 +23,21 @@ _FOLLOW_THE_LENGTH = ("steps", "validate_every", "eval_every")
 
 def find_unnamed_run(results: str | Path, config: ResolvedConfig, fingerprints: Fingerprints, auto: bool) -> str:
     """The name of the run that this command extends. A default name follows from the length, so it is searched for."""
-    lengths = {}
+    lengths, damage = {}, ""
     for path in sorted(Path(results).expanduser().glob(f"runs/{config.kd}-????????")):
-        with suppress(TeacherCacheError):  # another run, or its damage
-            for record in RunFolder(results, path.name).read("runs", "run"):
+        try:
+            record = RunFolder(results, path.name).record()
+        except TeacherCacheError as error:
+            record, damage = None, f" It may be this one: {error}"
+        with suppress(TeacherCacheError):  # another run
+            if record:
                 check_same_run(record, _as_long_as(record, config), fingerprints, auto)
                 lengths[path.name] = record["steps"]
     names = [name for name, steps in lengths.items() if steps == config.steps] or list(lengths)
     if len(names) != 1:
         found = f"{len(names)} runs ({', '.join(names)})" if names else "no run"
-        raise TeacherCacheError(f"--extend found {found} with these options in {results}. Give the run's --name.")
+        fix = damage if damage and not names else " Give the run's --name."
+        raise TeacherCacheError(f"--extend found {found} with these options in {results}.{fix}")
     return names[0]
 
 
