@@ -59,7 +59,7 @@ class Refitter:
     def _fit_half(self, layer: int, half: Half, shape: StudentShape, above: Sequence[int] = ()) -> Tensor:
         """Cut and refit one output map, and move both streams past it. It also stands in for the layers `above`."""
         output = self._probe.layers[layer].get_submodule(getattr(self._anatomy, f"{half}_out"))
-        weight, bias = matrix(output), output._parameters["bias"]
+        weight, bias = matrix(output), dict(output.named_parameters()).get("bias")
         kept = torch.arange(len(weight), device=weight.device)
         if self._parallel and half == "attention":
             return kept
