@@ -28,7 +28,9 @@ def test_the_source_uses_no_others():
                 own.add(name)
             case ast.Attribute(ast.Name("self")):
                 pass
-            case ast.Attribute(attr=name) | ast.Constant(str(name)):
+            case ast.Attribute(attr=name) | ast.Call(ast.Name("getattr" | "hasattr"), [_, ast.Constant(name), *_]):
+                used.add(name)
+            case ast.Constant(str(name)) if name.count("_") > 1:
                 used.add(name)
             case ast.ImportFrom(module=str(name)) | ast.alias(name):
                 used.update(name.split("."))

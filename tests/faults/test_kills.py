@@ -41,6 +41,8 @@ grid = [{{kd = ["none", "logits"]}}]
 def pytest_generate_tests(metafunc):
     """Without --kills, a few trials. With it, a third of the kills are followed by damage."""
     kills = metafunc.config.getoption("kills")
+    if kills:  # too slow to import for the other tests' sake
+        children.PRELOADED[:-1] = ["writers", "teachercache.attribution.tracing"]
     names, trials = {
         "test_sigkill": (EVERY, kills - kills // 3 or 6),
         "test_sigkill_and_then_damage": (WITH_RESULTS, kills // 3 or 1),
@@ -227,12 +229,11 @@ def damage_and_recover(bench, name, draw):
 
 
 def follow_advice(bench, file, log):
+    moved = re.search(r"move (?!it )(\S+) (out of the results|away to have)", log)
     if repair := re.search(r"tc (cache verify .*?--repair)", log):
         code, log = children.run(*shlex.split(repair[1]), cwd=bench.work)
         assert code == 0, log
-    elif (named := re.search(r"move (\S+) (out of the results|away to have)", log)) or (
-        named := re.search(r"Error: (\S+) .* (Move it|Give --out a new folder)", log)
-    ):
+    elif named := moved or re.search(r"Error: (\S+) .* (Move it|Give --out a new folder)", log):
         remove(bench.work / named[1])
     else:
         assert re.search("move it away|[Dd]elete it", log), log

@@ -78,6 +78,10 @@ def test_only_a_stored_run_is_extended_and_only_in_length(caches):
     ]:
         with pytest.raises(TeacherCacheError, match=fault):
             run(caches["sampled"], **options)
+    file = run(caches["sampled"], None, steps=2).model.parent / "runs/run.parquet"
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(TeacherCacheError, match=r"It may be this one: .*run\.parquet is damaged"):
+        run(caches["sampled"], None, steps=3, extend=True)
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
