@@ -8,9 +8,9 @@ from teachercache.train import TrainConfig, train
 from teachercache.train.run.step import Learner
 
 
-def run(cache, name="run", **options):
+def run(cache, name="run", results="results", **options):
     usual = {"steps": 4, "batch_size": 4, "precision": "fp32", "device": "cpu", "seed": 1}
-    return train(TrainConfig(from_cache=cache, name=name, **usual | options))
+    return train(TrainConfig(from_cache=cache, name=name, **usual | options), results)
 
 
 def metric(run, name="loss"):

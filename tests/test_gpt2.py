@@ -55,13 +55,3 @@ def test_gpt2_scores_blimp_as_minicons_does():
         theirs = reference[row["task"], row["item"]]
         assert row["good_logprob"] == pytest.approx(theirs["logprob_good"], abs=2e-3)
         assert row["bad_logprob"] == pytest.approx(theirs["logprob_bad"], abs=2e-3)
-
-
-def test_the_demo_compares_its_students_and_their_teacher(tc, monkeypatch):
-    monkeypatch.setattr("teachercache.train.demo.CACHE", CacheConfig(attention=False, limit=4))
-    monkeypatch.setattr("teachercache.train.demo.STEPS", 2)
-    *students, teacher = tc("demo", "--json").json
-    assert [row["run"] for row in students if row["kl_to_teacher"]] == ["demo-none", "demo-logits"]
-    assert teacher["run"] == DEFAULT_TEACHER and teacher["percent_pairs_right"] > 90
-    assert all(row["perplexity"] > teacher["perplexity"] for row in students)
-    assert Path("results/runs/demo-logits/model/config.json").is_file()

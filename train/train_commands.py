@@ -33,17 +33,25 @@ ORDER BY name LIKE 'val%', name DESC
 
 @app.command()
 def demo(results: Results = Path("results"), json: Json = False) -> None:
-    """Cache GPT-2 on a small model-written text, then train and score two tiny students.
+    """Train a small GPT-2 on 700 sentences, once distilled and once with no teacher, and compare the two.
 
     Example: tc demo
     """
-    from teachercache.train.demo import COMPARISON, MODELS, run_demo
+    from teachercache.results.views import sql
+    from teachercache.train.demo import COMPARISON, continuations, run_demo
 
-    run_demo(results)
-    say("\nEach student at its best step, and their teacher:")
-    print_query(COMPARISON, results, "json" if json else "table", [MODELS])
-    say("\nDistilling pulls a student towards GPT-2, which is not the best fit to a text as narrow as this one.")
-    say(f"Next, try `tc cache show {results / 'demo' / 'train'} 0` and `tc compare demo-logits demo-none`.")
+    keep_large_blocks()
+    alone, distilled, _ = models = run_demo(results)
+    written = [] if json else [continuations(model, results) for model in models]
+    say(f"\n{alone} had no teacher, and {distilled} was cut and distilled from it:")
+    print_query(COMPARISON, results, "json" if json else "table", [models])
+    for texts in zip(*written, strict=True):
+        print()
+        print_table(["", ""], zip(models, texts, strict=True))
+    without, taught, _ = sql(COMPARISON, results, [models])["perplexity"].to_pylist()
+    verb = "lowered" if taught < without else "did not lower"
+    say(f"\nThe teacher {verb} the student's perplexity on held-out text: {taught:.0f} against {without:.0f}.")
+    say(f"Next, try `tc compare {distilled} {alone}`, or `tc distil` on text of your own.")
 
 
 @app.command()
