@@ -17,7 +17,8 @@ MODULES = [
 
 def test_no_two_modules_or_classes_share_a_name():
     classes = [x.name for path in MODULES for x in ast.parse(path.read_bytes()).body if isinstance(x, ast.ClassDef)]
-    for names in ([path.stem for path in MODULES], classes):
+    tests = [path.stem for path in (ROOT / "tests").rglob("*.py")]  # pytest refuses two of one name
+    for names in ([path.stem for path in MODULES], classes, tests):
         assert [name for name, uses in Counter(names).items() if uses > 1] == []
 
 
