@@ -5,6 +5,10 @@ class TeacherCacheError(Exception):
     """A fault that the user can fix. The message names the cause and the fix, and `tc` prints no traceback."""
 
 
+class ServerError(TeacherCacheError):
+    """One whose cause and fix lie with an --endpoint."""
+
+
 def gist(error: BaseException) -> str:
     """Another library's error in one line, to quote inside ours."""
     lines = str(error).strip().splitlines()

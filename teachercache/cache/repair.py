@@ -9,7 +9,7 @@ from teachercache.cache.reader import TeacherCache
 from teachercache.cache.served_caches import check_same_kind
 from teachercache.cache.store.destination import Destination
 from teachercache.cache.store.parts import part_faults
-from teachercache.errors import TeacherCacheError
+from teachercache.errors import ServerError, TeacherCacheError
 from teachercache.runtime.terminal import say
 
 
@@ -30,6 +30,8 @@ def repair_cache(location: str | Path, config: RepairConfig | None = None) -> di
     options |= {"layers": options["layers"] or None, "revision": revision}
     try:
         plan = plan_build(corpus, CacheConfig(**options))
+    except ServerError:
+        raise
     except TeacherCacheError as error:
         raise TeacherCacheError(
             f"{error}\nA repair needs the build's inputs. Run it in the folder where the build ran, or name them with "

@@ -133,10 +133,12 @@ def test_sglang_is_given_rows_up_to_its_own_limit(serve):
     assert max(map(len, server.scored)) == server.context - 6
 
 
-@pytest.mark.parametrize("flag", ["--exact", "--samples=4", "--attention", "--precision=fp32"])
-def test_what_a_server_cannot_give_is_refused(serve, flag):
-    server = serve()
-    assert f"Leave out {flag.split('=')[0]}, or --endpoint" in server.build(flag).err and not server.scored
+def test_what_a_server_cannot_give_is_refused(serve):
+    server, flags = serve(), ["--exact", "--samples=4", "--attention", "--layers=0", "--precision=fp32"]
+    while flags:
+        name = re.search(r"Leave out (\S+), or --endpoint", server.build(*flags).err)[1]
+        flags.remove(next(flag for flag in flags if flag.startswith(name)))
+    assert not server.scored and server.build("--top-k=8", "--limit=1").code == 0
 
 
 def test_requests_overlap_up_to_the_limit_and_are_retried(serve, caches):
@@ -173,7 +175,10 @@ def test_it_resumes_and_repairs_through_rounding_noise_but_not_with_other_weight
 
     shutil.rmtree("cache/parts/00001/tail")
     assert "Pass --endpoint with its URL" in tc("cache", "verify", "cache", "--repair").err
-    assert tc("cache", "verify", "cache", "--repair", "--endpoint", server.url).code == 0
+    repair, server.max_logprobs = ["cache", "verify", "cache", "--repair", "--endpoint", server.url], 4
+    assert "--max-logprobs 8" in (err := tc(*repair).err) and "--corpus" not in err
+    server.max_logprobs = 8
+    assert tc(*repair).code == 0
     assert server.build(*flags, "--out=more", "--skip=20").code == 0
     trained = tc("train", "--from-cache=cache", "--from-cache=more", "--validation=more", "--steps=1")
     assert trained.code == 0 and "Warning" not in trained.err  # of another teacher
@@ -183,6 +188,19 @@ def test_it_resumes_and_repairs_through_rounding_noise_but_not_with_other_weight
     assert "no longer gives the values" in server.build(*flags).err and not Path("cache/parts/00001").exists()
 
 
-def test_a_local_cache_is_not_finished_by_a_server(serve, caches):
+def test_a_local_cache_is_not_finished_by_a_server(tc, serve, caches, corpus, teacher):
     shutil.copytree(caches["bucket"], "cache")
     assert "Leave out --endpoint" in serve().build("--top-k=8").err
+    local = [
+        "cache",
+        "build",
+        corpus,
+        "--out=cache",
+        "--teacher",
+        teacher,
+        "--top-k=8",
+        "--samples=0",
+        "--no-attention",
+    ]
+    assert "Give its URL with --endpoint" in tc(*local, "--served-model=m").err
+    assert "Nothing to do" in tc(*local).err

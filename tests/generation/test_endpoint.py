@@ -179,7 +179,9 @@ def test_the_advice_for_each_refused_field_gets_past_it(server):
 def test_a_field_that_the_user_set_is_not_the_one_to_leave_out(server):
     server.refuses = lambda body: (400, {}, LIMITS["top_p"][1]) if {"top_p", "temperature"} <= body.keys() else None
     assert "pass --omit-field temperature." in server.ask("--top-p=0.9").err
-    assert server.ask("--top-p=0.9", "--omit-field=temperature").code == 0
+    flags = ["--top-p=0.9", "--omit-field=temperature"]
+    assert "leave out --add-field temperature." in server.ask(*flags, "--add-field=temperature=2").err
+    assert server.ask(*flags).code == 0
 
 
 @pytest.mark.parametrize(

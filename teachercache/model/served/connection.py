@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import openai
 
-from teachercache.errors import TeacherCacheError, gist
+from teachercache.errors import ServerError, TeacherCacheError, gist
 from teachercache.model.served.endpoint_options import EndpointOptions
 
 _Item = TypeVar("_Item")
@@ -56,9 +56,9 @@ class Connection:
         except ValueError as error:  # a URL that is none, or JSON that is cut short
             raise self.fault(f"gave no reply to {what} ({gist(error)})", "Check the URL.") from None
 
-    def fault(self, cause: str, fix: str) -> TeacherCacheError:
+    def fault(self, cause: str, fix: str) -> ServerError:
         cause, fix = (x.replace(self._key, "[key]") if self._key else x for x in (cause, fix))  # a server may quote it
-        return TeacherCacheError(f"{self.url} {cause[:600]}. {fix} {self._again}")
+        return ServerError(f"{self.url} {cause[:600]}. {fix} {self._again}")
 
     def each(
         self, work: Callable[[_Item], _Result], items: Iterable[_Item]

@@ -7,7 +7,7 @@ import numpy as np
 
 LOWEST = -9999.0  # vLLM's stand-in for minus infinity
 SLACK = 0.02  # in a sum of probabilities, for a server that rounds its log-probabilities to bf16
-DRIFT = 0.1  # nats
+DRIFT = 0.15  # nats at the median token. bf16 moves DistilGPT2 by 0.08, and GPT-2 is 0.36 from it
 
 
 class Ranking(NamedTuple):
@@ -44,4 +44,4 @@ def alike(first: Sequence[float] | np.ndarray, second: Sequence[float] | np.ndar
     """Whether two lists of a text's log-probabilities differ only as one model's do from batch to batch."""
     shared = min(len(first), len(second))
     changes = np.abs(np.subtract(first[:shared], second[:shared]))
-    return bool(shared and np.median(changes) < DRIFT and np.mean(changes > 10 * DRIFT) < 0.05)
+    return bool(shared and np.median(changes) < DRIFT and np.mean(changes > 1) < 0.05)

@@ -16,7 +16,7 @@ _DIRECT = "Give the URL of a vLLM or SGLang server itself, with no gateway befor
 
 class Server:
     def __init__(self, teacher: str, vocab_size: int, top_k: int, options: ServedTeacherOptions) -> None:
-        self.connection = Connection(options, "No part that was finished is lost.")
+        self.connection = Connection(options, "Any finished parts are kept.")
         self.vocab_size, self.top_k, self.fault = vocab_size, top_k, self.connection.fault
         self._root = self.connection.url.removesuffix("/v1")
         listing = self._ask("/v1/models", None, "to list its models")
