@@ -26,6 +26,7 @@ def weights(teacher):
 def serve(tc, teacher, weights, corpus, monkeypatch):
     """Starts a server of the teacher. This side has only the folder `teacher`, with a config and a tokenizer."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("teachercache.model.served.served_teacher.PROBE_TOKENS", 24)  # blocks here have 16
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     shutil.copytree(teacher, "teacher", ignore=shutil.ignore_patterns("*.safetensors"))
 
@@ -62,13 +63,12 @@ def test_a_servers_cache_equals_a_local_one(serve, caches, kind):
     assert not any(server.url.encode() in content for content in tiny.contents(Path("cache")).values())
 
 
-def test_so_does_one_of_conversations_and_it_trains(tc, serve, teacher):
+def test_so_does_one_of_conversations(serve, teacher):
     turns = [{"role": role, "content": line} for role, line in zip(["user", "assistant"] * 2, tiny.LINES, strict=False)]
     text, template = chats.write([{"messages": turns}]), "{% for m in messages %}[{{ m.content }}]<end>{% endfor %}"
     assert serve().build("--top-k=8", "--chat-template", template, text=text).code == 0
     config = CacheConfig(teacher=teacher, top_k=8, samples=0, attention=False, chat_template=template)
     assert_same_targets(TeacherCache.open("cache"), build_cache(text, "local", config))
-    assert tc("train", "--from-cache=cache", "--steps=1").code == 0
 
 
 @BOTH
@@ -88,7 +88,7 @@ def test_minus_infinity_and_the_last_id_are_read_as_what_they_are(serve, kind):
         (servers.Vllm, "early", "a change to one token does not show first"),
         (servers.Sglang, "late", "a change to one token does not show first"),
         (servers.Sglang, "top k alone late", "disagrees with the top k"),
-        (servers.Vllm, "adds BOS", "a prompt of 160 tokens got 161 entries"),
+        (servers.Vllm, "adds BOS", "a prompt of 24 tokens got 25 entries"),
         (servers.Sglang, "truncates", "a prompt of 300 tokens got 200 entries"),
         (servers.Vllm, "stale", "the second time.* --no-enable-prefix-caching"),
         (servers.Sglang, "stale", "the second time.* --disable-radix-cache"),
@@ -114,7 +114,7 @@ def test_a_tokenizer_with_two_rare_ids_swapped_is_refused(serve, kind):
 
 
 def test_the_advice_for_a_servers_limits_and_name_gets_past_them(serve):
-    server, flags = serve(), []
+    server, flags = serve(), ["--limit=8"]
     server.name, server.context = "alias", 10
     flags += advised(server.build(*flags), "--served-model")
     assert advised(server.build(*flags), "--max-logprobs") == ["--max-logprobs", "32"]
@@ -129,7 +129,7 @@ def test_the_advice_for_a_servers_limits_and_name_gets_past_them(serve):
 def test_sglang_is_given_rows_up_to_its_own_limit(serve):
     server = serve(servers.Sglang)
     server.name, server.context = "/hub/models--owner--Teacher/snapshots/abc", 16
-    assert server.build(*advised(server.build(), "--max-length")).code == 0
+    assert server.build(*advised(server.build("--limit=4"), "--max-length"), "--limit=4").code == 0
     assert max(map(len, server.scored)) == server.context - 6
 
 

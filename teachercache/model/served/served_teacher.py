@@ -14,7 +14,7 @@ from teachercache.model.served.rankings import Ranking, alike
 from teachercache.model.served.server import Server
 from teachercache.runtime.hashes import fingerprint
 
-REQUEST_TOKENS = 1024  # a reply takes about 3 kB a token at a top 32. vLLM also takes at most 1,024 rows
+REQUEST_TOKENS = 1024  # a reply takes about 2.3 kB a token at a top 32. vLLM also takes at most 1,024 rows
 ROUNDS = 8  # of requests in a pass. The server idles as each pass ends
 SIGNATURE_TOKENS = 64
 

@@ -45,7 +45,7 @@ class Server:
         except MisalignedError as error:
             raise self.misaligned(str(error)) from None
         except MISSHAPEN:
-            fix = f"llama.cpp, Ollama, `transformers serve` and most hosted APIs have none. {_DIRECT}"
+            fix = f"llama.cpp and `transformers serve` have none. {_DIRECT}"
             raise self.fault("gives no log-probabilities of a prompt", fix) from None
 
     def misaligned(self, how: str) -> TeacherCacheError:
