@@ -23,7 +23,7 @@ class AgreementJob:
         fix = "They are compared token by token, so use a cache of a teacher with the model's tokenizer."
         check_same_tokens(subject.folder.name, subject.source.tokenizer, self._cache.tokenizer, fix)
         longest, largest_id = self._cache.manifest.longest, self._cache.tokenizer.vocab_size - 1
-        check_fit(subject.source.config, "model", longest, largest_id, "Build a new cache with")
+        check_fit(subject.source.config, "model", longest, largest_id, "Build a new cache with --max-length {}.")
 
     def run(self) -> dict[str, Any]:
         """The row of `agreements`, measured and stored unless it is stored already."""

@@ -55,7 +55,8 @@ class AlignmentJob:
         batch = collate(
             [TokenSequence(i, i, 0, {"input_ids": np.array(s.ids)}) for i, s in enumerate(good) if s.ids[1:]]
         )
-        check_fit(self._architecture, "teacher", int(batch.lengths.max()), int(batch.input_ids.max()))
+        longest, largest_id = int(batch.lengths.max()), int(batch.input_ids.max())
+        check_fit(self._architecture, "teacher", longest, largest_id, "Choose another --teacher.")
         teacher = self._teacher
         maps = teacher.model.gives_maps() and scorer.model.gives_maps()
         if maps:

@@ -136,7 +136,8 @@ class Scorer:
                 self._tensor(node_of_edge[inside] - chunk.start), self._tensor(targets[inside])
             ].cpu()
         if np.isnan(edges).any():
-            raise TeacherCacheError("The model's output is NaN. Check its weights, and score it with --precision fp32.")
+            fix = "Check its weights." if self.precision == "fp32" else "Score it with --precision fp32."
+            raise TeacherCacheError(f"The model's output is NaN. {fix}")
         return np.bincount(np.repeat(np.arange(len(sources)), [len(source) for source in sources]), edges)
 
     def _tensor(self, values: Sequence[int] | np.ndarray) -> torch.Tensor:

@@ -4,10 +4,12 @@ import os
 import re
 import sys
 from collections import Counter
+from functools import cache
 from typing import NamedTuple
 
 import pytest
 import torch
+import typer
 from hypothesis import settings
 
 import tiny
@@ -22,6 +24,7 @@ torch.set_num_threads(1)  # the tensors are too small to share, and the tests ru
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the same for the processes that they start
 os.fsync = os.fstat  # only a power cut could tell, and a slow disk would double the time of the tests
 gc.freeze()  # or each full collection walks all that was imported
+_get_command = cache(typer.main.get_command)  # making it takes longer than many a command
 
 
 def pytest_addoption(parser):
@@ -93,6 +96,8 @@ class Outcome(NamedTuple):
 @pytest.fixture
 def tc(monkeypatch, capsys):
     """Runs the command in this process. An exception that would print a traceback fails the test."""
+
+    monkeypatch.setattr(typer.main, "get_command", _get_command)
 
     def run(*arguments):
         capsys.readouterr()

@@ -33,6 +33,8 @@ from teachercache.model.weights.placement import Placement
 from teachercache.model.weights.quantised import cast_plain_weights, dequantise, is_quantised, quantizer_of
 from teachercache.runtime.memory import is_out_of_memory
 
+SHORTEN = "Use --max-length {}."
+
 
 class NoSuchModelError(TeacherCacheError):
     """A name is no folder, and the Hub gives nothing for it."""
@@ -212,8 +214,8 @@ def context_length(config: PreTrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
-def check_fit(config: PreTrainedConfig, role: str, positions: int, largest_id: int, fix: str = "Use") -> None:
-    """Refuse text that would index past one of a model's embeddings. `fix` comes before the --max-length to use."""
+def check_fit(config: PreTrainedConfig, role: str, positions: int, largest_id: int, fix: str = SHORTEN) -> None:
+    """Refuse text that would index past one of a model's embeddings. In `fix`, {} is the model's context."""
     if largest_id >= (rows := config.get_text_config().vocab_size):
         raise TeacherCacheError(
             f"The tokenizer gives ids up to {largest_id:,}, but the {role} has only {rows:,} embedding rows. "
@@ -221,7 +223,7 @@ def check_fit(config: PreTrainedConfig, role: str, positions: int, largest_id: i
         )
     if (limit := context_length(config)) and positions > limit:
         raise TeacherCacheError(
-            f"The longest row has {positions:,} positions, but the {role} takes {limit:,}. {fix} --max-length {limit}."
+            f"The longest row has {positions:,} positions, but the {role} takes {limit:,}. {fix.format(limit)}"
         )
 
 

@@ -61,6 +61,7 @@ def _needed(query: str) -> set[str]:
 
 def _connect(found: Survey, tables: set[str]) -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(config={"autoinstall_known_extensions": False, "enable_external_file_cache": False})
+    connection.execute("SET enable_progress_bar = false")  # it would go to stdout
     connection.execute("SET VARIABLE folders = ?::VARCHAR[]", [list(found.names)])
     connection.execute("SET VARIABLE names = ?::VARCHAR[]", [list(found.names.values())])
     connection.from_arrow(pa.Table.from_pylist(found.faults, _DAMAGE)).create_view("damage")

@@ -6,12 +6,10 @@ import json
 import re
 import shlex
 import shutil
-from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
-import typer
 
 import chats
 import runs
@@ -26,6 +24,7 @@ COMMANDS = {
     "live": "train --corpus text.txt --teacher teacher --steps 1 --batch-size 2",
     "eval": "eval teacher",
     "generate": "generate text.txt --model teacher --out NEW.jsonl --limit 1 --max-new-tokens 1",
+    "compare": "compare hot pickled --allow-pickle",
     "shrink": "shrink teacher text.txt --out NEW --calibration-tokens 64",
 }
 # The command | what is added to make it fail | words of the error | what is added instead, by its advice.
@@ -49,6 +48,13 @@ build | --out teacher | new or empty folder for --out |
 build | --out bucket | choose another --out |
 build | --chat-template gone.jinja | no such file |
 build | --template-var thinking=true | give a template with --chat-template | --template-var thinking=true --chat-template a.jinja
+build | --chat-template teacher | Give a .jinja file | --template-var thinking=true --chat-template a.jinja
+train | --retokenize --student other --pretrained --lora 2 | Leave out --lora | --retokenize --student other --pretrained
+train | --from-cache bucket --from-cache ./bucket | same cache. Give it once |
+train | --lora 2 | Add --pretrained | --lora 2 --pretrained
+train | --mix 1,2 | a weight above 0 for each of 1 cache |
+train | --from-cache bucket --from-cache bucket | Give it once |
+train | --from-cache teacher | is not a cache |
 train | --corpus text.txt | not both |
 train | --epochs 1 | not both |
 train | --alpha-ce 0 --kd none | use --kd logits | --alpha-ce 0 --kd logits
@@ -75,12 +81,15 @@ train | --name held | choose another --name |
 train | --device cuda:99 | Choose from: auto |
 train | --lr 1e30 --steps 3 | a lower --lr |
 live | --tail bucket | train from a cache | !--corpus !--teacher --from-cache bucket
+live | --mix 1 | give each with --from-cache | !--corpus !--teacher --from-cache bucket
 live | --student short | Use --max-length 8 | --student short --max-length 8
 live | --teacher hot | teacher's output .* fp16. Build a cache with --precision fp32 | !--corpus !--teacher --from-cache cool
 eval | | Nothing to score | --pairs pairs.tsv
 eval | --perplexity text.txt --window 9999 | Use 1024 or less | --perplexity text.txt --window 1024
 eval | --pairs edited/pairs.tsv | Pass --rescore | --pairs edited/pairs.tsv --rescore
 eval | --perplexity text.txt --name taken | another --name | --perplexity text.txt --window 1024
+compare | | give --blimp, --zorro, --linzen or --pairs | --pairs pairs.tsv
+generate | --omit-field seed | Leave them out |
 generate | --out a.txt | End the name in .jsonl |
 generate | --out mine.jsonl | choose another --out |
 generate | --max-new-tokens 9999 | Lower --max-new-tokens |
@@ -91,7 +100,6 @@ shrink | --layers 1 --out teacher | Give --out a new folder | --layers 1
 """
 ROWS = [[cell.strip() for cell in line.split("|")] for line in CASES.strip().splitlines()]
 WORKED = set()  # many rows lead to the same command, which is run once
-get_command = cache(typer.main.get_command)  # making it takes longer than most of these commands
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +132,6 @@ def place(tmp_path_factory, teacher, corpus, caches):
 def run(tc, place, monkeypatch, tmp_path):
     """Runs a command of `COMMANDS` with some changes. One that has worked before is not run again."""
     monkeypatch.chdir(place)
-    monkeypatch.setattr(typer.main, "get_command", get_command)
 
     def run(command, changes=""):
         words, changes = COMMANDS[command].split(), shlex.split(changes)

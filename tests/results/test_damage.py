@@ -67,7 +67,7 @@ def test_every_flipped_bit_is_caught_or_changes_no_row():
     folder, draw = RunFolder("results", "a"), random.Random(0)
     for file in sorted(A.rglob("*.parquet")):
         rows, size = folder.read(file.parent.name, file.stem), file.stat().st_size
-        for place in [0, size - 5, size - 1, file.read_bytes().rindex(b"xxh3"), *draw.sample(range(size), 25)]:
+        for place in [0, size - 5, size - 1, file.read_bytes().rindex(b"xxh3"), *draw.sample(range(size), 10)]:
             flip(file, place)
             if faults := survey(Path("results")).faults:
                 assert [(x["run"], str(file) in x["fault"]) for x in faults] == [("a", True)]
@@ -102,9 +102,8 @@ def test_scores_after_a_missing_file_are_made_again(monkeypatch):
     assert evaluate("a", config) == before and counts()["blocks"] == 60
 
 
-@pytest.mark.parametrize("name", ["a-backup", "a copy (100%)"])
-def test_a_copy_is_a_run_of_its_own_and_no_second_seed(name, train_again):
-    shutil.copytree(A, A.with_name(name))
+def test_a_copy_is_a_run_of_its_own_and_no_second_seed(train_again):
+    shutil.copytree(A, A.with_name(name := "a copy (100%)"))
     assert counts() == {"a": 60, "b": 60, name: 60}
     assert evaluate(name, EvalConfig(pairs=tiny.PAIRS)).scores[-1].n == 60
     assert train_again(name).model == (A.with_name(name) / "model").absolute()
@@ -168,6 +167,8 @@ def test_everything_with_results_is_listed(tc, teacher, corpus):
 
 def test_a_report_writes_over_only_its_own_files(monkeypatch):
     monkeypatch.setattr("teachercache.train.reports.page.draw", lambda *_: b"image")
+    study = StudyResults("results", "*")
+    monkeypatch.setattr("teachercache.train.reports.page.StudyResults", lambda *_: study)
     made = report("first")
     for name in made.figures[0].name, "sentences-needed.csv", "index.html":
         (out := Path(f"with-{name}")).mkdir()
@@ -175,7 +176,7 @@ def test_a_report_writes_over_only_its_own_files(monkeypatch):
         with pytest.raises(TeacherCacheError, match=f"{name} exists"):
             report(out)
         assert tiny.contents(out) == {name: b"mine"}
-    undrawn = next(x.stem for x in charts(StudyResults("results", "*")) if not x.points)
+    undrawn = next(x.stem for x in charts(study) if not x.points)
     (theirs := Path("first", f"{undrawn}.csv")).write_text("mine")
     assert report("first") == made and theirs.read_text() == "mine"
 

@@ -9,7 +9,7 @@ from teachercache.cache.served_caches import same_teacher
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint
-from teachercache.model.loading import check_fit, find_tokenizer, load_config
+from teachercache.model.loading import SHORTEN, check_fit, find_tokenizer, load_config
 from teachercache.model.model_options import DEFAULT_TEACHER
 from teachercache.model.teacher import LocalTeacher, Teacher
 from teachercache.model.text_settings import layout_from, layout_of, load_generation_config
@@ -53,10 +53,10 @@ class Data:
 
     @property
     def how_to_shorten(self) -> str:
-        """Where --max-length has to be given for the longest row to become shorter."""
+        """The advice for a student whose context is too short, since a cache has fixed --max-length."""
         longest = max(filter(None, (self.train, self.validation)), key=lambda feed: feed.longest)
         cached = self._cache or isinstance(longest.sources[0], TeacherCache)
-        return "Choose another student, or build a new cache with" if cached else "Use"
+        return "Choose another student, or build a new cache with --max-length {}." if cached else SHORTEN
 
     def teacher_config(self) -> PreTrainedConfig:
         """The teacher's config: a new copy on each call."""
