@@ -7,7 +7,7 @@ from pydantic import BeforeValidator
 from teachercache.cache.build_options import LOCAL_COPY_GB
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.eval_options import BenchmarkOptions
-from teachercache.model.model_options import DEFAULT_TEACHER, ModelOptions
+from teachercache.model.model_options import DEFAULT_TEACHER, ModelOptions, TeacherMemoryOptions
 from teachercache.options import Location, Locations, Options, Role, Seed, option
 from teachercache.text.text_options import TextOptions
 
@@ -187,7 +187,16 @@ class _Curves(BenchmarkOptions):
 
 
 class TrainConfig(
-    ModelOptions, TextOptions, _Curves, _Progress, OptimizerOptions, _Schedule, HiddenOptions, LossConfig, _Inputs
+    TeacherMemoryOptions,
+    ModelOptions,
+    TextOptions,
+    _Curves,
+    _Progress,
+    OptimizerOptions,
+    _Schedule,
+    HiddenOptions,
+    LossConfig,
+    _Inputs,
 ):
     """Everything that `tc train` takes but the results folder."""
 

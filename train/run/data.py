@@ -104,7 +104,9 @@ class Data:
         if config.kd != "none":
             check_fit(teacher_config, "teacher", corpus.longest, corpus.largest_id)
             layers = range(teacher_config.get_text_config().num_hidden_layers if config.uses_attention else 0)
-            self._teacher = LocalTeacher(self.teacher, self._ranks.device, layers=tuple(layers))
+            self._teacher = LocalTeacher(
+                self.teacher, self._ranks.device, layers=tuple(layers), max_memory=config.max_memory
+            )
             self._weights = self._teacher.fingerprint
             self.fingerprints["teacher"] = f"{self.fingerprints['teacher']}-{self._weights}"
         self.train = Feed([corpus], len(corpus), self._teacher, self._ranks)
