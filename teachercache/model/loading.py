@@ -132,9 +132,8 @@ def _load_base(
     config: PreTrainedConfig,
     dtype: torch.dtype | None,
 ) -> PreTrainedModel:
-    quantizer, places = quantizer_of(name, config), {"": "cpu"}
-    if placement:
-        places = placement.device_map(_skeleton(config, dtype or config.dtype), quantizer)
+    quantizer = quantizer_of(name, config)
+    places = placement.device_map(_skeleton(config, dtype or config.dtype), quantizer) if placement else {"": "cpu"}
     # Weights are streamed from the checkpoint itself. Only those that loading converts, such as experts, are copied.
     scratch = tempfile.TemporaryDirectory(prefix="teachercache-") if "disk" in places.values() else None
     with _without_log("accelerate.big_modeling"):  # its warning that weights are offloaded
