@@ -4,6 +4,7 @@ KILLS ?= 300
 LOWEST := .venv-lowest/bin
 EXTRAS := bitsandbytes,mlflow,peft,s3,tensorboard,wandb
 QUICK := --numprocesses 2 --dist worksteal --ignore tests/faults --ignore tests/test_gpt2.py
+QUICK += --ignore tests/train/test_trainer_mixin.py  # TRL would raise the versions
 
 .PHONY: install tagger minio demo test stress lowest lint reference bench bench-targets bench-scoring bench-attribution
 

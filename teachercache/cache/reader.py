@@ -159,7 +159,7 @@ class TeacherCache:
         except SafetensorError:
             tensors = {}
         if "weight" not in tensors or any(tensor.shape != expected.get(name) for name, tensor in tensors.items()):
-            raise DamagedError(self._folder.name(HEAD_FILE), "does not hold what its manifest says")
+            raise self._folder.damaged(HEAD_FILE, "does not hold what its manifest says")
         return Head(tensors["weight"], tensors.get("bias"), teacher.logit_scale, teacher.logit_softcap).to(
             torch.float32
         )
@@ -238,4 +238,4 @@ def _check_options(folder: Folder, manifest: Manifest) -> None:
         ):
             return
     fault = "claims what no cache can hold (its options are not those of a build)"
-    raise DamagedError(folder.name(MANIFEST), fault, REMAKE_MANIFEST)
+    raise folder.damaged(MANIFEST, fault, REMAKE_MANIFEST)

@@ -236,7 +236,7 @@ def follow_advice(bench, file, log):
     elif named := moved or re.search(r"Error: (\S+) .* (Move it|Give --out a new folder)", log):
         remove(bench.work / named[1])
     else:
-        assert re.search("move it away|[Dd]elete it", log), log
+        assert re.search("move it away|Move it out of the cache", log), log
         file.unlink()
 
 

@@ -165,7 +165,7 @@ class ArrayReader:
         return self._folder.decoded(self._shard, bounds[0], bounds[-1], hashes, decode)
 
     def misshapen(self) -> DamagedError:
-        return DamagedError(self._folder.name(self._shard), "does not hold what its manifest says")
+        return self._folder.damaged(self._shard, "does not hold what its manifest says")
 
     def _decompress(self, chunk: memoryview, into: np.ndarray) -> None:
         """Blosc believes the two sizes in a chunk's header, whatever the buffers are."""

@@ -1,5 +1,6 @@
 """Reading a cache's files, so that every fault names its file and no name leads out of the folder."""
 
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -15,7 +16,7 @@ T = TypeVar("T")
 
 
 class DamagedError(TeacherCacheError):
-    def __init__(self, file: str, fault: str, fix: str = "Run `tc cache verify CACHE --repair`") -> None:
+    def __init__(self, file: str, fault: str, fix: str) -> None:
         super().__init__(f"{file} {fault}. {fix}, or restore it from a copy.")
         self.file, self.fault, self._fix = file, fault, fix
 
@@ -35,6 +36,10 @@ class Folder:
     def name(self, file: str) -> str:
         return f"{self.location}/{file}"
 
+    def damaged(self, file: str, fault: str, fix: str | None = None) -> DamagedError:
+        repair = f"Run `tc cache verify {shlex.quote(self.location)} --repair`"
+        return DamagedError(self.name(file), fault, fix or repair)
+
     def exists(self, file: str) -> bool:
         return self.store.exists(file)
 
@@ -46,13 +51,13 @@ class Folder:
         try:
             return self.store.size(file)
         except FileNotFoundError:
-            raise DamagedError(self.name(file), "is missing") from None
+            raise self.damaged(file, "is missing") from None
 
     def read(self, file: str, start: int = 0, stop: int | None = None) -> bytes:
         try:
             return self.store.read(file, start, stop)
         except FileNotFoundError:
-            raise DamagedError(self.name(file), "is missing") from None
+            raise self.damaged(file, "is missing") from None
 
     def decoded(self, file: str, start: int, stop: int | None, hashes: str | None, decode: Callable[[bytes], T]) -> T:
         """Read bytes and `decode` them, which also checks them. Their `hashes`, if known, name them in a local copy."""
@@ -83,4 +88,4 @@ class Folder:
 
     def check(self, file: str, data: bytes | memoryview, expected: str) -> None:
         if digest(data) != expected:
-            raise DamagedError(self.name(file), "is damaged: it does not match its hash")
+            raise self.damaged(file, "is damaged: it does not match its hash")

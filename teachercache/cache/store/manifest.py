@@ -20,7 +20,7 @@ from pydantic import (
 from teachercache.batches.order import MAX_BLOCK
 from teachercache.batches.token_arrays import IDS, TOKEN_ARRAYS
 from teachercache.cache.store.arrays import Encoding, StoredArray
-from teachercache.cache.store.folder import DamagedError, Folder
+from teachercache.cache.store.folder import Folder
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.hashes import fingerprint
 from teachercache.text.tallies import RowCounts, SourceSummary
@@ -166,9 +166,9 @@ def write_manifest(path: Path, manifest: Manifest | PartManifest) -> None:
 def read_manifest(folder: Folder, file: str, kind: type[Kind]) -> Kind:
     def damaged(fault: str) -> TeacherCacheError:
         if kind is not Manifest:
-            return DamagedError(folder.name(file), fault)
+            return folder.damaged(file, fault)
         if folder.is_ours():
-            return DamagedError(folder.name(file), fault, REMAKE_MANIFEST)
+            return folder.damaged(file, fault, REMAKE_MANIFEST)
         return TeacherCacheError(
             f"{folder.location} is not a cache: teachercache did not write its {file}. Check the path."
         )

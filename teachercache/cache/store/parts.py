@@ -114,14 +114,14 @@ class Part:
         self._encodings = manifest.arrays
         self.manifest = read_manifest(folder, f"{self._name}/{MANIFEST}", PartManifest)
         if (self.manifest.cache, self.manifest.part) != (manifest.identity, number):
-            raise DamagedError(folder.name(f"{self._name}/{MANIFEST}"), "belongs to another part or cache")
+            raise folder.damaged(f"{self._name}/{MANIFEST}", "belongs to another part or cache")
         self._stored = self.manifest.arrays
         if (
             set(self._stored) != set(self._encodings)
             or not all(self._stored[name].fits(encoding) for name, encoding in self._encodings.items())
             or self._stored["records"].rows != len(manifest.records_of(number))
         ):
-            raise DamagedError(folder.name(f"{self._name}/{MANIFEST}"), "does not agree with the cache's manifest")
+            raise folder.damaged(f"{self._name}/{MANIFEST}", "does not agree with the cache's manifest")
         self._longest, self._vocab_size = manifest.longest, manifest.teacher.vocab_size
         self._readers: dict[str, ArrayReader] = {}
 
