@@ -28,7 +28,7 @@ from teachercache.train.train_options import LossConfig
 
 PACKAGES = ("teachercache", "torch", "transformers", "accelerate", "peft", "bitsandbytes", "datasets", "zarr", "numpy")
 SECONDS = 1.0  # for each timing
-_SHAPE = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
+_SHAPE: dict[str, Any] = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
 
 
 def examine(device_name: str = "auto") -> dict[str, dict[str, Any]]:
@@ -72,8 +72,8 @@ def _verdict(device: torch.device, check: Callable[[], bool] | None) -> str:
 
 
 def _random_batch(lengths: list[int]) -> Batch:
-    draw = partial(np.random.default_rng(0).integers, _SHAPE["vocab_size"])
-    return collate([TokenSequence(i, i, 0, {"input_ids": draw(size=n + 1)}) for i, n in enumerate(lengths)])
+    rows = (np.random.default_rng(n).integers(_SHAPE["vocab_size"], size=n + 1) for n in lengths)
+    return collate([TokenSequence(i, i, 0, {"input_ids": ids}) for i, ids in enumerate(rows)])
 
 
 def _learn(student: PackedModel, device: torch.device, precision: str, batch: Batch, counts: Counts) -> Tensor:

@@ -55,11 +55,13 @@ def test_a_text_longer_than_the_context_is_scored_whole():
 @pytest.mark.parametrize("source", ["cache", "text"])
 def test_held_out_lines_that_a_run_trained_on_are_counted(caches, corpus, teacher, source):
     data = {"from_cache": caches["bucket"]} if source == "cache" else {"corpus": corpus, "teacher": teacher}
-    train(TrainConfig(**data, kd="none", steps=1, name="all"))
+    train(TrainConfig(**data, kd="none", steps=2, name="all"))
+    train(TrainConfig(**data, kd="none", steps=1, batch_size=5, name="begun"))
     train(TrainConfig(**data, kd="none", steps=1, name="some", sentences=7))
     held_out = tiny.write_lines(Path("a.txt"), [*tiny.LINES[50:70], tiny.LINES[50]])
     assert evaluate("all", EvalConfig(perplexity=held_out)).perplexity["texts_in_training"] == 8
-    assert evaluate("some", EvalConfig(perplexity=corpus)).perplexity["texts_in_training"] == 7
+    for run, rows in {"some": 7, "begun": 5}.items():
+        assert evaluate(run, EvalConfig(perplexity=corpus)).perplexity["texts_in_training"] == rows
 
 
 def test_alignment_equals_a_dense_computation(teacher):
