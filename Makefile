@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KILLS ?= 300
 LOWEST := .venv-lowest/bin
+UV := $(LOWEST)/uv pip install --quiet --compile-bytecode --python $(LOWEST)/python
 EXTRAS := bitsandbytes,mlflow,peft,s3,tensorboard,wandb
 QUICK := --numprocesses 2 --dist worksteal --ignore tests/faults --ignore tests/test_gpt2.py
 QUICK += --ignore tests/train/test_trainer_mixin.py  # TRL would raise the versions
@@ -28,8 +29,8 @@ stress: install
 lowest:
 	$(PYTHON) -m venv --clear .venv-lowest
 	$(LOWEST)/pip install --quiet --no-deps --constraint constraints.txt torch uv
-	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --resolution lowest-direct --editable '.[$(EXTRAS)]'
-	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --compile-bytecode hypothesis pytest pytest-xdist
+	$(UV) --resolution lowest-direct --editable '.[$(EXTRAS)]'
+	$(UV) hypothesis pytest pytest-xdist
 	$(LOWEST)/pytest $(QUICK)
 
 # mypy and import-linter cannot follow the package-dir mapping of pyproject.toml, so they check an installed copy.
