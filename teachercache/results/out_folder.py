@@ -22,16 +22,23 @@ class OutFolder:
     def __init__(self, path: str | Path, command: str) -> None:
         self.path, self._command, self._file = Path(path).expanduser(), command, f"{command}.json"
 
-    def record(self) -> dict[str, Any] | None:
-        """What was recorded with the model, or None if the folder is free. Refuses any other folder."""
+    def record(self, unedited: bool = False) -> dict[str, Any] | None:
+        """What was recorded with the model, or None if the folder is free. Refuses any other folder.
+
+        People edit a model's settings, so only the weights have to stay the same, unless the folder is one that only we
+        write to, and so is `unedited`.
+        """
         path, file = self.path, self.path / self._file
         if not path.exists() or (path.is_dir() and not any(path.iterdir())):
             return None
-        if not (file.is_file() and is_sealed(data := file.read_bytes())):
+        data = file.read_bytes() if file.is_file() else b""
+        if not (is_sealed(data) or unedited):
             raise TeacherCacheError(f"{path} holds something that `tc {self._command}` did not write. {NEW_FOLDER}")
         try:
             check_seal(data, self._file)
-            change = first_change(path, json.loads(data)["files"])
+            files = json.loads(data)["files"].items()
+            hashes = {name: hashed if unedited or Path(name).match(_WEIGHTS) else None for name, hashed in files}
+            change = first_change(path, hashes)
         except ValueError:
             change = f"{file} is damaged or was edited"
         if change:
@@ -62,9 +69,7 @@ class OutFolder:
         """Yields where to write the model. `record` is stored with it, as it then is. The caller holds the lock."""
         with staged(self.path.resolve()) as draft:
             yield draft
-            # People edit a model's card and its settings, so only the weights have to stay the same.
-            needed = dict.fromkeys(sorted(file.name for file in draft.iterdir() if file.name != "README.md"))
-            files = needed | file_hashes(draft, _WEIGHTS)
+            files = {name: hashed for name, hashed in file_hashes(draft).items() if name != "README.md"}
             (draft / self._file).write_bytes(sealed_json(record | {"files": files}, self._file))
             if self.record():  # looked at again, since minutes have passed
                 raise TeacherCacheError(f"{self.path} has been given another model meanwhile. {NEW_FOLDER}")

@@ -95,6 +95,7 @@ def _distil(
         say("\n[2/5] Cutting the student from the teacher (tc shrink)")
         cut = {"size": config.size or DEFAULT_SIZE, "calibration_tokens": plan.cut_tokens, "skip": plan.held_out}
         cutting = ShrinkConfig(revision=source.revision, **cut, **material.text, **loading)
+        OutFolder(job.folder.path / "cut", "shrink").record(unedited=True)
         student = shrink(source.name, corpus, job.folder.path / "cut", cutting, results).folder
     else:
         say(f"\n[2/5] Starting from {config.student}")

@@ -71,6 +71,12 @@ def test_a_stopped_job_goes_on_with_its_plan(teacher, corpus, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         distil(teacher, corpus, "student", config)
     monkeypatch.setattr(planning, "divide", lambda *_: pytest.fail("planned again"))
+    [cut] = Path("results/runs").glob("*/cut")
+    for file in cut / "config.json", cut / "shrink.json":
+        file.write_bytes((sound := file.read_bytes())[:40])
+        with pytest.raises(TeacherCacheError, match=f"{file} is damaged or was edited. Restore it, or move {cut} away"):
+            distil(teacher, corpus, "student", config)
+        file.write_bytes(sound)
     distil(teacher, corpus, "student", config)
     assert Path("student/model.safetensors").read_bytes() == Path("unbroken/model.safetensors").read_bytes()
 
