@@ -114,7 +114,9 @@ class _NextToken:
     def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
         config = self._config
         if logits.isnan().any():
-            raise TeacherCacheError("The model's output is NaN. Check its weights, and run it with --precision fp32.")
+            raise TeacherCacheError(
+                "The model's output is NaN. If it is so with --precision fp32 too, check its weights."
+            )
         if config.temperature == 0:
             return logits
         logits = logits / config.temperature

@@ -273,7 +273,7 @@ def _loading(what: str, name: str) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             cause, fix = "it needs code of its own", "Choose an architecture that transformers has built in."
         elif is_out_of_memory(error):
-            cause, fix = "memory ran out", "Hold less of a teacher in memory with --max-memory."
+            cause, fix = "memory ran out", "Free some, or if this is a teacher, hold less of it with --max-memory."
         elif fault := _file_fault(what, Path(name), error):
             cause, fix = fault
         elif what == "model" and not Path(name).exists():

@@ -41,6 +41,8 @@ build | --encoding base64 | Try utf-8 |
 build | --encoding idna | Try utf-8 |
 build | latin.txt | --encoding cp1252 | latin.txt --encoding cp1252
 build | table.csv | --text-column | table.csv --text-column body
+build | --teacher mamba | with --no-attention | --teacher mamba --no-attention
+build | --teacher unmarked | Pass --no-bos | --teacher unmarked --no-bos
 build | --teacher short | Use --max-length 8 | --teacher short --max-length 8
 build | --teacher pickled | pass --allow-pickle | --teacher pickled --allow-pickle
 build | --teacher hot --limit 5 | --precision fp32 | --teacher hot --limit 5 --precision fp32
@@ -73,6 +75,7 @@ train | --tail sampled | Use --tail bucket |
 train | --divergence jsd | with --exact | --divergence jsd --from-cache exact
 train | --divergence jsd --from-cache exact --tail drop | Leave out --tail | --divergence jsd --from-cache exact
 train | --alpha-hidden 1 | built with --exact | --alpha-hidden 1 --from-cache exact
+train | --from-cache exact --kd both --student bloom | Pass --dropout 0 | --from-cache exact --kd both --student bloom --dropout 0
 train | --sentences 61 | has 1 to 60 |
 train | --extend --name none | leave out --extend | --name none
 train | --name taken --lr 0.5 | choose another --name | --lr 0.5
@@ -82,9 +85,13 @@ train | --device cuda:99 | Choose from: auto |
 train | --lr 1e30 --steps 3 | a lower --lr |
 live | --tail bucket | train from a cache | !--corpus !--teacher --from-cache bucket
 live | --mix 1 | give each with --from-cache | !--corpus !--teacher --from-cache bucket
+live | --sentences 61 | has 1 to 60 | --sentences 60
 live | --student short | Use --max-length 8 | --student short --max-length 8
 live | --teacher hot | teacher's output .* fp16. Build a cache with --precision fp32 | !--corpus !--teacher --from-cache cool
 eval | | Nothing to score | --pairs pairs.tsv
+eval | --pairs pairs.tsv --teacher teacher | with --blimp | --blimp blimp --teacher teacher
+eval | --blimp edited | Give the folder with files such as | --blimp blimp --teacher teacher
+eval | --pairs pairs.tsv --perplexity empty.txt | leave out --perplexity | --pairs pairs.tsv
 eval | --perplexity text.txt --window 9999 | Use 1024 or less | --perplexity text.txt --window 1024
 eval | --pairs edited/pairs.tsv | Pass --rescore | --pairs edited/pairs.tsv --rescore
 eval | --perplexity text.txt --name taken | another --name | --perplexity text.txt --window 1024
@@ -94,6 +101,7 @@ generate | --out a.txt | End the name in .jsonl |
 generate | --out mine.jsonl | choose another --out |
 generate | --max-new-tokens 9999 | Lower --max-new-tokens |
 shrink | | any of --layers | --layers 1
+shrink | --size 0.01 | The smallest is --size 0.705 | --size 0.705
 shrink | --layers 3 | at most that | --layers 1
 shrink | --heads 1 | Use --layers | --layers 1
 shrink | --layers 1 --out teacher | Give --out a new folder | --layers 1
@@ -108,6 +116,10 @@ def place(tmp_path_factory, teacher, corpus, caches):
     for name, path in {"teacher": teacher, "text.txt": corpus, **caches}.items():
         (root / name).symlink_to(path)
     tiny.save(root / "short", n_positions=8)
+    tiny.save(root / "mamba", "mamba")
+    tiny.save(root / "bloom", "bloom", attention_dropout=0.1)
+    tiny.model(bos_token_id=None, eos_token_id=None).save_pretrained(root / "unmarked")
+    tiny.tokenizer(bos_token=None, eos_token=None).save_pretrained(root / "unmarked")
     chats.teacher(root / "other")
     for name in "bare", "pickled":
         shutil.copytree(teacher, root / name, ignore=shutil.ignore_patterns("*.safetensors"))
@@ -121,7 +133,11 @@ def place(tmp_path_factory, teacher, corpus, caches):
     (root / "table.csv").write_text("id,body\n1,Dogs bark.\n")
     (root / "a.jinja").write_text(chats.THINKING)
     (root / "mine.jsonl").write_text(json.dumps({"mine": 1}))
-    (root / "edited").mkdir()
+    (root / "empty.txt").write_text("\n")
+    for name in "edited", "blimp":
+        (root / name).mkdir()
+    pair = {"sentence_good": "Dogs bark.", "sentence_bad": "Dogs barks.", "linguistics_term": "agreement", "pairID": 0}
+    (root / "blimp/adjunct_island.jsonl").write_text(json.dumps(pair | {"UID": "adjunct_island"}))
     tiny.write_pairs(root / "pairs.tsv", [("Dogs bark.", "Dogs barks.")])
     tiny.write_pairs(root / "edited/pairs.tsv", [("Cats purr.", "Cats purrs.")])
     with RunFolder(root / "results", "held").locked():
@@ -189,3 +205,10 @@ def test_a_cell_that_another_sweep_holds_has_not_failed(tc, teacher, corpus):
         held = tc("sweep", "s.toml")
     assert held.code == 1 and "When it ends, run the same command" in held.err and "failed" not in held.out + held.err
     assert tc("sweep", "s.toml").code == 0
+
+
+def test_an_incomplete_cache_names_the_shard_that_finishes_it(tc, teacher, corpus, small_parts):
+    build, train = ["cache", "build", corpus, "--teacher", teacher, "--out", "c"], ["train", "--from-cache", "c"]
+    tc(*build, "--shard", "0/2")
+    [shard] = re.findall(r"with each of --shard (\S+)\.", tc(*train).err)
+    assert tc(*build, "--shard", shard).code == tc(*train, "--steps", 1).code == 0
