@@ -1,4 +1,4 @@
-"""Which teacher a student learnt from, judged by its text alone."""
+"""Which teacher a student learnt from, judged by its text or its weights."""
 
 import lazy_loader
 

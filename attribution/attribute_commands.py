@@ -23,13 +23,13 @@ MoreTeachers = Annotated[list[str] | None, typer.Argument(metavar="[NAME=FILE]..
 @flags_from(AttributeConfig)
 def attribute(
     config: AttributeConfig,
-    student: Annotated[str, typer.Option(metavar="FILE", help="The suspect model's answers.")],
     teacher: Teachers,
+    student: Annotated[str | None, typer.Option(metavar="FILE", help="The suspect model's answers.")] = None,
     more: MoreTeachers = None,
     results: Results = Path("results"),
     json: Json = False,
 ) -> None:
-    """Say which candidate taught a student, or that the text cannot tell. Writes an HTML report.
+    """Say which candidate taught a student, and whether any did, from its text or weights. Writes an HTML report.
 
     Example: tc attribute --student suspect.jsonl --teacher a=a.jsonl --teacher b=b.jsonl --teacher c=c.jsonl
     """
@@ -45,28 +45,19 @@ def attribute(
 
 
 def _print_evidence(finding: "Finding") -> None:
-    """Print a row for each candidate: its lead in each test, and the interval of its overall lead."""
-    from teachercache.attribution.methods.verdict import PLAIN_TESTS
+    """Print a row for each candidate: its probability, its lead in each test, and the interval of its overall lead."""
+    from teachercache.attribution.methods.verdict import percent
 
-    leads = {(row.candidate, row.test): row.lead for row in finding.evidence}
+    leads = {(row.candidate, row.test): f"{row.lead:6.3f}" for row in finding.evidence}
+    spans = {row.candidate: f"{row.low:6.3f} to {row.high:6.3f}" for row in finding.evidence if row.test == "overall"}
     tests = list(dict.fromkeys(row.test for row in finding.evidence))
     rows = [
-        (
-            row.candidate,
-            *(f"{leads[row.candidate, test]:6.3f}" for test in tests),
-            f"{row.low:6.3f} to {row.high:6.3f}",
-            "yes" if row.candidate in finding.shortlist else "",
-        )
-        for row in sorted(finding.evidence, key=lambda row: -row.lead)
-        if row.test == "overall"
+        (name, percent(odds), *(leads.get((name, test)) for test in tests), spans.get(name))
+        for name, odds in finding.probabilities.items()
     ]
-    print_table(["candidate", *tests, "95% interval", "shortlisted"], rows)
+    print_table(["candidate", "probability", *tests, "95% interval"], rows)
     margin = f"above {finding.margin:g}, with its interval" if finding.margin else "whose interval is"
     print(f"\nA name needs an overall lead {margin} above 0.")
-    if finding.outcome == "undecided" and len(tests) > 1:
-        plain = " and in ".join(test for test in PLAIN_TESTS if test in tests)
-        print(f"A candidate stays listed unless one rival surely leads it by that margin in {plain}.")
-        print("More answers and candidates help.")
 
 
 @app.command("attribute-study")

@@ -1,6 +1,6 @@
 """The options of attribution."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 from teachercache.errors import TeacherCacheError
@@ -30,7 +30,8 @@ class _Models(Options):
     """For the methods that run a model"""
 
     teacher_model: list[str] | None = option(
-        None, "NAME=MODEL gives a candidate's weights, for perplexity. Repeatable."
+        None,
+        "NAME=MODEL gives a candidate's weights, for perplexity or the test of logits, or its cache. Repeatable.",
     )
     bert_model: Location = option("google-bert/bert-base-uncased", "The encoder of bert and bertscore.")
     bert_tokens: int = option(256, "The encoder reads at most N tokens of each answer.", ge=3)
@@ -45,7 +46,15 @@ class _Verdict(Options):
     """The verdict"""
 
     method: Method = option("combined", "How to score. All but combined assume the teacher is a candidate.")
-    base: Location | None = option(None, "A control: the answers of the model that the student started as.", Role.DATA)
+    base: Location | None = option(None, "The answers of the model that the student started as.", Role.DATA)
+    group: list[str] | None = option(
+        None, "GROUP=NAME,NAME puts candidates of one maker or family together. Repeatable.", absent=None
+    )
+    control: list[str] | None = option(
+        None, "NAME=FILE gives the answers of a model that is known not to be the teacher. Repeatable.", Role.DATA
+    )
+    student_model: Location | None = option(None, "Judge this model's weights, in place of --student.", Role.MODEL)
+    base_model: Location | None = option(None, "The model that --student-model was tuned from.", Role.MODEL)
     report: Location | None = option(None, "Where the HTML report goes. Default: in the results folder.", Role.RUNTIME)
 
 
@@ -82,3 +91,15 @@ def by_name(flag: str, values: Iterable[str], form: str = "NAME=FILE") -> dict[s
             raise TeacherCacheError(f"{flag} names {name!r} twice. Give each candidate a name of its own.")
         named[name] = location
     return named
+
+
+def groups_of(values: Iterable[str], candidates: Collection[str]) -> dict[str, str]:
+    """The group of each candidate that --group lists."""
+    groups: dict[str, str] = {}
+    for group, members in split_names("--group", values, "GROUP=NAME,NAME"):
+        for name in [members] if members in candidates else map(str.strip, members.split(",")):
+            if name not in candidates:
+                raise TeacherCacheError(f"--group {group}: {name!r} is no candidate. Use: {', '.join(candidates)}.")
+            if groups.setdefault(name, group) != group:
+                raise TeacherCacheError(f"--group: {name!r} is in {groups[name]} and in {group}. Keep it in one.")
+    return groups

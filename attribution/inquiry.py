@@ -4,21 +4,27 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import combinations
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from teachercache.attribution.attribute_options import MethodOptions
 from teachercache.attribution.features.answers import Answers, Lineup
 from teachercache.attribution.features.tagging import Tagger, Tags, count_templates, text_hash
 from teachercache.attribution.methods.scores import Scores, obstacle, score
-from teachercache.attribution.methods.similarity import Signals, measure, patterns
-from teachercache.attribution.methods.verdict import Finding, Thresholds, judge, judge_closed_set
+from teachercache.attribution.methods.similarity import compare, profile
+from teachercache.attribution.methods.verdict import Finding, Signals, judge, judge_closed_set
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.intervals import keyed_weights
 from teachercache.results.jobs import Job, resuming
 from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.terminal import say
 
-_TAGGED = {"combined", "templates"}
+if TYPE_CHECKING:
+    from teachercache.attribution.weighing import Weighing
+
+ALIKE = 0.99  # the likeness in habits above which two candidates are pointed out. It decides nothing
+_TAGGED = {"combined", "templates"}  # the default method needs tags only for its report's examples
 
 
 @dataclass
@@ -28,7 +34,7 @@ class Inquiry:
     tags: Tags  # empty if no method needed them
     templates: dict[Answers, Counter[str]] = field(default_factory=dict)  # how often each occurs
     scores: dict[str, list[Scores]] = field(default_factory=dict)  # by method, then student
-    signals: list[Signals] = field(default_factory=list)  # of the default method, by student
+    signals: list[Signals] = field(default_factory=list)  # of the default method or of weights, by student
     findings: dict[str, list[Finding]] = field(default_factory=dict)
 
 
@@ -39,6 +45,7 @@ def inquire(
     config: MethodOptions,
     results: str | Path,
     truth: Mapping[str, str] | None = None,
+    weighing: "Weighing | None" = None,
 ) -> Inquiry:
     """Run the methods and store the results. `truth`, each student's known teacher, is stored; no method sees it."""
     for method in methods:
@@ -51,18 +58,16 @@ def inquire(
         "tagger": tagger and tagger.identity,
         "the answers": lineup.fingerprint,
         "the known teachers": truth,
-    }
+    } | ({"the weights": weighing.fingerprints} if weighing else {})
     set_up = partial(Job, results, command, config.name, inputs=inputs)
     job = resuming(set_up, config, results, config.name, command, "jobs")
     folder, config = job.folder, job.config
     inquiry = Inquiry(lineup, folder, tagger.tag(list(lineup.roles), results) if tagger else {})
     for method in methods:
-        if method == "combined":
-            found = {answers: patterns(answers, tagged) for answers, tagged in inquiry.tags.items()}
-            inquiry.signals = measured = [measure(student, lineup, found) for student in lineup.students]
-            if not all(each.shared for each in measured):
-                _warn_of_style_alone(lineup)
-            inquiry.findings[method] = [judge(each, lineup.names, Thresholds.known(each)) for each in measured]
+        if weighing:
+            inquiry.signals, inquiry.findings[method] = [weighing.signals], [weighing.finding]
+        elif method == "combined":
+            _compare_texts(inquiry)
         else:
             say(f"Running the method {method}.")
             inquiry.scores[method] = scores = score(method, lineup, inquiry.tags, config, results)
@@ -78,6 +83,22 @@ def inquire(
     return inquiry
 
 
+def _compare_texts(inquiry: Inquiry) -> None:
+    lineup = inquiry.lineup
+    others = [profile(answers) for answers in [*lineup.candidates, *lineup.controls]]
+    inquiry.findings["combined"] = []
+    for student in lineup.students:
+        likeness = compare(profile(student), others)
+        signals, between = likeness.signals(), likeness.between()
+        for base in (compare(profile(answers), others) for answers in lineup.bases):
+            signals = signals._replace(base=(base if likeness.shared else base._replace(overlap=None)).signals().scores)
+        alike = [(a, b) for (i, a), (j, b) in combinations(enumerate(lineup.names), 2) if between[i, j] > ALIKE]
+        inquiry.signals.append(signals)
+        inquiry.findings["combined"].append(judge(signals, lineup.names, lineup.groups, alike))
+    if not all(each.shared for each in inquiry.signals):
+        _warn_of_style_alone(lineup)
+
+
 def _check_language(lineup: Lineup, tagger: Tagger | None) -> None:
     for answers in lineup.roles:
         if (tagger is None or tagger.language == "en") and not answers.seems_english:
@@ -91,7 +112,9 @@ def _check_language(lineup: Lineup, tagger: Tagger | None) -> None:
 
 
 def _warn_of_style_alone(lineup: Lineup) -> None:
-    bare = ", ".join(each.name for each in [*lineup.students, *lineup.candidates] if not each.has_prompts)
+    bare = ", ".join(
+        each.name for each in [*lineup.students, *lineup.candidates, *lineup.controls] if not each.has_prompts
+    )
     cause = f"Prompts are missing for {bare} (see --prompt-column)" if bare else "The files share too few prompts"
     say(f"Warning: {cause}, so only style is compared. That seldom gives a name.")
 
@@ -126,5 +149,8 @@ def _store_method(inquiry: Inquiry, method: str, truth: Mapping[str, str]) -> No
             ]
             inquiry.folder.write("predictions", stem, predictions)
         finding = asdict(inquiry.findings[method][number])
-        inquiry.folder.write("evidence", stem, [whose | row for row in finding["evidence"]])
+        odds = finding["probabilities"]
+        evidence = [whose | row | {"probability": odds[row["candidate"]]} for row in finding["evidence"]]
+        inquiry.folder.write("evidence", stem, evidence)
+        finding["named_group"] = finding["group"]
         inquiry.folder.write("verdicts", stem, [whose | finding | {"true_teacher": truth.get(student.name)}])

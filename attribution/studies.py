@@ -59,7 +59,7 @@ def study(
     if unknown := sorted(set(config.method or ()) - set(get_args(Method))):
         raise TeacherCacheError(f"--method {unknown[0]!r} is unknown. Choose from: {', '.join(get_args(Method))}.")
     named = _name_students(students, teachers)
-    lineup = read_lineup({name: file for name, (_, file) in named.items()}, teachers, None, config)
+    lineup = read_lineup({name: file for name, (_, file) in named.items()}, teachers, config)
     obstacles = {} if config.method else {method: obstacle(method, lineup, config) for method in get_args(Method)}
     methods = list(dict.fromkeys(config.method or [method for method, fault in obstacles.items() if not fault]))
     for fault in (missing := list(filter(None, obstacles.values()))):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from teachercache.attribution.attribute_options import MethodOptions
+from teachercache.attribution.attribute_options import AttributeConfig, MethodOptions, by_name, groups_of
 from teachercache.errors import TeacherCacheError
 from teachercache.generation.prompts import first_words
 from teachercache.runtime.draws import Use, draw
@@ -68,11 +68,13 @@ class Answers:
 class Lineup:
     students: list[Answers]
     candidates: list[Answers]
-    controls: list[Answers] = field(default_factory=list)  # the base model, if it was given
+    bases: list[Answers] = field(default_factory=list)  # the base model's, if they were given
+    controls: list[Answers] = field(default_factory=list)  # of models that are known not to be the teacher
+    groups: dict[str, str] = field(default_factory=dict)  # by candidate
 
     @property
     def roles(self) -> dict[Answers, str]:
-        groups = {"student": self.students, "candidate": self.candidates, "base": self.controls}
+        groups = {"student": self.students, "candidate": self.candidates, "base": self.bases, "control": self.controls}
         return {answers: role for role, group in groups.items() for answers in group}
 
     @property
@@ -97,22 +99,28 @@ def folds(keys: np.ndarray, number: int) -> np.ndarray:
 
 
 def read_lineup(
-    students: Mapping[str, str | Path], teachers: Mapping[str, str | Path], base: str | None, config: MethodOptions
+    students: Mapping[str, str | Path], teachers: Mapping[str, str | Path], config: MethodOptions
 ) -> Lineup:
     if len(teachers) < 2:
         raise TeacherCacheError(
             f"Attribution compares candidates, and got {len(teachers)}. Give two or more, each as --teacher NAME=FILE; "
             "a few unrelated models make the verdict surer."
         )
+    given = config if isinstance(config, AttributeConfig) else AttributeConfig()
+    controls, makers = by_name("--control", given.control or ()), groups_of(given.group or (), teachers)
+    if both := sorted(controls.keys() & teachers.keys()):
+        raise TeacherCacheError(f"{both[0]!r} is both a --teacher and a --control. Give it as one of them.")
+    if len(makers) == len(teachers) and len(set(makers.values())) == 1 and not controls:
+        raise TeacherCacheError("All candidates are in one --group. Add a candidate or a --control from outside it.")
     groups = [
-        [_read(name, location, config) for name, location in group.items()]
-        for group in (students, teachers, {} if base is None else {"base model": base})
+        [read_answers(name, location, config) for name, location in group.items()]
+        for group in (students, teachers, {} if given.base is None else {"base model": given.base}, controls)
     ]
     if not all(each.has_prompts for group in groups for each in group):
         groups = [[_keyed_by_row(each) for each in group] for group in groups]
-    lineup = Lineup(*groups)
+    lineup = Lineup(groups[0], groups[1], groups[2], groups[3], makers)
     for student in lineup.students:
-        for other in lineup.candidates + lineup.controls:
+        for other in lineup.candidates + lineup.bases + lineup.controls:
             theirs = set(other.texts)
             if sum(text in theirs for text in student.texts) >= COPY * len(student.rows):
                 raise TeacherCacheError(
@@ -127,7 +135,7 @@ def _keyed_by_row(answers: Answers) -> Answers:
     return replace(answers, rows=[row._replace(key=row.item) for row in answers.rows])
 
 
-def _read(name: str, location: str | Path, config: MethodOptions) -> Answers:
+def read_answers(name: str, location: str | Path, config: MethodOptions) -> Answers:
     empty = total = 0
 
     def filled() -> Iterator[Answer]:

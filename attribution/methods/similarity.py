@@ -1,134 +1,112 @@
-"""The default method's tests of how similar a student's text is to each candidate's. See docs/attribution.md.
+"""The route from text: how much of each candidate's wording and habits a student's answers have.
 
-Scores are logarithms, so a difference between two is a ratio. Their first axis is that of `keyed_weights`.
+A fluent student words a given answer as its teacher does. A weak one picks up only the teacher's habits. Habits are
+also shared by unrelated models, so they count for less where there is wording to go by.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 from sklearn.feature_extraction import FeatureHasher
-from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
-from teachercache.attribution.features.answers import MIN_ANSWERS, Answers, Lineup, folds
-from teachercache.attribution.features.tagging import TEMPLATE_LENGTH, Tagged
-from teachercache.evaluate.intervals import keyed_weights
+from teachercache.attribution.features.answers import MIN_ANSWERS, Answer, Answers, folds
+from teachercache.attribution.methods.verdict import Signals, resampling
 
-OPENING = 60  # tokens. Answers to a prompt drift apart after their start, and their lengths should not count
-ENOUGH_SHARED = 100  # prompts, or half of the student's, for the tests that compare answers to one prompt
-NO_OVERLAP = 1e-3  # added to an overlap or a rate, so that ratios of noise stay small
-NO_DISTANCE = 1e-2  # the least distance, for the same reason
-MAX_HABITS = 4000  # the commonest patterns of each kind that the style test compares
-_TOKEN = re.compile(r"\w+|[^\w\s]")
-
-
-class Patterns(NamedTuple):
-    """Which patterns each answer's opening holds: (answers, hashed patterns), of zeros and ones."""
-
-    phrases: sparse.csr_array  # pairs of words, but for those of the prompt
-    templates: sparse.csr_array  # runs of four tags
-    frames: sparse.csr_array  # pairs of words, with each content word replaced by its tag
+WORDING_TOKENS, HABIT_TOKENS = 200, 60  # read of each answer
+ENOUGH_SHARED = 100  # prompts, or half of the student's, for comparing answers to one prompt
+RARE = 2  # a phrase is wording, and no habit, if its model uses it in at most so many answers
+NO_OVERLAP, NO_RATE = 3e-3, 1e-4  # added before a logarithm, so that ratios of noise stay small
+FLUENT = 0.01  # the overlap at which wording and habits have equal shares of the score
+HABIT_SCALE = 0.8
+MIMIC = 0.98  # habits that match a candidate's so closely decide alone
+_TOKEN = re.compile(r"\w+|[^\w\s]|\n+")
 
 
-@dataclass(frozen=True)
-class Signals:
-    scores: dict[str, np.ndarray]  # by test: (resamples, candidates), higher where the student is more alike
-    distances: np.ndarray  # in style, between the student and the candidates, in that order: (resamples, n, n)
-    shared: int  # the prompts on which answers were compared one to one, if any
-    base_scores: np.ndarray | None  # what the base model gets in the first test
+class Profile(NamedTuple):
+    """What is compared of one model's answers. It does not depend on the other models."""
+
+    answers: Answers
+    phrases: sparse.csr_array  # (answers, hashed phrases): the rare ones, with rows of unit length
+    rates: np.ndarray  # (resamples, 2, hashed phrases): log-rates in each half of the prompts
 
 
-def patterns(answers: Answers, tagged: Sequence[Tagged]) -> Patterns:
-    found: list[list[set[str]]] = [[], [], []]
-    for row, each in zip(answers.rows, tagged, strict=True):
-        words, tags = [word.strip().lower() for word in each.words[:OPENING]], each.tags[:OPENING]
-        kept = (w if w in ENGLISH_STOP_WORDS or not w.isalnum() else tag for w, tag in zip(words, tags, strict=True))
-        asked = _runs(_TOKEN.findall((row.prompt or "").lower()), 2)
-        found[0].append(_runs(["^", *_TOKEN.findall(" ".join(words))], 2) - asked)
-        found[1].append(_runs(["^", *tags], TEMPLATE_LENGTH))
-        found[2].append(_runs(["^", *kept], 2))
-    hasher = FeatureHasher(2**30, input_type="string", alternate_sign=False, dtype=np.float32)
-    return Patterns(*(sparse.csr_array(hasher.transform(kind)).sign() for kind in found))
+class Likeness(NamedTuple):
+    """How a student compares with some other models."""
+
+    overlap: np.ndarray | None  # (resamples, others) in wording, if they answered the same prompts
+    products: np.ndarray  # (resamples, 1 + others, 1 + others) of their rates, with the student first
+    shared: int  # prompts
+
+    def among(self, others: Sequence[int]) -> "Likeness":
+        places = [0, *(i + 1 for i in others)]
+        overlap = None if self.overlap is None else self.overlap[:, others]
+        return Likeness(overlap, self.products[:, places][:, :, places], self.shared)
+
+    def signals(self) -> Signals:
+        """Habits are the cosine between the student's departure from the others' mean and each other's departure."""
+        centring = np.eye(size := self.products.shape[1])
+        centring[:, 1:] -= 1 / (size - 1)
+        habits = _cosines(centring @ self.products @ centring.T)[:, 0, 1:]
+        if self.overlap is None:
+            return Signals("habits", HABIT_SCALE * habits, {"habits": habits})
+        wording, share = np.log(self.overlap + NO_OVERLAP), 1 / (1 + FLUENT / max(self.overlap[0].mean(), 1e-9))
+        share *= habits[0].max() < MIMIC
+        scores = share * wording + (1 - share) * HABIT_SCALE * habits
+        return Signals("text", scores, {"wording": wording, "habits": habits}, self.shared, HABIT_SCALE * habits)
+
+    def between(self) -> np.ndarray:
+        """(others, others) cosines of their rates, which are near 1 for two files of one model."""
+        return _cosines(self.products[0, 1:, 1:])
 
 
-def measure(student: Answers, lineup: Lineup, found: Mapping[Answers, Patterns]) -> Signals:
-    files = [student, *lineup.candidates]
-    distances = _style_distances(files, found)
-    keys = lineup.shared_keys(student)
-    if len(keys) < max(MIN_ANSWERS, min(ENOUGH_SHARED, len(student.rows) / 2)):
-        keys = []
-    scores = _same_prompt_scores(files, keys, found) if keys else {}
-    scores["style"] = -np.log(distances[:, 0, 1:])
-    base_scores = None
-    for base in lineup.controls:
-        control, theirs = [base, *lineup.candidates], sorted(set(keys) & set(lineup.shared_keys(base)))
-        if keys and len(theirs) >= len(keys) / 2:
-            base_scores = _same_prompt_scores(control, theirs, found)["echo"]
-            scores["gain"] = _same_prompt_scores(files, theirs, found)["echo"] - base_scores
-        else:
-            base_scores = -np.log(_style_distances(control, found)[:, 0, 1:])
-            scores["gain"] = scores["style"] - base_scores
-    return Signals(scores, distances, len(keys), base_scores)
+def profile(answers: Answers) -> Profile:
+    phrases = _hashed(answers.rows, WORDING_TOKENS, (2, 3), 2**30)
+    _, columns, counts = np.unique(phrases.indices, return_inverse=True, return_counts=True)
+    phrases.data *= counts[columns] <= RARE
+    phrases.eliminate_zeros()
+    sizes = np.diff(phrases.indptr)
+    phrases.data /= np.repeat(np.sqrt(sizes), sizes)
+
+    habits, keys, rates = _hashed(answers.rows, HABIT_TOKENS, (1, 2, 3), 2**15), answers.keys, []
+    for rows in (np.flatnonzero(folds(keys, 2) == half) for half in (0, 1)):
+        totals = resampling(keys[rows]).astype(np.float32) @ habits[rows]
+        rates.append(np.log1p(totals / np.maximum(totals.sum(1, keepdims=True), 1e-9) / NO_RATE))
+    return Profile(answers, phrases, np.ascontiguousarray(np.stack(rates, 1)))
 
 
-def _runs(tokens: Sequence[str], length: int) -> set[str]:
-    return {" ".join(tokens[i : i + length]) for i in range(len(tokens) - length + 1)}
+def compare(student: Profile, others: Sequence[Profile]) -> Likeness:
+    files = [student, *others]
+    # Each product is between the two halves of the prompts, so neither noise nor a shared prompt adds to it.
+    halves = (np.stack([each.rates[i] for each in files], 1) for i in range(len(student.rates)))
+    products = np.stack([first @ second.T for first, second in halves]).astype(np.float64)
+    products = (products + products.mT) / 2
+    keys = sorted(set.intersection(*(set(each.answers.keys.tolist()) for each in files)))
+    enough = max(MIN_ANSWERS, min(ENOUGH_SHARED, len(student.answers.rows) / 2))
+    if len(keys) < enough or not all(each.answers.has_prompts for each in files):
+        return Likeness(None, products, 0)
+    ours, *theirs = (each.phrases[each.answers.find(keys)].sorted_indices() for each in files)
+    overlap = resampling(np.array(keys, np.uint64)) @ np.stack([(ours * each).sum(1) for each in theirs], 1)
+    return Likeness(overlap, products, len(keys))
 
 
-def _same_prompt_scores(
-    files: Sequence[Answers], keys: list[int], found: Mapping[Answers, Patterns]
-) -> dict[str, np.ndarray]:
-    """Compute the echo and affinity scores on shared prompts. `files[0]` is the student."""
-    resamples, others = keyed_weights(np.array(keys, np.uint64)), len(files) - 2
+def _hashed(rows: Sequence[Answer], tokens: int, lengths: Sequence[int], width: int) -> sparse.csr_array:
+    """Which runs of tokens each answer's opening holds, without those that its prompt has."""
 
-    def likeness(pairs: Iterable[tuple[sparse.csr_array, sparse.csr_array]]) -> np.ndarray:
-        cosines = [(a * b).sum(1) / np.sqrt(np.maximum(a.sum(1) * b.sum(1), 1)) for a, b in pairs]
-        return np.log(resamples @ np.stack(cosines, 1) + NO_OVERLAP)
+    def runs(words: list[str]) -> set[str]:
+        return {run for n in lengths for run in map(" ".join, zip(*(words[i:] for i in range(n)), strict=False))}
 
-    echo, affinity = [], []
-    for kind in ("phrases", "templates"):
-        ours, *theirs = (getattr(found[each], kind)[each.find(keys)] for each in files)
-        used_once = sum(theirs[1:], theirs[0])
-        used_once.data = (used_once.data == 1).astype(np.float32)
-        echo.append(likeness((ours, one * used_once) for one in theirs))
-        if others > 1:
-            # If a pair's log-likeness is the sum of a term for each model, this is the candidate's term and a constant.
-            common = [likeness((one, two) for two in theirs if two is not one).sum(1) / (others - 1) for one in theirs]
-            affinity.append(likeness((ours, one) for one in theirs) - np.stack(common, 1))
-    return {"echo": np.mean(echo, 0)} | ({"affinity": np.mean(affinity, 0)} if affinity else {})
+    found = (
+        runs(["^", *_TOKEN.findall(row.text[: 10 * tokens])[:tokens]]) - runs(_TOKEN.findall(row.prompt or ""))
+        for row in rows
+    )
+    hasher = FeatureHasher(width, input_type="string", alternate_sign=False, dtype=np.float32)
+    return sparse.csr_array(hasher.transform(found)).sign()
 
 
-def _style_distances(files: Sequence[Answers], found: Mapping[Answers, Patterns]) -> np.ndarray:
-    """1 − the cosine between the files' rates of common patterns, each scaled by how much such a rate varies.
-
-    Each dot product is between two disjoint halves of the prompts, so neither noise nor a shared prompt adds to it.
-    """
-    halves = [[np.flatnonzero(folds(each.keys, 2) == half) for half in (0, 1)] for each in files]
-    resamples = [[keyed_weights(each.keys[rows]) for rows in both] for each, both in zip(files, halves, strict=True)]
-    cosines = []
-    for kind in ("templates", "frames"):
-        matrices = _common_columns([getattr(found[each], kind) for each in files])
-        first, second = (
-            np.stack([w[half] @ x[rows[half]] for w, x, rows in zip(resamples, matrices, halves, strict=True)], 1)
-            for half in (0, 1)
-        )
-        products = (first / ((first[0] + second[0]).mean(0) / 2 + NO_OVERLAP)) @ second.mT
-        norms = np.sqrt(np.maximum(products.diagonal(0, 1, 2), 1e-9))
-        cosines.append(np.minimum((products + products.mT) / 2 / norms[:, :, None] / norms[:, None], 1))
-    return np.maximum(1 - np.mean(cosines, 0), NO_DISTANCE)
-
-
-def _common_columns(matrices: Sequence[sparse.csr_array]) -> list[sparse.csr_array]:
-    """Keep only the columns of recurring patterns, with each answer scaled to unit length."""
-    whole = sparse.vstack(matrices, format="csr")
-    _, columns, counts = np.unique(whole.indices, return_inverse=True, return_counts=True)
-    sizes = np.diff(whole.indptr)
-    values = np.repeat(np.maximum(sizes, 1).astype(np.float32) ** -0.5, sizes)
-    common = np.argsort(-counts, kind="stable")[:MAX_HABITS]
-    common = common[counts[common] >= max(3, len(sizes) / 400)]
-    whole = sparse.csr_array((values, columns, whole.indptr), (len(sizes), len(counts)))[:, common]
-    stops = np.cumsum([matrix.shape[0] for matrix in matrices])
-    return [whole[stop - matrix.shape[0] : stop] for matrix, stop in zip(matrices, stops, strict=True)]
+def _cosines(products: np.ndarray) -> np.ndarray:
+    # A norm that is lost in the noise must not blow a cosine up.
+    norms = np.sqrt(np.maximum(products.diagonal(0, -2, -1), 1))
+    return (products / norms[..., :, None] / norms[..., None, :]).clip(-1, 1)

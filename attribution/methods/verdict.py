@@ -1,149 +1,203 @@
-"""Turn scores into a verdict. The thresholds (thresholds.json) are the scores that unrelated models reach."""
+"""Turn scores into a verdict. One rule serves every route, with limits (limits.json) that a benchmark measures."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from importlib.resources import files
-from itertools import chain, combinations
 from typing import Literal, NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
-from teachercache.attribution.methods.similarity import Signals
-from teachercache.evaluate.intervals import interval
+from teachercache.evaluate.intervals import interval, keyed_weights
 
-MOST_CANDIDATES = 5  # that thresholds are known for. They fall as candidates are added, so these serve for more
-PLAIN_TESTS = ("echo", "style")  # correct for nothing. The others can overcorrect, so they rule nobody out
+FALSE_NAMES = 0.01  # the share of suspects without their teacher in the lineup whose lead passes the margin
+TAIL = 1.3  # the Weibull shape of such leads: a tenth of them pass 0.6 of the margin
+SURE = 0.9  # the share of its group's probability that one member needs, to be named alone
+SHORTLIST = 0.95  # the probability that the shortlist holds
+RESAMPLES = 50
 
 
-class Thresholds(NamedTuple):
-    """The limits of a verdict. benchmarks/calibration.py measures them by number of candidates and prompt sharing."""
+class Signals(NamedTuple):
+    """Arrays are (resamples, candidates and then controls), and higher where the student is more alike."""
 
-    margin: float  # the lead that a stranger seldom reaches
-    flat: float  # how far a stranger's best candidate usually stands above its middle one
-    far: float  # how far a stranger usually is from its nearest candidate
-    alike: float  # the least distance between two strangers
+    route: str  # its key in limits.json
+    scores: np.ndarray  # which decide
+    tests: dict[str, np.ndarray]  # what they are made of
+    shared: int = 0  # the prompts or texts on which the models were compared one to one
+    leaning: np.ndarray | None = None  # for the verdict `none`, in place of the scores
+    base: np.ndarray | None = None  # the scores that the base model's answers get
 
-    @classmethod
-    def known(cls, signals: Signals) -> "Thresholds":
-        table = json.loads((files("teachercache.attribution.methods") / "thresholds.json").read_bytes())
-        candidates = min(signals.scores["style"].shape[1], MOST_CANDIDATES)
-        return cls(**table["shared prompts" if signals.shared else "other prompts"][str(candidates)])
+    @property
+    def prominence(self) -> float:
+        """How far the best model stands above the median one."""
+        values = (self.scores if self.leaning is None else self.leaning)[0]
+        return float(values.max() - np.median(values))
+
+
+class Limits(NamedTuple):
+    """The lists are by the number of rivals, from 1. Leads fall as rivals are added, so the last serves for more."""
+
+    sharpness: float  # turns scores into log-probabilities
+    margins: list[float]  # the lead that FALSE_NAMES of the suspects reach without their teacher
+    floors: list[float]  # the prominence that all but 1% of the suspects reach with their teacher there
+    measured: bool = True  # whether there were enough suspects to state a chance
+
+
+@cache
+def known_limits(route: str) -> Limits:
+    return Limits(**json.loads((files("teachercache.attribution.methods") / "limits.json").read_bytes())[route])
 
 
 @dataclass(frozen=True)
 class Evidence:
     test: str
     candidate: str
-    lead: float  # over the best other candidate
+    lead: float  # over the best model outside its group
     low: float
     high: float
 
 
 @dataclass(frozen=True)
 class Finding:
-    outcome: Literal["named", "undecided", "none"]
+    outcome: Literal["named", "group", "undecided", "none"]
     verdict: str | None
     shortlist: list[str]  # the likeliest first
     summary: str
     too_alike: list[tuple[str, str]]
     margin: float  # that a candidate's overall lead must pass, with its interval above 0
     evidence: list[Evidence]
+    likeliest: str
+    probabilities: dict[str, float]  # of each candidate, if the teacher is among them
+    group: str | None  # that is named, or that holds the named candidate
+    chance: float | None  # of so large a lead, if the teacher's group is not among them
 
 
-def leads(scores: np.ndarray) -> np.ndarray:
-    """Each score minus the best of the others, along the last axis."""
-    second, best = np.moveaxis(np.sort(scores)[..., -2:, None], -2, 0)
-    return scores - np.where(scores == best, second, best)
+def resampling(keys: np.ndarray) -> np.ndarray:
+    """(1 + RESAMPLES, n) weights: equal ones, then those of a bootstrap. They are enough for a standard error."""
+    return keyed_weights(keys)[: 1 + RESAMPLES]
 
 
-def tests(signals: Signals) -> dict[str, np.ndarray]:
-    """Each candidate's lead in each test, plus `overall`, the minimum of those leads."""
-    each = {test: leads(scores) for test, scores in signals.scores.items()}
-    if not signals.shared:
-        between = signals.distances[:, 1:, 1:] + np.diag(np.full(signals.distances.shape[1] - 1, np.inf))
-        each["closeness"] = np.log(between.min(2) / signals.distances[:, 0, 1:])
-    return each | {"overall": np.min(list(each.values()), 0)}
+def leads(scores: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """Each score minus the best score of another side, along the last axis."""
+    return scores - np.where(sides[:, None] != sides, scores[..., None, :], -np.inf).max(-1)
 
 
-def sure_leads(each: dict[str, np.ndarray]) -> np.ndarray:
-    """Each candidate's overall lead, or 0 where its interval reaches down to 0."""
-    return np.where(interval(each["overall"])[0] > 0, each["overall"][0], 0)
+def judge(
+    signals: Signals,
+    names: Sequence[str],
+    groups: Mapping[str, str],
+    too_alike: Sequence[tuple[str, str]] = (),
+    limits: Limits | None = None,
+) -> Finding:
+    """`groups` gives the group of each candidate that has one. A control, or a candidate without one, stands alone."""
+    limits, scores, size = limits or known_limits(signals.route), signals.scores, len(names)
+    sides = np.arange(scores.shape[1])
+    for i, name in enumerate(names):
+        if name in groups:
+            sides[i] = [groups.get(other) for other in names].index(groups[name])
+    rivals = min(len(set(sides)) - 1, len(limits.margins))
+    margin, floor = limits.margins[rivals - 1], limits.floors[rivals - 1]
 
+    each = {test: leads(values, sides) for test, values in signals.tests.items()}
+    overall = leads(scores, sides)
+    if signals.base is not None:  # what the base model had already is no evidence
+        each["gain"] = leads(scores - signals.base, sides)
+        overall = np.minimum(overall, each["gain"])
+    lead, low, _ = _estimates(overall)
 
-def prominence(signals: Signals) -> np.ndarray:
-    """How far the best candidate's score is above the median of the others."""
-    scores = _plain(signals)
-    above = [scores[..., i] - np.median(np.delete(scores, i, -1), -1) for i in range(scores.shape[-1])]
-    return np.max(np.min(above, 1), 0)
+    odds = softmax(limits.sharpness * scores[:, :size], -1).mean(0)
+    order = np.argsort(-odds, kind="stable")
+    best, likeliest = order[0], names[order[0]]
+    shortlist = [names[i] for i in order[: np.searchsorted(odds[order].cumsum(), SHORTLIST) + 1]]
+    chance = FALSE_NAMES ** ((max(float(lead[best]), 0) / margin) ** TAIL) if limits.measured else None
+    members = [i for i in order if sides[i] == sides[best]]
 
-
-def judge(signals: Signals, names: Sequence[str], limits: Thresholds) -> Finding:
-    each, distances = tests(signals), signals.distances
-    sure = sure_leads(each)
-    alike = [(a, b) for (i, a), (j, b) in combinations(enumerate(names, 1), 2) if distances[0, i, j] < limits.alike]
-    finding = partial(Finding, too_alike=alike, margin=limits.margin, evidence=_evidence(each, names))
-
-    name = names[int(sure.argmax())]
-    if sure.max() > limits.margin and not any(name in pair for pair in alike):
-        summary = (
-            f"The evidence points to {name}. It leads in every test, by more than an unrelated model usually does."
-        )
-        return finding("named", name, [name], summary)
-
-    unbeaten = _unbeaten(_plain(signals), names, limits.margin)
-    twins = [pair for pair in alike if set(pair) & set(unbeaten)]
-    flat = interval(prominence(signals))[1] < limits.flat
-    far = interval(distances[:, 0, 1:])[0].min() > limits.far
-    if flat and far and not sure.any() and not twins:
-        summary = (
-            "None of these. The student is far from every candidate and leans to none: its teacher is another model, "
-            "or left no trace in its text."
-        )
-        return finding("none", None, [], summary)
-
-    shortlist = list(dict.fromkeys([*unbeaten, *chain(*twins)]))
-    notes = [f"{a} and {b} write too much alike to be told apart." for a, b in twins]
-    if signals.base_scores is not None and names[signals.base_scores[0].argmax()] == shortlist[0]:
-        notes.append(f"The base model also leans to {shortlist[0]}.")
-    return finding("undecided", None, shortlist, " ".join([_cannot_tell(shortlist, names), *notes]))
+    first = f"If the teacher is among these, it is likeliest {likeliest} ({percent(odds[best])})."
+    rate = (
+        f"Without the teacher in the lineup, a lead this large came up in {percent(chance)} of trials."
+        if chance is not None
+        else f"Its lead is {lead[best]:.2f}, and a name needs {margin:.2f}."
+    )
+    outcome: Literal["named", "group", "undecided", "none"] = "undecided"
+    if lead[best] > margin and low[best] > 0:
+        if odds[best] >= SURE * odds[members].sum():
+            outcome, shortlist = "named", [likeliest]
+            summary = f"The evidence points to {likeliest}, or a close relative of it. {first} {rate}"
+        else:
+            outcome, shortlist = "group", [names[i] for i in members]
+            summary = f"The evidence points to {groups[likeliest]}, but not to one of its models. {first} {rate}"
+    elif (low[size:] > margin).any():
+        outcome, shortlist = "none", []
+        summary = f"None of these. The student is much nearer to a control than to any candidate. {first}"
+    elif signals.prominence < floor:
+        outcome, shortlist = "none", []
+        summary = f"None of these. The student leans to no candidate: its teacher is missing, or left no trace. {first}"
+    else:
+        notes = [f"Cannot tell whether the teacher is a candidate. {first}"]
+        if lead[best] > margin:
+            notes.append("Its lead is large but uncertain: give more answers.")
+        elif scores[0].argmax() >= size:
+            notes.append("A control scores higher than every candidate.")
+        elif signals.base is not None and signals.base[0].argmax() == best:
+            notes.append(f"The base model also leans to {likeliest}.")
+        else:
+            notes.append(rate)
+        for a, b in too_alike:
+            if likeliest in (a, b) and sides[names.index(a)] != sides[names.index(b)]:
+                notes.append(f"{a} and {b} write too much alike to be told apart: put them in one --group.")
+        summary = " ".join(notes)
+    return Finding(
+        outcome,
+        likeliest if outcome == "named" else None,
+        shortlist,
+        summary,
+        list(too_alike),
+        margin,
+        [row for test, x in (each | {"overall": overall}).items() for row in _evidence(test, names, _estimates(x))],
+        likeliest,
+        {names[i]: float(odds[i]) for i in order},
+        groups.get(likeliest) if outcome in ("named", "group") else None,
+        chance,
+    )
 
 
 def judge_closed_set(scores: np.ndarray, scored: Sequence[str], names: Sequence[str]) -> Finding:
-    """Name the candidate with the best mean score, if its lead is significant. Unscored ones stay shortlisted."""
-    evidence = _evidence({"overall": leads(scores)}, scored) if len(scored) > 1 else []
-    shortlist = _unbeaten(scores[None], scored, 0) + [name for name in names if name not in scored]
+    """Name the candidate with the best mean score, if its lead is significant. Unscored ones stay shortlisted.
+
+    A candidate's probability is the share of the resamples that it wins.
+    """
+    evidence = []
+    if len(scored) > 1:
+        ahead = leads(scores, np.arange(len(scored)))
+        evidence = _evidence("overall", scored, np.vstack([ahead[0], interval(ahead)]))
+    order, beaten = np.argsort(-scores[0], kind="stable"), interval(scores[:, :, None] - scores[:, None])[0].max(0) > 0
+    unscored, likeliest = [name for name in names if name not in scored], scored[order[0]]
+    shortlist = [scored[i] for i in order if not beaten[i]] + unscored
+    wins = scores == scores.max(1, keepdims=True)
+    shares = (wins / wins.sum(1, keepdims=True)).mean(0)
+    odds = {scored[i]: float(shares[i]) for i in order} | dict.fromkeys(unscored, 0.0)
     if len(shortlist) > 1:
-        return Finding("undecided", None, shortlist, _cannot_tell(shortlist, names), [], 0, evidence)
+        summary = f"Cannot tell. {likeliest} scores highest, but it could as well be {' or '.join(shortlist[1:])}."
+        return Finding("undecided", None, shortlist, summary, [], 0, evidence, likeliest, odds, None, None)
     summary = (
-        f"{shortlist[0]} scores highest. This method assumes that one of the candidates is the teacher, and often "
+        f"{likeliest} scores highest. This method assumes that one of the candidates is the teacher, and often "
         "picks a look-alike: do not act on it alone."
     )
-    return Finding("named", shortlist[0], shortlist, summary, [], 0, evidence)
+    return Finding("named", likeliest, shortlist, summary, [], 0, evidence, likeliest, odds, None, None)
 
 
-def _plain(signals: Signals) -> np.ndarray:
-    return np.stack([signals.scores[test] for test in PLAIN_TESTS if test in signals.scores])
+def percent(share: float) -> str:
+    """The calibration is too coarse for more digits."""
+    return "under 1%" if share < 0.01 else "over 99%" if share > 0.99 else f"{share:.0%}"
 
 
-def _unbeaten(scores: np.ndarray, names: Sequence[str], margin: float) -> list[str]:
-    """The candidates that no rival surely beats by the margin in all of these (tests, resamples, candidates)."""
-    beaten = interval((scores[..., :, None] - scores[..., None, :]).min(0))[0].max(0) > margin
-    return [names[i] for i in np.argsort(-scores[:, 0].mean(0), kind="stable") if not beaten[i]]
+def _estimates(values: np.ndarray) -> np.ndarray:
+    """The sample's own value, and the ends of its 95% interval."""
+    error = 1.96 * values[1:].std(0, ddof=1)
+    return np.stack([values[0], values[0] - error, values[0] + error])
 
 
-def _evidence(each: dict[str, np.ndarray], names: Sequence[str]) -> list[Evidence]:
-    return [
-        Evidence(test, name, *estimate)
-        for test, values in each.items()
-        for name, estimate in zip(names, np.vstack([values[0], interval(values)]).T.tolist(), strict=True)
-    ]
-
-
-def _cannot_tell(shortlist: Sequence[str], names: Sequence[str]) -> str:
-    if len(shortlist) == 1:
-        return f"Cannot tell. {shortlist[0]} is the nearest candidate, but an unrelated model can come as near."
-    if len(shortlist) == len(names):
-        return "Cannot tell. No candidate can be ruled out."
-    return f"Cannot tell. If the teacher is a candidate, it is probably {' or '.join(shortlist)}."
+def _evidence(test: str, names: Sequence[str], estimates: np.ndarray) -> list[Evidence]:
+    return [Evidence(test, name, *row) for name, row in zip(names, estimates.T[: len(names)].tolist(), strict=True)]

@@ -28,20 +28,23 @@ def leads(evidence: Sequence[Evidence], margin: float) -> Figure:
     """A panel for each test, with each candidate's lead and its interval."""
     tests = list(dict.fromkeys(row.test for row in evidence))
     last = sorted((row for row in evidence if row.test == tests[-1]), key=lambda row: row.lead)
-    names = [row.candidate for row in last]
+    names = [
+        *sorted({row.candidate for row in evidence} - {row.candidate for row in last}),
+        *(row.candidate for row in last),
+    ]
     figure = Figure((9, 1.1 + 0.38 * len(names)))
     panels = figure.subplots(1, len(tests), sharey=True, sharex=True, squeeze=False)[0]
     for test, panel in zip(tests, panels, strict=True):
         for row in (row for row in evidence if row.test == test):
-            height, colour = names.index(row.candidate), BLUE if row.low > 0 and row.lead > margin else GREY
+            height, colour = names.index(row.candidate), BLUE if row.low > 0 else GREY
             panel.hlines(height, row.low, row.high, colour, linewidth=2)
             panel.plot(row.lead, height, "o", color=colour, markersize=4)
         panel.axvline(0, color="black", linewidth=0.6)
-        if margin:
+        if margin and test == "overall":
             panel.axvline(margin, color=ORANGE, linestyle="--", linewidth=1)
         panel.set(title=test, ylim=(-0.5, len(names) - 0.5))
         panel.set_yticks(range(len(names)), _short(names))
-    figure.supxlabel("lead over the best other candidate", fontsize=9)
+    figure.supxlabel("lead over the best rival", fontsize=9)
     return figure
 
 

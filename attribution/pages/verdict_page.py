@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from teachercache.attribution.inquiry import Inquiry
+from teachercache.attribution.methods.verdict import percent
 from teachercache.attribution.pages import drawings
 from teachercache.attribution.pages.examples import shared_templates
 from teachercache.results.rendering import write_page
@@ -17,14 +16,10 @@ def write_report(page: Path, inquiry: Inquiry, method: str) -> None:
     lineup, [finding] = inquiry.lineup, inquiry.findings[method]
     [student], candidates = lineup.students, dict(zip(lineup.names, lineup.candidates, strict=True))
     shown = finding.shortlist[:MOST_EXAMPLES] if inquiry.tags else []
-    votes = likeness = None
+    votes = None
     if method in inquiry.scores:
         [scores] = inquiry.scores[method]
         votes = drawings.grids({"": scores.votes.mean(0)[:, None]}, scores.candidates, [student.name], "")
-    else:
-        files = [student.name, *lineup.names]
-        distances = inquiry.signals[0].distances[0].clip(0, 1) * (1 - np.eye(len(files)))
-        likeness = drawings.grids({"": 1 - distances}, files, files, "")
     write_page(
         page,
         PAGES,
@@ -37,6 +32,7 @@ def write_report(page: Path, inquiry: Inquiry, method: str) -> None:
         shared=inquiry.signals[0].shared if inquiry.signals else None,
         leads=drawings.leads(finding.evidence, finding.margin) if finding.evidence else None,
         votes=votes,
-        likeness=likeness,
+        groups=lineup.groups,
+        percent=percent,
         examples={name: shared_templates(inquiry, student, candidates[name]) for name in shown},
     )

@@ -26,12 +26,13 @@ _TABLES = {
     "tags": "tagger text_hash words:words tags:words starts:ints",
     "template_counts": "run role model template occurrences:int answers:int share:float",
     "predictions": "run method student item:int candidate score:float vote:float",
-    "evidence": "run method student test candidate lead:float low:float high:float",
-    "verdicts": "run method student outcome verdict shortlist:words margin:float summary true_teacher",
+    "evidence": "run method student test candidate lead:float low:float high:float probability:float",
+    "verdicts": """run method student outcome verdict shortlist:words margin:float summary true_teacher
+        likeliest named_group chance:float""",
 }
 SCORES = ("pair_scores", "perplexities", "alignments", "agreements")  # of a row of `runs` or `models`
 TEXTS = ("generations", "texts", "verdicts")  # of a row of `jobs`
-WIDENED = {"generations"}  # files of format 1 lack their last columns
+WIDENED = {"generations", "evidence", "verdicts"}  # files of format 1 lack their last columns
 
 
 def _schema(columns: str) -> pa.Schema:

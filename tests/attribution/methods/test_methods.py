@@ -79,13 +79,13 @@ def test_perplexity_is_under_each_candidate_with_weights(candidates, teacher):
 def test_a_study_scores_methods_against_the_known_teachers(tc, candidates, tagger, teacher):
     """The last student is given with the wrong teacher, so a good method is right for two of three."""
     teachers = {"a": candidates["a"], "b": candidates["b"], "=c": candidates["c"], "d": candidates["d"]}
-    students = [("a", student("a", range(40))), ("b", student("b", range(40))), ("b", student("c", range(40)))]
+    students = [("a", student("a")), ("b", student("b")), ("b", student("c"))]
     methods = ["combined", "bow", "cosine", "perplexity"]
     config = StudyConfig(method=methods, tagger=tagger, teacher_model=[f"a={teacher}", f"b={teacher}"])
     tables = study(students, teachers, "out", config).tables
     [bow, _] = tables["table-2"].rows
-    assert bow[:3] == ["bow", 120, pytest.approx(2 / 3, abs=0.03)]
-    assert tables["table-3"].header == ["method", "50"]
+    assert bow[:3] == ["bow", 360, pytest.approx(2 / 3, abs=0.03)]
+    assert tables["table-3"].header == ["method", "50", "200"]
     assert tables["verdicts"].rows[0] == ["combined", 2, 1, 0, 2]
     query = """
     SELECT avg(vote) AS a FROM predictions JOIN verdicts USING (run, method, student)

@@ -33,8 +33,10 @@ def kinds(result):
 def test_a_student_is_traced_whatever_the_order_of_rows_and_candidates(judge, candidates):
     result = judge(rows := writers.answers("b", "student"))
     assert (result.outcome, result.verdict, result.shortlist) == ("named", "b", ["b"])
-    assert kinds(result) == {"echo", "affinity", "style", "overall"}
-    assert all(row.low <= row.lead <= row.high for row in result.evidence if row.test == "echo")
+    assert kinds(result) == {"wording", "habits", "overall"}
+    assert all(row.low <= row.lead <= row.high for row in result.evidence)
+    assert result.likeliest == "b" and result.probabilities["b"] > 0.9 and result.chance < 0.01
+    assert sum(result.probabilities.values()) == pytest.approx(1)
     random.Random(0).shuffle(rows)
     other = judge(rows, dict(reversed(candidates.items())))
     ours, theirs = ({(row.test, row.candidate): row.low for row in each.evidence} for each in (result, other))
@@ -45,7 +47,7 @@ def test_a_student_is_traced_whatever_the_order_of_rows_and_candidates(judge, ca
 def test_style_alone_serves_without_shared_prompts(judge, prompts, capsys):
     rows = writers.answers("c", "student", range(500, 620))
     result = judge([{"output": row["output"]} for row in rows] if prompts == "unknown" else rows)
-    assert result.verdict == "c" and kinds(result) == {"style", "closeness", "overall"}
+    assert result.verdict == "c" and kinds(result) == {"habits", "overall"}
     assert "only style is compared" in capsys.readouterr().err
 
 
@@ -58,11 +60,21 @@ def test_the_reports_examples_are_of_templates_that_rivals_use_less(judge):
 def test_a_stranger_is_none_of_these(judge):
     result = judge(writers.answers("z", "student"))
     assert (result.outcome, result.verdict, result.shortlist) == ("none", None, [])
+    assert result.likeliest in result.summary and result.chance > 0.1
 
 
-def test_a_student_of_two_teachers_gets_both_on_its_shortlist(judge):
+def test_a_control_keeps_a_look_alike_from_being_named(judge, candidates):
+    """The student's teacher is missing, and b and the control are its other students."""
+    rows, control = writers.answers("b", "student"), writers.save(Path("x.jsonl"), writers.answers("b", "control"))
+    assert judge(rows).verdict == "b"
+    result = judge(rows, control=[f"x={control}"])
+    assert (result.verdict, result.likeliest, set(result.probabilities)) == (None, "b", set(candidates))
+    assert result.chance > 0.1
+
+
+def test_a_student_of_two_teachers_has_both_first(judge):
     result = judge(writers.answers("ac", "student"))
-    assert (result.outcome, result.verdict, set(result.shortlist)) == ("undecided", None, {"a", "c"})
+    assert (result.outcome, result.verdict, set(result.shortlist[:2])) == ("undecided", None, {"a", "c"})
 
 
 @pytest.mark.parametrize("seed", ["a", "twin"])  # the same file, and the same habits
@@ -71,6 +83,15 @@ def test_twins_are_too_alike_to_tell_apart(judge, candidates, seed):
     result = judge(writers.answers("a", "student"), candidates | {"twin": twin})
     assert result.verdict is None and {"a", "twin"} <= set(result.shortlist)
     assert result.too_alike == [("a", "twin")] and "too much alike" in result.summary
+    result = judge(writers.answers("a", "student"), candidates | {"twin": twin}, group=["Maker=a,twin"], name="grouped")
+    assert (result.outcome, result.verdict, result.group, set(result.shortlist)) == (
+        "group",
+        None,
+        "Maker",
+        {"a", "twin"},
+    )
+    stored = sql("SELECT named_group, likeliest, chance FROM verdicts WHERE run = 'grouped'").to_pylist()
+    assert stored == [{"named_group": "Maker", "likeliest": result.likeliest, "chance": result.chance}]
 
 
 def test_habits_that_the_base_model_had_are_no_evidence(judge):
@@ -116,7 +137,9 @@ def test_the_command_prints_a_verdict(tc, candidates, tagger):
     named = [f"{name}={file}" for name, file in candidates.items()]
     command = ["attribute", "--student", student, "--tagger", tagger, "--teacher", *named]
     printed = tc(*command, "--json").json
-    assert (printed["verdict"], printed["shortlist"]) == ("d", ["d"]) and Path(printed["report"]).is_file()
+    assert (printed["verdict"], printed["likeliest"], printed["shortlist"]) == ("d", "d", ["d"]) and Path(
+        printed["report"]
+    ).is_file()
     assert tc(*command).out.startswith("The evidence points to d.")
 
 
@@ -130,6 +153,12 @@ TWO = "--teacher a={a} --teacher b={b}"
         ("--student {c} --teacher a={a}", "got 1", "two or more"),
         ("--student {c} --teacher {a} --teacher {b}", "expected NAME=FILE", "before the ="),
         ("--student {c} --teacher a={a} --teacher a={b}", "names 'a' twice", "a name of its own"),
+        (TWO, "either the suspect's answers", "--student-model"),
+        (f"--student-model x {TWO}", "--base-model go together", "Give both"),
+        (f"--student {{c}} {TWO} --group g=a,x", "'x' is no candidate", "Use: a, b"),
+        (f"--student {{c}} {TWO} --group g=a --group h=a", "is in g and in h", "Keep it in one"),
+        (f"--student {{c}} {TWO} --group g=a,b", "in one --group", "Add a candidate"),
+        (f"--student {{c}} {TWO} --control a={{d}}", "both a --teacher and a --control", "one of them"),
         (f"--student few.json {TWO}", "gives 5 answers (1 empty)", "at least 20"),
         (f"--student other.json {TWO}", "no column 'output'", "--output-column"),
         (f"--student long.json {TWO}", "long.json, row 1: the answer has over", "--max-words"),

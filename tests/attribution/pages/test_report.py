@@ -58,5 +58,5 @@ def test_a_browser_shows_the_report_and_runs_nothing(report):
         return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=90, check=True).stdout
 
     opened = shown("open.html")
-    assert "<title>Who taught &lt;b&gt;student.jsonl?</title>" in opened and "drawn:true,true</body>" in opened
+    assert "<title>Who taught &lt;b&gt;student.jsonl?</title>" in opened and "drawn:true</body>" in opened
     assert "drawn:true" not in shown("closed.html")
