@@ -124,7 +124,7 @@ def judge(
     if lead[best] > margin and low[best] > 0:
         if odds[best] >= SURE * odds[members].sum():
             outcome, shortlist = "named", [likeliest]
-            summary = f"The evidence points to {likeliest}, or a close relative of it. {first} {rate}"
+            summary = f"The evidence points to {likeliest}. {first} {rate} A close relative would look the same."
         else:
             outcome, shortlist = "group", [names[i] for i in members]
             summary = f"The evidence points to {groups[likeliest]}, but not to one of its models. {first} {rate}"

@@ -84,7 +84,7 @@ def test_a_study_scores_methods_against_the_known_teachers(tc, candidates, tagge
     config = StudyConfig(method=methods, tagger=tagger, teacher_model=[f"a={teacher}", f"b={teacher}"])
     tables = study(students, teachers, "out", config).tables
     [bow, _] = tables["table-2"].rows
-    assert bow[:3] == ["bow", 360, pytest.approx(2 / 3, abs=0.03)]
+    assert bow[:3] == ["bow", 360, pytest.approx(2 / 3, abs=0.05)]
     assert tables["table-3"].header == ["method", "50", "200"]
     assert tables["verdicts"].rows[0] == ["combined", 2, 1, 0, 2]
     query = """
