@@ -10,7 +10,7 @@ from teachercache.attribution.features.answers import Lineup
 from teachercache.attribution.methods import logits
 from teachercache.attribution.methods.gains import Openings, check_base, gain_signals, weight_sample
 from teachercache.attribution.methods.scores import teacher_models
-from teachercache.attribution.methods.verdict import Finding, Signals, judge
+from teachercache.attribution.methods.verdict import Finding, Signals, evidence_of, judge
 from teachercache.cache.reader import TeacherCache, is_cache
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.scorer import Scorer
@@ -54,8 +54,9 @@ def weigh(lineup: Lineup, config: AttributeConfig, results: str | Path) -> Weigh
     signals = gain_signals(logprobs[0], logprobs[1], openings.keys)
     finding = judge(signals, lineup.names, lineup.groups)
     if theirs:
-        by_logits = judge(logits.logit_signals(ours[0], ours[1], theirs, texts), list(models), lineup.groups)
-        finding = _combined(finding, by_logits)
+        # This test favours the weakest candidate when the suspect is weak, so it is shown and decides nothing.
+        by_logits = logits.logit_signals(ours[0], ours[1], theirs, texts)
+        finding = replace(finding, evidence=evidence_of(by_logits, list(models), lineup.groups) + finding.evidence)
     return Weighing(signals, finding, fingerprints)
 
 
@@ -74,19 +75,3 @@ def _guesses(
         return logits.top_guesses(Scorer.frozen(source.load(), source.tokenizer, config.device), texts)
 
     return texts, [cached[name][1] if name in cached else run(model) for name, model in models.items()]
-
-
-def _combined(by_answers: Finding, by_logits: Finding) -> Finding:
-    """The logits decide if they give a name and the answers give no other. The evidence of both is kept."""
-    named = [each.group or each.verdict for each in (by_answers, by_logits)]
-    first, second = (by_logits, by_answers) if named[1] and named[0] in (None, named[1]) else (by_answers, by_logits)
-    note = " This is from the test of logits." if first is by_logits else ""
-    if all(named) and named[0] != named[1]:
-        note = f" But the test of logits points to {named[1]}, so the suspect may have had both teachers."
-    return replace(
-        first,
-        summary=first.summary + note,
-        evidence=[row for row in second.evidence if row.test != "overall"] + first.evidence,
-        probabilities=first.probabilities
-        | {name: 0.0 for name in second.probabilities if name not in first.probabilities},
-    )

@@ -228,7 +228,7 @@ def report_blurred(measurer: Measurer, limits: Limits) -> None:
 
 
 def report_logits(measurer: Measurer) -> None:
-    """Each candidate's cache is of the same text. The margins of this test were set on the first teacher's students."""
+    """Each candidate's cache is of the same text."""
     texts, theirs = zip(
         *(logits.cached_guesses(TeacherCache.open(measurer.shop.out / f"{x}.cache")) for x in OPEN), strict=True
     )
@@ -236,12 +236,9 @@ def report_logits(measurer: Measurer) -> None:
     for name in OPEN:
         runs = [run for run in (f"{name}-base", f"{name}-logits", f"{name}-none") if measurer.shop.has(run)]
         ours = {run: logits.guesses_at(measurer.scorer(run)[0], texts[0], theirs[0]) for run in runs}
-        for run, kept in ((run, kept) for run in runs[1:] for kept in (list(OPEN), [x for x in OPEN if x != name])):
-            candidates = [guesses for x, guesses in zip(OPEN, theirs, strict=True) if x in kept]
-            signals = logits.logit_signals(ours[run], ours[runs[0]], candidates, texts[0])
-            finding = judge(signals, kept, {})
-            rows.append([run, " ".join(kept), str(signals.scores[0].round(2)), finding.outcome, finding.likeliest])
-    print_table(["student", "candidates", "partial correlations", "outcome", "likeliest"], rows)
+        for run in runs[1:]:
+            rows.append([run, *logits.logit_signals(ours[run], ours[runs[0]], theirs, texts[0]).scores[0].tolist()])
+    print_table(["partial correlation of", *OPEN], rows)
 
 
 def main() -> None:

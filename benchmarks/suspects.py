@@ -81,7 +81,7 @@ BLURRED = [
     Recipe("31m", ("claude-3-opus-20240229", "gpt-4o-2024-05-13")),
     Recipe("31m", ("claude-3-opus-20240229",), "web"),
 ]
-# Teachers of logits. The rule was fitted on the students of the first.
+# Teachers of logits
 OPEN = {
     "pythia": "EleutherAI/pythia-70m",
     "neo": "EleutherAI/gpt-neo-125m",

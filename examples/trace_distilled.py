@@ -4,8 +4,7 @@
 
 Tiny students learn to go on from a sentence of the text. Each teacher gets four: one that is not distilled and shares
 only its tokenizer, one each from its cached logits and attention, and one from its own continuations, as in Wadhwa et
-al. All then go on from held-out sentences, and are judged by their text and by their weights.
-The same command resumes.
+al. All then go on from held-out sentences, and are judged by what they write. The same command resumes.
 """
 
 import argparse
@@ -62,8 +61,6 @@ for number, teacher in enumerate(options.teachers, 1):
     build_cache(taught, out / f"{name}.cache", CacheConfig(teacher=teacher, separator="", **ROWS))
     lessons = {kd: {"kd": kd, "from_cache": out / f"{name}.cache"} for kd in ("none", "logits", "attention")}
     lessons["text"] = {"kd": "none", "corpus": answers(teacher, taught, number, 52), "teacher": teacher, **ROWS}
-    untrained = {"student": "tiny", "steps": 1, "lr": 0, "seed": options.seed}  # the weights that they all start from
-    train(TrainConfig(name=f"{name}-base-{options.seed}", **lessons["none"], **untrained), results)
     for lesson, source in lessons.items():
         schedule = {"student": "tiny", "steps": options.steps, "batch_size": 6, "lr": 2e-3, "seed": options.seed}
         run = train(TrainConfig(name=f"{name}-{lesson}-{options.seed}", **source, **schedule), results).run
@@ -77,12 +74,5 @@ for lesson, written in students.items():
         findings.append(f"{lesson}: {method} gives {share:.1%} of answers to their teacher ({low:.1%} to {high:.1%})")
     for name, file in written.items():
         control = AttributeConfig(base=None if lesson == "none" else students["none"][name])
-        findings.append(f"{lesson}, of {name}, from text: {attribute(file, candidates, control, results).summary}")
-        weights = AttributeConfig(
-            student_model=f"{name}-{lesson}-{options.seed}",
-            base_model=f"{name}-base-{options.seed}",
-            teacher_model=[f"{each}={out / f'{each}.cache'}" for each in candidates],
-            limit=100,
-        )
-        findings.append(f"{lesson}, of {name}, from weights: {attribute(None, candidates, weights, results).summary}")
+        findings.append(f"{lesson}, of {name}: {attribute(file, candidates, control, results).summary}")
 print(*findings, sep="\n")

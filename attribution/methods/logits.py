@@ -29,7 +29,8 @@ Guesses = dict[str, dict[str, float]]
 
 def cached_guesses(cache: TeacherCache) -> tuple[list[str], Guesses]:
     """The texts of a cache's first records, and its teacher's guesses along them."""
-    pieces, texts, guesses = _pieces(cache.tokenizer), [], {}
+    pieces, texts = _pieces(cache.tokenizer), []
+    guesses: Guesses = {}
     for record in map(cache.__getitem__, range(min(len(cache), TEXTS))):
         places = _places(record.input_ids[:TOKENS].tolist(), pieces)
         rows = zip(places, record.target_mask, record.top_ids.tolist(), record.top_logprobs.tolist(), strict=False)
@@ -78,9 +79,8 @@ def logit_signals(suspect: Guesses, base: Guesses, candidates: Sequence[Guesses]
             "Give caches of one corpus, or the candidates' weights."
         )
     covariance = np.tensordot(resampling(np.arange(len(products), dtype=np.uint64)), np.stack(products), 1)
-    ridge = (
-        1e-4 * covariance[0].diagonal().mean() * np.eye(len(models))
-    )  # a candidate may be the base, or another's copy
+    # A candidate may be the base, or another's copy.
+    ridge = 1e-4 * covariance[0].diagonal().mean() * np.eye(len(models))
     inverse = np.linalg.inv(covariance + ridge)
     scale = np.sqrt(inverse.diagonal(0, 1, 2))
     scores = -inverse[:, 0, 2:] / scale[:, :1] / scale[:, 2:]

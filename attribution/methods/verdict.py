@@ -42,7 +42,6 @@ class Limits(NamedTuple):
     sharpness: float  # turns scores into log-probabilities
     margins: list[float]  # the lead that FALSE_NAMES of the suspects reach without their teacher
     floors: list[float]  # the prominence that all but 1% of the suspects reach with their teacher there
-    measured: bool = True  # whether there were enough suspects to state a chance
 
 
 @cache
@@ -93,33 +92,28 @@ def judge(
 ) -> Finding:
     """`groups` gives the group of each candidate that has one. A control, or a candidate without one, stands alone."""
     limits, scores, size = limits or known_limits(signals.route), signals.scores, len(names)
-    sides = np.arange(scores.shape[1])
-    for i, name in enumerate(names):
-        if name in groups:
-            sides[i] = [groups.get(other) for other in names].index(groups[name])
+    sides = _sides(scores.shape[1], names, groups)
     rivals = min(len(set(sides)) - 1, len(limits.margins))
     margin, floor = limits.margins[rivals - 1], limits.floors[rivals - 1]
 
-    each = {test: leads(values, sides) for test, values in signals.tests.items()}
-    overall = leads(scores, sides)
+    overall, each = leads(scores, sides), {}
     if signals.base is not None:  # what the base model had already is no evidence
         each["gain"] = leads(scores - signals.base, sides)
         overall = np.minimum(overall, each["gain"])
     lead, low, _ = _estimates(overall)
+    evidence = evidence_of(signals, names, groups)
+    for test, values in (each | {"overall": overall}).items():
+        evidence += _evidence(test, names, _estimates(values))
 
     odds = softmax(limits.sharpness * scores[:, :size], -1).mean(0)
     order = np.argsort(-odds, kind="stable")
     best, likeliest = order[0], names[order[0]]
     shortlist = [names[i] for i in order[: np.searchsorted(odds[order].cumsum(), SHORTLIST) + 1]]
-    chance = FALSE_NAMES ** ((max(float(lead[best]), 0) / margin) ** TAIL) if limits.measured else None
+    chance = FALSE_NAMES ** ((max(float(lead[best]), 0) / margin) ** TAIL)
     members = [i for i in order if sides[i] == sides[best]]
 
     first = f"If the teacher is among these, it is likeliest {likeliest} ({percent(odds[best])})."
-    rate = (
-        f"Without the teacher in the lineup, a lead this large came up in {percent(chance)} of trials."
-        if chance is not None
-        else f"Its lead is {lead[best]:.2f}, and a name needs {margin:.2f}."
-    )
+    rate = f"Without the teacher in the lineup, a lead this large came up in {percent(chance)} of trials."
     outcome: Literal["named", "group", "undecided", "none"] = "undecided"
     if lead[best] > margin and low[best] > 0:
         if odds[best] >= SURE * odds[members].sum():
@@ -143,7 +137,7 @@ def judge(
         elif signals.base is not None and signals.base[0].argmax() == best:
             notes.append(f"The base model also leans to {likeliest}.")
         else:
-            notes.append(rate)
+            notes.append(f"{rate} A name needs under {FALSE_NAMES:.0%}.")
         for a, b in too_alike:
             if likeliest in (a, b) and sides[names.index(a)] != sides[names.index(b)]:
                 notes.append(f"{a} and {b} write too much alike to be told apart: put them in one --group.")
@@ -155,12 +149,18 @@ def judge(
         summary,
         list(too_alike),
         margin,
-        [row for test, x in (each | {"overall": overall}).items() for row in _evidence(test, names, _estimates(x))],
+        evidence,
         likeliest,
         {names[i]: float(odds[i]) for i in order},
         groups.get(likeliest) if outcome in ("named", "group") else None,
         chance,
     )
+
+
+def evidence_of(signals: Signals, names: Sequence[str], groups: Mapping[str, str]) -> list[Evidence]:
+    """Each candidate's lead in each test."""
+    sides = _sides(signals.scores.shape[1], names, groups)
+    return [row for test, x in signals.tests.items() for row in _evidence(test, names, _estimates(leads(x, sides)))]
 
 
 def judge_closed_set(scores: np.ndarray, scored: Sequence[str], names: Sequence[str]) -> Finding:
@@ -191,6 +191,13 @@ def judge_closed_set(scores: np.ndarray, scored: Sequence[str], names: Sequence[
 def percent(share: float) -> str:
     """The calibration is too coarse for more digits."""
     return "under 1%" if share < 0.01 else "over 99%" if share > 0.99 else f"{share:.0%}"
+
+
+def _sides(models: int, names: Sequence[str], groups: Mapping[str, str]) -> np.ndarray:
+    """A number for each candidate and control, which the members of a group share."""
+    sides, theirs = np.arange(models), [groups.get(name) for name in names]
+    sides[: len(names)] = [i if group is None else theirs.index(group) for i, group in enumerate(theirs)]
+    return sides
 
 
 def _estimates(values: np.ndarray) -> np.ndarray:

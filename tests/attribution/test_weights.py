@@ -58,7 +58,7 @@ def test_an_answer_is_scored_per_byte_after_its_prompt(base):
     assert found[3, 0] == pytest.approx((whole - tiny.logprob(model, prompt)) / 18, rel=1e-4)
 
 
-def test_a_student_of_logits_is_traced_from_weights_and_caches_alike(base, candidates):
+def test_the_teacher_of_logits_leads_in_their_test_from_weights_and_caches_alike(base, candidates):
     teachers = {name: tiny.save(f"model-{name}", seed=seed) for seed, name in enumerate("abc", 5)}
     suspect = tuned("suspect", base, lines := tiny.LINES[:40], teachers["b"])
     build_cache(tiny.write_lines(Path("lines.txt"), lines), "cache", CacheConfig(teacher=teachers["b"], top_k=32))
@@ -70,5 +70,6 @@ def test_a_student_of_logits_is_traced_from_weights_and_caches_alike(base, candi
     models = [f"a={teachers['a']}", "b=cache"]
     config = AttributeConfig(student_model=suspect, base_model=base, teacher_model=models, limit=20)
     result = attribute(None, candidates, config)
-    assert result.verdict == "b" and "test of logits" in result.summary
+    lows = {row.candidate: row.low for row in result.evidence if row.test == "logits"}
+    assert lows.keys() == {"a", "b"} and lows["b"] > 0
     assert set(result.probabilities) == set(candidates)
