@@ -32,7 +32,7 @@ from teachercache.train.run.checkpoint_files import (
     write_whole,
 )
 from teachercache.train.run.step import DivergedError, Learner
-from teachercache.train.students.adapters import has_lora
+from teachercache.train.students.lora import has_lora
 from teachercache.train.students.saving import gather_weights, save_rounded, save_student, saved_weights
 
 

@@ -13,7 +13,7 @@ from teachercache.model.loading import fresh_model, load_model, save_model
 from teachercache.runtime.devices import DTYPES
 from teachercache.runtime.launch import launched
 from teachercache.runtime.shards import whole
-from teachercache.train.students.adapters import ADAPTER, has_lora, load_adapters, save_and_merge
+from teachercache.train.students.lora import ADAPTER, has_lora, load_adapters, save_and_merge
 
 
 def gather_weights(model: PreTrainedModel) -> dict[str, Tensor]:
