@@ -59,16 +59,20 @@ class Tagger:
             ) from None
         if (inner := self._folder / self.identity).is_dir():  # as in a package
             self._folder = inner
+        self._key = self.identity  # of its stored tags
+        if meta["version"] == "0.0.0":  # spaCy's default, which all the pipelines that a user trains may share
+            files = sorted(filter(Path.is_file, self._folder.rglob("*")))
+            self._key += f"+{fingerprint([digest(file.read_bytes()) for file in files])}"
 
     def tag(self, files: Sequence[Answers], results: str | Path) -> Tags:
         texts = {text_hash(text): text for answers in files for text in answers.texts}
         folder = RunFolder(results, _FOLDER)
         with folder.locked(wait=True):
-            rows = sql(_STORED, results, [self.identity, list(texts)]).to_pylist()
+            rows = sql(_STORED, results, [self._key, list(texts)]).to_pylist()
             known = {row.pop("text_hash"): Tagged(**row) for row in rows}
             for block in self._tag({key: text for key, text in texts.items() if key not in known}):
-                rows = [{"tagger": self.identity, "text_hash": key, **each._asdict()} for key, each in block.items()]
-                folder.write("tags", fingerprint([self.identity, list(block)]), rows)
+                rows = [{"tagger": self._key, "text_hash": key, **each._asdict()} for key, each in block.items()]
+                folder.write("tags", fingerprint([self._key, list(block)]), rows)
                 known |= block
         return {answers: [known[text_hash(text)] for text in answers.texts] for answers in files}
 

@@ -6,11 +6,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import spacy
 
 import writers
 from teachercache import TeacherCacheError, sql
 from teachercache.attribution import AttributeConfig, attribute
-from teachercache.attribution.features.answers import Answer, Answers
+from teachercache.attribution.features.answers import Answer, Answers, read_answers
 from teachercache.attribution.features.tagging import Tagger
 
 DATA = Path(__file__).parents[4] / "shared" / "data" / "alpaca_eval"
@@ -123,6 +124,14 @@ def test_a_text_is_tagged_once_and_all_is_stored(judge, monkeypatch):
     assert list(sql(query, parameters=[run]).to_pylist()[0].values()) == [50 * 5 * 6, 50 * 5 * 6, 50, "a"]
 
 
+def test_two_taggers_with_spacys_default_name_do_not_share_their_tags(candidates, tagger):
+    spacy.blank("en").to_disk("blank")
+    answers = [read_answers("a", candidates["a"], AttributeConfig(limit=20))]
+    assert Tagger(str(tagger)).identity == Tagger("blank").identity and Tagger(str(tagger)).tag(answers, "results")
+    with pytest.raises(TeacherCacheError, match="gives no tags"):
+        Tagger("blank").tag(answers, "results")
+
+
 def test_a_name_and_a_users_file_are_not_overwritten(judge):
     judge(writers.answers("a", "student"), name="case", report="page.html")
     with pytest.raises(TeacherCacheError, match="the answers changed"):
@@ -137,9 +146,8 @@ def test_the_command_prints_a_verdict(tc, candidates, tagger):
     named = [f"{name}={file}" for name, file in candidates.items()]
     command = ["attribute", "--student", student, "--tagger", tagger, "--teacher", *named]
     printed = tc(*command, "--json").json
-    assert (printed["verdict"], printed["likeliest"], printed["shortlist"]) == ("d", "d", ["d"]) and Path(
-        printed["report"]
-    ).is_file()
+    assert (printed["verdict"], printed["likeliest"], printed["shortlist"]) == ("d", "d", ["d"])
+    assert Path(printed["report"]).is_file()
     assert tc(*command).out.startswith("The evidence points to d.")
 
 
