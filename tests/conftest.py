@@ -24,6 +24,7 @@ torch.set_num_threads(1)  # the tensors are too small to share, and the tests ru
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the same for the processes that they start
 os.fsync = os.fstat  # only a power cut could tell, and a slow disk would double the time of the tests
 gc.freeze()  # or each full collection walks all that was imported
+gc.set_threshold(50_000)  # building models and configs makes many short-lived objects
 _get_command = cache(typer.main.get_command)  # making it takes longer than many a command
 
 

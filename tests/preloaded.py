@@ -6,6 +6,7 @@ from importlib import import_module
 OURS = ["app", "cache.repair", "evaluate.evaluation", "generation.answering", "generation.local"]
 OURS += ["train.distilling.distiller", "train.sweeps.running"]
 OTHERS = ["hypothesis.strategies", "pandas", "pytest", "tiny", "transformers.models.gpt2.modeling_gpt2", "zarr"]
+OTHERS += ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
 
 gc.disable()
 for name in [*(f"teachercache.{name}" for name in OURS), *OTHERS]:
