@@ -14,7 +14,7 @@ from teachercache.attribution.features.answers import Answers
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.results.run_folder import RunFolder
 from teachercache.results.views import sql
-from teachercache.runtime.hashes import digest, fingerprint
+from teachercache.runtime.hashes import digest, file_digest, fingerprint
 from teachercache.runtime.terminal import progress
 
 TEMPLATE_LENGTH = 4
@@ -62,7 +62,7 @@ class Tagger:
         self._key = self.identity  # of its stored tags
         if meta["version"] == "0.0.0":  # spaCy's default, which all the pipelines that a user trains may share
             files = sorted(filter(Path.is_file, self._folder.rglob("*")))
-            self._key += f"+{fingerprint([digest(file.read_bytes()) for file in files])}"
+            self._key += f"+{fingerprint([file_digest(file) for file in files])}"
 
     def tag(self, files: Sequence[Answers], results: str | Path) -> Tags:
         texts = {text_hash(text): text for answers in files for text in answers.texts}

@@ -4,12 +4,11 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-import xxhash
-
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.results.run_folder import RunFolder
 from teachercache.results.seals import check_seal, sealed_json
 from teachercache.runtime.files import staged
+from teachercache.runtime.hashes import file_digest
 
 _FILE = "model-hashes.json"
 
@@ -43,7 +42,7 @@ def check_model(run: RunFolder) -> None:
 
 
 def file_hashes(folder: Path, pattern: str = "*") -> dict[str, str]:
-    return {file.name: _hash(file) for file in sorted(folder.glob(pattern)) if file.is_file()}
+    return {file.name: file_digest(file) for file in sorted(folder.glob(pattern)) if file.is_file()}
 
 
 def first_change(folder: Path, hashes: Mapping[str, str | None]) -> str | None:
@@ -51,14 +50,6 @@ def first_change(folder: Path, hashes: Mapping[str, str | None]) -> str | None:
     for name, expected in hashes.items():
         if not (file := folder / name).exists():
             return f"{file} is gone"
-        if expected and _hash(file) != expected:
+        if expected and file_digest(file) != expected:
             return f"{file} is damaged or was edited"
     return None
-
-
-def _hash(file: Path) -> str:
-    content = xxhash.xxh3_64()
-    with file.open("rb") as handle:
-        while block := handle.read(1 << 22):
-            content.update(block)
-    return content.hexdigest()

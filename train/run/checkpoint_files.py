@@ -4,7 +4,6 @@ One rank writes whole tensors, and sharded ranks write their slices through torc
 takes either into any number of ranks. Format 1 has no hashes, so only its structure can be checked.
 """
 
-import hashlib
 import json
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,13 +13,12 @@ from typing import Any
 
 import safetensors.torch
 import torch
-import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 
 from teachercache.errors import TeacherCacheError, gist
-from teachercache.runtime.hashes import fingerprint
+from teachercache.runtime.hashes import file_digest, fingerprint
 
 FORMAT_VERSION = 2
 STATE = "state.json"
@@ -33,7 +31,7 @@ class DamagedCheckpointError(TeacherCacheError):
 
 def seal(folder: Path, numbers: Mapping[str, Any]) -> None:
     """Write the numbers, with the hash of every other file in the folder."""
-    files = {x.relative_to(folder).as_posix(): _hash(x) for x in sorted(folder.rglob("*")) if x.is_file()}
+    files = {x.relative_to(folder).as_posix(): file_digest(x) for x in sorted(folder.rglob("*")) if x.is_file()}
     state = {"format_version": FORMAT_VERSION, **numbers, "files": files}
     (folder / STATE).write_text(json.dumps(state | {"checksum": fingerprint(state)}))
 
@@ -52,7 +50,7 @@ def unseal(folder: Path) -> dict[str, Any]:
     for name, expected in state.pop("files", {}).items():
         if not (folder / name).is_file():
             raise DamagedCheckpointError(folder / name, "it is missing")
-        if _hash(folder / name) != expected:
+        if file_digest(folder / name) != expected:
             raise DamagedCheckpointError(folder / name, "it does not match its hash")
     state.pop("format_version", None)
     return state
@@ -90,12 +88,6 @@ def read_into(folder: Path, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     with _own_errors(), warnings.catch_warnings(action="ignore"):  # of reading without the other ranks
         dcp.load(tensors, storage_reader=reader, no_dist=True)
     return moments
-
-
-def _hash(file: Path) -> str:
-    kind: Any = xxhash.xxh3_64
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, kind).hexdigest()
 
 
 @contextmanager
