@@ -204,11 +204,11 @@ def test_templates_are_fine_tags_within_a_sentence():
 
 @needs_tagger
 @pytest.mark.skipif(not DATA.is_dir(), reason="needs AlpacaEval's answers in ../shared/data")
-def test_alpaca_is_likeliest_davincis_and_nobodys_without_openai():
+def test_alpaca_is_traced_to_davinci_and_to_nobody_without_openai():
     teachers = {path.name.removesuffix(".json.gz"): path for path in sorted((DATA / "teachers").iterdir())}
-    student, sample = DATA / "students" / "alpaca-7b.json.gz", {"max_words": 60, "limit": 300}
+    student, sample = DATA / "students" / "alpaca-7b.json.gz", {"max_words": 60}
     openai = ["text_davinci_003", "gpt-3.5-turbo-0301", "gpt4_1106_preview"]
     result = attribute(student, teachers, AttributeConfig(group=[f"OpenAI={','.join(openai)}"], **sample))
-    assert result.likeliest == "text_davinci_003" and result.chance < 0.05
+    assert result.verdict == "text_davinci_003"
     others = {name: file for name, file in teachers.items() if name not in openai}
     assert attribute(student, others, AttributeConfig(**sample)).verdict is None
