@@ -11,7 +11,8 @@ from teachercache.attribution.methods import logits
 from teachercache.attribution.methods.gains import Openings, check_base, gain_signals, weight_sample
 from teachercache.attribution.methods.scores import teacher_models
 from teachercache.attribution.methods.verdict import Finding, Signals, evidence_of, judge
-from teachercache.cache.reader import TeacherCache, is_cache
+from teachercache.cache.reader import TeacherCache
+from teachercache.cache.stored import is_cache
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.scorer import Scorer
 from teachercache.model.finding import find_model

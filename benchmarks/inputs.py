@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import GPT2Config, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import GPT2Config, PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from teachercache import CacheConfig, TeacherCache, build_cache
 from teachercache.batches.ragged import runs_within
@@ -30,14 +30,11 @@ class Inputs:
     @classmethod
     def made_up(cls, work: Path) -> "Inputs":
         """Random weights, and random words in sentences about as long as BabyLM's: median 7, mean 13."""
-        words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCAB)}, "w0"))
-        words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, bos_token="w50256", eos_token="w50256")
-        random = np.random.default_rng(0)
-        lengths = random.lognormal(np.log(7), 1.15, 120_000).round().clip(1, 127).astype(int)
-        lines = (" ".join(f"w{i}" for i in random.integers(VOCAB - 1, size=n)) + "\n" for n in lengths)
-        (work / "corpus.txt").write_text("".join(lines))
-        return cls([str(work / "corpus.txt")], _random_model(work / "teacher", GPT2Config(), tokenizer), work)
+        lengths = np.random.default_rng(0).lognormal(np.log(7), 1.15, 120_000).round().clip(1, 127)
+        (work / "corpus.txt").write_text("".join(line + "\n" for line in random_texts(lengths)))
+        return cls(
+            [str(work / "corpus.txt")], random_model(work / "teacher", GPT2Config(), word_tokenizer(VOCAB)), work
+        )
 
     @classmethod
     def of(cls, corpus: list[str], work: Path) -> "Inputs":
@@ -46,7 +43,7 @@ class Inputs:
     def small_teacher(self) -> str:
         """Two layers of two heads, with random weights."""
         config = GPT2Config(n_embd=32, n_layer=2, n_head=2, initializer_range=0.2)
-        return _random_model(self.work / "small-teacher", config, load_tokenizer(self.teacher))
+        return random_model(self.work / "small-teacher", config, load_tokenizer(self.teacher))
 
     def cache(self, name: str, **options: object) -> Path:
         config = CacheConfig(**{"teacher": self.teacher, "limit": BATCH_SIZE * BATCHES} | options)
@@ -80,7 +77,19 @@ def enlarge(source: Path, out: Path, sentences: int) -> Path:
     return out
 
 
-def _random_model(folder: Path, config: GPT2Config, tokenizer: PreTrainedTokenizerBase) -> str:
-    torch.manual_seed(0)
-    save_model(fresh_model(config), tokenizer, folder)
+def random_model(folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> str:
+    if not folder.exists():
+        torch.manual_seed(0)
+        save_model(fresh_model(config), tokenizer, folder)
     return str(folder)
+
+
+def word_tokenizer(size: int) -> PreTrainedTokenizerBase:
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(size)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words, bos_token=f"w{size - 1}", eos_token=f"w{size - 1}")
+
+
+def random_texts(lengths: np.ndarray) -> list[str]:
+    random = np.random.default_rng(0)
+    return [" ".join(f"w{i}" for i in random.integers(49_000, size=int(n))) for n in lengths]

@@ -1,25 +1,22 @@
-"""The other ways to distil: the paper's recipe and TRL. Both run a live teacher on padded rows."""
+"""The other ways to train a student: the paper's recipe, TRL's distillation and TRL's plain fine-tuning."""
 
-import tempfile
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from inputs import BATCH_SIZE, BATCHES, Inputs
-from processes import Clock
+from clock import Clock
+from inputs import BATCH_SIZE, Inputs
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, PrinterCallback, TrainerCallback
+from trainers import fastest_arguments, time_trainer
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from teachercache import TeacherCache
-from teachercache.model.loading import load_tokenizer
+from teachercache.batches.batch import NO_TARGET
+from teachercache.model.loading import load_config, load_tokenizer
 from teachercache.runtime.devices import choose_device
-from teachercache.text.corpus import Corpus
-from teachercache.text.text_layout import TextLayout
-from teachercache.text.text_options import TextOptions
 
 PADDED_LENGTH = 128
 
@@ -45,73 +42,81 @@ def recipe(inputs: Inputs, cache: Path, clock: Clock) -> None:
         clock.tick(tokens)
 
 
-def trl(inputs: Inputs, cache: Path, clock: Clock) -> None:
-    """Train with TRL on our batches, each padded to its longest sequence."""
-    opened = TeacherCache.open(cache)
-    batches = [[opened[i].input_ids for i in batch.indices] for batch in opened.loader(BATCH_SIZE, attention=False)]
-    _run_trl(inputs, batches, clock, {}, {})
-
-
-def trl_at_its_fastest(inputs: Inputs, clock: Clock) -> None:
-    """Batches of the whole corpus sorted by length, so with no padding at all; a fused GELU; no clipping.
-
-    An epoch is sampled by cutting that order into equal strata, and taking a batch of the mean length from each.
-    """
-    corpus = Corpus(inputs.corpus, TextLayout(load_tokenizer(inputs.teacher), TextOptions()))
-    batches = []
-    for stratum in np.array_split(np.argsort(corpus.lengths, kind="stable"), BATCHES - 1):
-        lengths = corpus.lengths[stratum]
-        chosen = stratum[np.argsort(abs(lengths - round(lengths.mean())), kind="stable")[:BATCH_SIZE]]
-        batches.append([torch.tensor(corpus.read(i, i + 1)[0].arrays["input_ids"].tolist()) for i in chosen])
-    mixed = [batch for start in range(4) for batch in batches[start::4]]  # so that each repeat has short and long ones
-    _run_trl(inputs, [mixed[2], *mixed], clock, {"activation_function": "gelu_pytorch_tanh"}, {"max_grad_norm": 0})
-
-
-def _run_trl(
-    inputs: Inputs, batches: list[list[Tensor]], clock: Clock, model: dict[str, Any], options: dict[str, Any]
+def trl(
+    teacher: str, student: str, micro_batches: Path, bf16: bool, accumulation: int, clock: Clock, chunked: bool = False
 ) -> None:
+    """`GKDTrainer` on fixed data, with a frozen teacher in the precision of the job.
+
+    `chunked` swaps in the loss of TRL's newer `DistillationTrainer`, which itself trains only on the student's answers.
+    """
     from datasets import Dataset
     from trl.experimental.gkd import GKDConfig, GKDTrainer
+    from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
-    tokens = cycle(sum(len(ids) - 1 for ids in batch) for batch in batches)
+    class Chunked(GKDTrainer):
+        def compute_loss(self, model: Any, inputs: dict[str, Tensor], **_: Any) -> Tensor:
+            ids, ours, theirs = inputs["input_ids"][:, :-1], model, self.teacher_model
+            with torch.autocast(ids.device.type, torch.bfloat16, enabled=bf16):
+                with torch.no_grad():
+                    wanted = theirs.base_model(ids).last_hidden_state
+                heads, mask = (x.lm_head.weight for x in (ours, theirs)), inputs["labels"][:, 1:] >= 0
+                return _chunked_divergence_loss(ours.base_model(ids).last_hidden_state, wanted, *heads, mask, 0.0)[0]
 
-    class Ticking(TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            clock.tick(next(tokens))
+    def collate(items: list[dict[str, list[int]]]) -> dict[str, Tensor]:
+        ids, labels = (stored[items[0]["input_ids"][0]][name] for name in ("input_ids", "labels"))
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
 
-    def collate(rows: list[dict[str, list[int]]]) -> dict[str, Tensor]:
-        labels = pad_sequence([torch.tensor(row["input_ids"]) for row in rows], batch_first=True, padding_value=-100)
-        return {"input_ids": labels.clamp_min(0), "attention_mask": (labels >= 0).long(), "labels": labels}
-
-    teacher = AutoModelForCausalLM.from_pretrained(inputs.teacher, use_cache=False, **model)
-    tokenizer = load_tokenizer(inputs.teacher)
+    stored, tokenizer = torch.load(micro_batches), load_tokenizer(teacher)
     tokenizer.pad_token = tokenizer.eos_token
-    config = GKDConfig(
-        tempfile.mkdtemp(dir=inputs.work),
-        lmbda=0,
-        beta=0,
-        per_device_train_batch_size=BATCH_SIZE,
-        train_sampling_strategy="sequential",
-        max_steps=10**6,
-        learning_rate=2e-4,
-        bf16=False,
-        gradient_checkpointing=False,  # on by default, and a third slower
-        use_cpu=not torch.cuda.is_available(),
-        dataloader_pin_memory=torch.cuda.is_available(),
-        save_strategy="no",
-        logging_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        **options,
-    )
-    trainer = GKDTrainer(
-        AutoModelForCausalLM.from_config(teacher.config),
-        teacher,
-        config,
+    trainer = (Chunked if chunked else GKDTrainer)(
+        _model(student, torch.float32),
+        _model(teacher, torch.bfloat16 if bf16 else torch.float32),
+        GKDConfig(lmbda=0, beta=0, **fastest_arguments(bf16, accumulation)),
         collate,
-        Dataset.from_dict({"input_ids": [ids.tolist() for batch in batches for ids in batch]}),
+        Dataset.from_dict({"input_ids": [[number] for number in range(len(stored))]}),
         processing_class=tokenizer,
-        callbacks=[Ticking()],
     )
-    trainer.remove_callback(PrinterCallback)
-    trainer.train()
+    time_trainer(trainer, clock)
+
+
+def sft(student: str, cache: Path, bf16: bool, accumulation: int, clock: Clock) -> None:
+    """`SFTTrainer` with no teacher, on the cache's rows, which it packs."""
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    rows = [
+        {"input_ids": x.input_ids.tolist(), "assistant_masks": [0, *x.target_mask.int().tolist()]}
+        for x in TeacherCache.open(cache)
+    ]
+    arguments = fastest_arguments(bf16, accumulation) | {"remove_unused_columns": True}
+    config = SFTConfig(packing=True, max_length=max(len(row["input_ids"]) for row in rows), **arguments)
+    model, tokenizer = _model(student, torch.float32), TeacherCache.open(cache).tokenizer
+    time_trainer(SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer), clock)
+
+
+def sorted_micro_batches(cache: Path, tokens: int) -> Path:
+    """The best case for a trainer that pads: rows of like length together, cut to the shortest, so no padding."""
+    opened, path = TeacherCache.open(cache), cache.with_name(f"{cache.name}-{tokens}.pt")
+    rows = sorted(opened.loader(1, attention=False), key=lambda row: -row.labels.numel())
+    micro_batches = []
+    while rows:
+        count = max(round(tokens / rows[0].labels.numel()), 1)
+        group, rows = rows[:count], rows[count:]
+        length = group[-1].labels.numel()
+        columns = [
+            {
+                "input_ids": row.input_ids,
+                "labels": F.pad(row.labels[:, :-1], (1, 0), value=NO_TARGET),
+                "slot_ids": torch.cat([row.top_ids, row.tail_ids], -1),
+                "slot_logprobs": torch.cat([row.top_logprobs, row.tail_logprobs], -1).clamp_min(-30),
+            }
+            for row in group
+        ]
+        micro_batches.append({name: torch.cat([x[name][:, :length] for x in columns]) for name in columns[0]})
+    torch.save(micro_batches, path)
+    return path
+
+
+def _model(name: str, dtype: torch.dtype) -> PreTrainedModel:
+    fused = {"activation_function": "gelu_pytorch_tanh"} if load_config(name).model_type == "gpt2" else {}
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_cache=False, **fused)

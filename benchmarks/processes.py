@@ -5,19 +5,16 @@ idle, while another is timed.
 """
 
 import multiprocessing
-import re
-import resource
+import os
 import sys
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+from clock import Clock
 
 from teachercache.model.cpu.allocator import tune_torch
 from teachercache.runtime.terminal import progress
@@ -32,41 +29,6 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
     tune_torch()
     with ProcessPoolExecutor(1, _SPAWN, tune_torch) as process:
         return process.submit(function, *arguments).result()
-
-
-def peak_bytes() -> int:
-    if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # On Linux, getrusage would count the parent's peak too.
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-class Clock:
-    """Times one side, which calls `tick` after each piece of work. A turn is `ticks` calls; the first is a warm-up."""
-
-    def __init__(self, driver: Connection, ticks: int) -> None:
-        self._driver, self._ticks = driver, ticks
-        self._start()
-
-    def tick(self, work: float, waited: float = 0.0) -> None:
-        """`work` is in tokens or the like, and `waited` is how much of the time went to waiting for data."""
-        self._done += [(work, waited)]
-        if len(self._done) == self._ticks:
-            on_gpu = torch.cuda.is_initialized()
-            if on_gpu:
-                torch.cuda.synchronize()
-            seconds = time.perf_counter() - self._started
-            peak = torch.cuda.max_memory_allocated() if on_gpu else peak_bytes()
-            self._driver.send((seconds, *np.sum(self._done, 0), peak))
-            self._start()
-
-    def _start(self) -> None:
-        try:
-            self._driver.recv()
-        except EOFError:
-            sys.exit()
-        self._done: list[tuple[float, float]] = []
-        self._started = time.perf_counter()
 
 
 @dataclass
@@ -94,7 +56,7 @@ class Timing:
         return work / seconds
 
 
-Side = Callable[[Clock], None]  # goes on until it is stopped
+Side = Callable[[Clock], None] | list[str]  # a function or a command, which goes on until it is stopped
 
 
 def take_turns(
@@ -136,4 +98,7 @@ def ratio(ours: Timing, theirs: Timing, repeats: int) -> str:
 
 def _serve(side: Side, driver: Connection, ticks: int) -> None:
     tune_torch()
+    if isinstance(side, list):
+        os.set_inheritable(driver.fileno(), True)
+        os.execvp(side[0], [*side, str(driver.fileno()), str(ticks)])
     side(Clock(driver, ticks))

@@ -7,7 +7,8 @@ import argparse
 import tempfile
 import time
 
-from processes import apart, peak_bytes
+from clock import peak_bytes
+from processes import apart
 
 from teachercache.evaluate.eval_options import EvalConfig
 from teachercache.evaluate.pairs.benchmarks import Pair, find_benchmarks

@@ -1,11 +1,16 @@
-"""teachercache's speed and memory, beside the peers and as its inputs grow. It takes the best device present."""
+"""teachercache's speed and memory, beside the peers and as its inputs grow. It takes the best device present.
+
+A section whose data is not given runs on random text and random weights of the same shapes, with no network.
+"""
 
 import argparse
 import tempfile
-from functools import partial
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+import commands
+import jobs
 import steps
 import storage
 from inputs import Inputs
@@ -14,28 +19,33 @@ from processes import apart
 from teachercache.runtime.devices import choose_device, describe_hardware
 from teachercache.runtime.terminal import print_table
 
-SECTIONS = ("peers", "modes", "tiny", "build", "read", "scale", "views")
+ON_SENTENCES = [steps.sentences, steps.modes, storage.build, storage.read, storage.scale, storage.views]
+ON_SENTENCES += [commands.startup, commands.released]
+SECTIONS = ["chat", "small", *(section.__name__ for section in ON_SENTENCES)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", nargs="*", help="such as BabyLM's *.train. Default: random text and weights, offline")
+    parser.add_argument("corpus", nargs="*", help="sentences, such as BabyLM's *.train")
+    parser.add_argument("--chats", nargs="+", default=[], help="conversations, for the chat job")
+    parser.add_argument("--documents", nargs="+", default=[], help="documents, for the small student")
+    parser.add_argument("--distillkit", type=Path, help="the python of an environment that has DistillKit")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS, help="run just these")
-    parser.add_argument("--plot", type=Path, help="draw the peers into this image")
-    parser.add_argument("--keep", type=Path, help="a folder in which to keep the caches for the next time, about 8 GB")
+    parser.add_argument("--plot", type=Path, help="draw the chat job into this image")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep the caches for the next time, about 12 GB")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        (work := options.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        inputs = apart(Inputs.of, options.corpus, work)
+        (work := (options.keep or Path(scratch)).absolute()).mkdir(parents=True, exist_ok=True)
         facts = apart(describe_hardware, choose_device("auto"))
-        facts |= {name: version(name) for name in ("torch", "transformers")}
-        print_table(["", ""], [*facts.items(), ("teacher", inputs.teacher if options.corpus else "random weights")])
-        runners = [partial(steps.against_peers, plot=options.plot), steps.modes, steps.tiny]
-        runners += [storage.build, storage.read, storage.scale, storage.views]
+        print_table(["", ""], (facts | {name: version(name) for name in ("torch", "transformers")}).items())
+        inputs = cache(lambda: apart(Inputs.of, options.corpus, work))
+        runners = [lambda: jobs.chat(options.chats, work, options.distillkit, options.plot)]
+        runners += [lambda: jobs.small(options.documents, work)]
+        runners += [lambda section=section: section(inputs()) for section in ON_SENTENCES]
         for name, runner in zip(SECTIONS, runners, strict=True):
             if name in options.only:
                 print(f"\n## {name}", flush=True)
-                runner(inputs)
+                runner()
 
 
 if __name__ == "__main__":

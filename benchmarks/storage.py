@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 import zarr
+from clock import Clock, peak_bytes
 from inputs import Inputs, enlarge
-from processes import Clock, apart, peak_bytes, ratio, take_turns
+from processes import apart, ratio, take_turns
+from steps import matmuls
 
 from teachercache import CacheConfig, TeacherCache, sql
 from teachercache.batches.batch import collate
@@ -19,6 +21,7 @@ from teachercache.cache.plan import plan_build
 from teachercache.cache.store.arrays import ArrayReader
 from teachercache.cache.store.folder import Folder
 from teachercache.cache.store.parts import Part, part_name
+from teachercache.model.loading import load_config
 from teachercache.results.run_folder import MetricLog, RunFolder
 from teachercache.runtime.devices import token_budget
 from teachercache.runtime.files import staged
@@ -59,10 +62,18 @@ def build(inputs: Inputs) -> None:
     sides = {"the teacher's forward pass": partial(forward, inputs, True)}
     sides["the same without its head"] = partial(forward, inputs, False)
     sides |= {"a build": partial(building, inputs, True), "with --no-attention": partial(building, inputs, False)}
-    timed = take_turns(sides, 2 * REPEATS)
+    timed = take_turns(sides | {"matmuls": matmuls}, 2 * REPEATS)
+    peak, config = timed.pop("matmuls"), load_config(inputs.teacher)
     bare = timed["the teacher's forward pass"]
     rows = [(name, timing.rate, ratio(timing, bare, REPEATS)) for name, timing in timed.items()]
     print_table(["", "tokens a second", "times the forward pass"], rows)
+    useful = (
+        timed["with --no-attention"].rate
+        * 2
+        * config.n_embd
+        * (12 * config.n_embd * config.n_layer + config.vocab_size)
+    )
+    print(f"Without attention that is {useful / 1e9:,.0f} GFLOPS, or {useful / peak.rate:.0%} of what matmuls reached.")
 
 
 def shuffled(path: Path, clock: Clock) -> None:

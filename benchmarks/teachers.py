@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from processes import apart, peak_bytes
+from clock import peak_bytes
+from processes import apart
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig
 
 from teachercache import CacheConfig, TeacherCache, build_cache

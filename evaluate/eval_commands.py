@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from teachercache.cli.flags import Json, Results, flags_from
+from teachercache.cli.paths import check_caches, check_corpus
 from teachercache.evaluate.eval_options import CompareConfig, EvalConfig
 from teachercache.evaluate.pairs.published import PUBLISHED, fetch_benchmark
 from teachercache.runtime.terminal import print_json, print_table, say
@@ -28,6 +29,11 @@ def evaluate(model: Model, config: EvalConfig, results: Results = Path("results"
 
     Example: tc eval first --blimp "$(tc data fetch blimp)" --limit 100
     """
+    from teachercache.evaluate.pairs.benchmarks import find_benchmarks
+
+    find_benchmarks(config, config.encoding)
+    check_caches(config.from_cache)
+    check_corpus([config.perplexity], whole_files=True)
     from teachercache.evaluate import evaluation
 
     result = evaluation.evaluate(model, config, results)

@@ -67,7 +67,8 @@ def held_out(tmp_path_factory):
 def caches(tmp_path_factory, teacher, corpus):
     """The folders of one corpus's caches, by the form of their tail. Tests must not change them."""
     root = tmp_path_factory.mktemp("caches")
-    forms = {"sampled": {}, "exact": {"exact": True}, "bucket": {"samples": 0, "attention": False}}
+    forms = {"smooth": {}, "sampled": {"hidden_bits": 0}, "exact": {"exact": True}}
+    forms["bucket"] = {"samples": 0, "attention": False}
     for name, options in forms.items():
         build_cache(
             corpus,

@@ -12,11 +12,11 @@ from test_layout import MODULES
 
 import tiny
 from teachercache import TeacherCacheError
-from teachercache.model.cpu import matmul
+from teachercache.model.cpu import attention_gradient, matmul
 from teachercache.text.readers.compression import open_file
 
 TESTED = {"_attn_implementation", "_gradient_checkpointing_func", "_linear_pointwise", "_no_split_modules"}
-TESTED |= {"_buffer", "_trailing_error"}
+TESTED |= {"_buffer", "_trailing_error", "_scaled_dot_product_flash_attention_for_cpu"}
 PUBLIC = {"_asdict", "_fields", "_replace", "_data_files"}  # those of named tuples, and a key in a file
 
 
@@ -62,6 +62,10 @@ def test_a_model_names_the_class_of_its_layers():
 def test_onednn_multiplies():
     x, bias = torch.arange(6.0).view(2, 3), torch.ones(2)
     assert torch.equal(matmul._onednn_linear(x, x, bias), x @ x.T + 1)
+
+
+def test_the_cpus_flash_attention_gives_its_normalisers():
+    assert attention_gradient.check_gradient()
 
 
 @pytest.mark.parametrize(("name", "compress"), [("a.bz2", bz2.compress), ("a.xz", lzma.compress)])

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from teachercache.cli.flags import Json, Results, flags_from
+from teachercache.cli.paths import check_corpus
 from teachercache.model.cpu.allocator import keep_large_blocks
 from teachercache.runtime.terminal import print_json, print_table, printable
 from teachercache.train.distilling.distil_options import DistilConfig
@@ -32,10 +33,7 @@ def distil(
 
     Example: tc distil openai-community/gpt2 corpus.txt --out student --size 0.66 --minutes 10
     """
-    from teachercache.text.readers.tables import find_sources
-
-    for location in corpus:  # a misspelt path is told before torch is loaded
-        find_sources(location, whole_files=config.whole_files)
+    check_corpus(corpus, config.whole_files)
     from teachercache.train.distilling import distiller
 
     keep_large_blocks()

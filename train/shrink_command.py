@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from teachercache.cli.flags import Json, Results, flags_from
+from teachercache.cli.paths import check_corpus
 from teachercache.model.cpu.allocator import keep_large_blocks
 from teachercache.runtime.terminal import print_json, print_table
 from teachercache.train.shrinking.shrink_options import ShrinkConfig
@@ -28,6 +29,7 @@ def shrink(
 
     Example: tc shrink openai-community/gpt2 corpus.txt --size 0.66 --out small-gpt2
     """
+    check_corpus(corpus, config.whole_files)
     from teachercache.train.shrinking import shrinker
 
     keep_large_blocks()

@@ -14,8 +14,9 @@ def time_steps(config: TrainConfig, seconds: float) -> tuple[float, int]:
     """Train for about this long, keeping nothing. Gives the seconds a token, and the student's size in bytes."""
     ranks = Ranks(config.device)
     data = Data(config, ranks)
-    resolved = resolve(data.config, data.train.size, ranks.device)
-    learner = Learner(make_student(data).model, resolved, data.train, ranks)
+    student = make_student(data).model
+    resolved = resolve(data.config, data.train.size, ranks.device, student)
+    learner = Learner(student, resolved, data.train, ranks)
     batches = data.train.from_step(0, resolved)
     learner.step(1, next(batches))()
     started, tokens = time.monotonic(), 0

@@ -8,12 +8,13 @@ from contextlib import suppress
 from dataclasses import asdict
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.filesize import decimal
 
 from teachercache.cli.flags import Json, Results, flags_from
+from teachercache.cli.paths import check_caches, check_corpus
 from teachercache.cli.result_commands import print_query
 from teachercache.errors import TeacherCacheError
 from teachercache.model.cpu.allocator import keep_large_blocks
@@ -22,7 +23,8 @@ from teachercache.runtime.terminal import count, duration, print_json, print_tab
 from teachercache.train.train_options import TrainConfig
 
 if TYPE_CHECKING:
-    from teachercache.train.sweeps.running import Outcome
+    from teachercache.results.receipts import Receipt
+    from teachercache.train.sweeps.cells import Cell
 
 app = typer.Typer()
 _LOSSES = """
@@ -61,21 +63,33 @@ def train(config: TrainConfig, results: Results = Path("results"), json: Json = 
 
     Example: tc train --from-cache cache --student tiny --kd logits --name first
     """
+    from teachercache.results.receipts import RECEIPTS, Receipt
+
+    check_caches(config.from_cache)
+    check_corpus(config.corpus or [], config.whole_files)
+    check_corpus([config.validation], whole_files=True, or_cache=True)
+    receipt = Receipt(results / RECEIPTS, [config], [], results, lambda done: [Path(done["result"]["model"]).parent])
+    if done := receipt.result():
+        say(f"Nothing to do: the run {done['result']['run']!r} has finished.")
+    else:
+        receipt.keep(done := _train(config, results))
+    if launched().rank != 0:
+        return
+    if json:
+        return print_json(done["result"])
+    rows = done["result"] | {"tokens_per_second": f"{done['result']['tokens_per_second']:,.0f}"} | done["losses"]
+    print_table(["", ""], [(name.replace("_", " "), value) for name, value in rows.items() if value is not None])
+
+
+def _train(config: TrainConfig, results: Path) -> dict[str, Any]:
     from teachercache.results.views import sql
     from teachercache.train.run import training
 
     keep_large_blocks()
     result = training.train(config, results)
-    if launched().rank != 0:
-        return
-    if json:
-        print_json(asdict(result))
-    else:
-        rows = asdict(result) | {"tokens_per_second": f"{result.tokens_per_second:,.0f}"}
-        step = result.best_step or result.steps
-        for row in sql(_LOSSES, results, [result.run, step]).to_pylist():
-            rows[f"{row['name']} at step {step:,}"] = row["value"]
-        print_table(["", ""], [(name.replace("_", " "), value) for name, value in rows.items() if value is not None])
+    step = result.best_step or result.steps
+    losses = sql(_LOSSES, results, [result.run, step]).to_pylist() if launched().rank == 0 else []
+    return {"result": asdict(result), "losses": {f"{row['name']} at step {step:,}": row["value"] for row in losses}}
 
 
 @app.command()
@@ -96,33 +110,53 @@ def sweep(
     from teachercache.train.sweeps.cells import read_cells, run_pattern
 
     cells = read_cells(file, results)  # reports mistakes in the file before torch is imported
-    from teachercache.train.sweeps import running
-
     if dry_run:
-        costs = running.estimate_sweep(file, results, shard)
-        if json:
-            print_json([asdict(cost) for cost in costs])
-            return
-        rows = [(x.name, *((duration(x.seconds), decimal(x.bytes)) if x.seconds else ("done", ""))) for x in costs]
-        total = ("in all", duration(sum(x.seconds for x in costs)), decimal(sum(x.bytes for x in costs)))
-        print_table(["cache or cell", "about how long", "about how large"], [*rows, total])
-        return
-    keep_large_blocks()
-    outcomes = running.sweep(file, results, shard, devices.replace(",", " ").split())
-    pattern = run_pattern(cells)
-    if json:
-        print_json([asdict(outcome) for outcome in outcomes])
-    else:  # other shards may be halfway through their scores
-        _print_outcomes(outcomes, _scores(results, pattern) if shard == "0/1" else {})
-    if failed := [outcome for outcome in outcomes if outcome.error and not outcome.busy]:
-        raise TeacherCacheError(f"{count(len(failed), 'cell')} failed. Fix that, and run the same command again.")
-    if busy := sum(outcome.busy for outcome in outcomes):
-        raise TeacherCacheError(
-            f"Another process is working on {count(busy, 'cell')}. When it ends, run the same command again."
-        )
+        return _print_costs(file, results, shard, json)
+    pattern, whole = run_pattern(cells), shard == "0/1"  # other shards may be halfway through their scores
+    receipt = _receipt(cells, results) if whole else None
+    if done := receipt and receipt.result():
+        say("Nothing to do: every cell has finished.")
+    else:
+        from teachercache.train.sweeps import running
+
+        keep_large_blocks()
+        outcomes = running.sweep(file, results, shard, devices.replace(",", " ").split())
+        done = {"outcomes": list(map(asdict, outcomes)), "scores": _scores(results, pattern) if whole else {}}
+        if faulty := [outcome for outcome in outcomes if outcome.error]:
+            _print_outcomes(done, json)
+            if failed := sum(not outcome.busy for outcome in faulty):
+                raise TeacherCacheError(f"{count(failed, 'cell')} failed. Fix that, and run the same command again.")
+            raise TeacherCacheError(
+                f"Another process is working on {count(len(faulty), 'cell')}. When it ends, run the same command again."
+            )
+        if receipt:
+            receipt.keep(done)
+    _print_outcomes(done, json)
     if not json:
         where = [] if results == Path("results") else ["--results", str(results)]
         say(f"Next: {shlex.join(['tc', 'report', '--out', 'report', '--runs', pattern, *where])}")
+
+
+def _print_costs(file: Path, results: Path, shard: str, json: bool) -> None:
+    from teachercache.train.sweeps import running
+
+    costs = running.estimate_sweep(file, results, shard)
+    if json:
+        return print_json([asdict(cost) for cost in costs])
+    rows = [(x.name, *((duration(x.seconds), decimal(x.bytes)) if x.seconds else ("done", ""))) for x in costs]
+    total = ("in all", duration(sum(x.seconds for x in costs)), decimal(sum(x.bytes for x in costs)))
+    print_table(["cache or cell", "about how long", "about how large"], [*rows, total])
+
+
+def _receipt(cells: Sequence["Cell"], results: Path) -> "Receipt | None":
+    from teachercache.results.receipts import RECEIPTS, Receipt
+
+    caches = sorted({str(cell.train.from_cache) for cell in cells})  # which a sweep makes, so they are no inputs
+    runs = [cell.train.model_copy(update={"from_cache": None}) for cell in cells]
+    configs = [*runs, *(config for cell in cells for config in (cell.cache, cell.eval) if config)]
+    corpus = [location for cell in cells for location in cell.corpus]
+    receipt = Receipt(results / RECEIPTS, configs, corpus, results, lambda _: [results.expanduser() / "runs", *caches])
+    return None if any("://" in cache for cache in caches) else receipt
 
 
 def _scores(results: Path, pattern: str) -> dict[str, dict[str, Decimal]]:
@@ -137,9 +171,12 @@ def _scores(results: Path, pattern: str) -> dict[str, dict[str, Decimal]]:
     return columns
 
 
-def _print_outcomes(outcomes: Sequence["Outcome"], scores: Mapping[str, Mapping[str, Decimal]]) -> None:
-    rows = [(x.name, *(column.get(x.name) for column in scores.values()), x.error or "done") for x in outcomes]
-    print_table(["run", *scores, "status"], rows)
+def _print_outcomes(done: Mapping[str, Any], json: bool) -> None:
+    if json:
+        return print_json(done["outcomes"])
+    columns = [{run: Decimal(score) for run, score in column.items()} for column in done["scores"].values()]
+    rows = [(x["name"], *(column.get(x["name"]) for column in columns), x["error"] or "done") for x in done["outcomes"]]
+    print_table(["run", *done["scores"], "status"], rows)
 
 
 @app.command()
@@ -162,8 +199,6 @@ def report(
     from teachercache.train.reports import page
 
     made = page.report(out, results, runs, dict(map(_target, target or [])))
-    for title, needs in made.missing.items():
-        say(f"Not drawn: {title}. {needs}")
     if json:
         print_json(asdict(made))
         return

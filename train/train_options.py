@@ -32,10 +32,18 @@ class LossConfig(Options):
     )
     alpha_attention: float = option(1.0, "The weight of the attention loss.", Role.ATTENTION, ge=0)
     temperature: float = option(1.0, "T, which divides both models' logits in the KL.", Role.LOGITS, gt=0)
-    tail: Literal["auto", "exact", "sampled", "bucket", "drop"] = option(
+    tail: Literal["auto", "exact", "smooth", "sampled", "bucket", "drop"] = option(
         "auto",
         "How to treat tokens outside the top k. auto picks the most exact way that the cache allows.",
         Role.LOGITS | Role.STEP_TIME,
+    )
+    sampled_softmax: int | None = option(
+        None,
+        "Run the student's head only on the tokens that the targets name and about N others, such as 2048. Much "
+        "faster for a small student; the training losses are then estimates.",
+        Role.STEP_TIME,
+        absent=None,
+        ge=64,
     )
     kl_average: Literal["tokens", "sentences"] = option(
         "tokens", "Average the KL over the step's tokens, or first within each row as the paper does.", Role.LOGITS
@@ -59,6 +67,10 @@ class LossConfig(Options):
         """Whether the teacher's logits or attention have any weight in the loss."""
         return (self.uses_logits and self.alpha_logits > 0) or (self.uses_attention and self.alpha_attention > 0)
 
+    def check_sampled_softmax(self) -> None:
+        if self.sampled_softmax and self.uses_logits and self.temperature != 1:
+            raise TeacherCacheError("--sampled-softmax weighs its sample for temperature 1. Leave out --temperature.")
+
     def check_divergence(self, exact: bool, targets: str) -> None:
         """Refuse a divergence that needs the whole distribution, unless the targets, as named, are `exact`."""
         if not self.uses_logits or self.divergence == "forward":
@@ -68,8 +80,8 @@ class LossConfig(Options):
             raise TeacherCacheError(f"{needs}, and --tail {self.tail} uses only a few. Leave out --tail.")
         if not exact:
             raise TeacherCacheError(
-                f"{needs}, and {targets} has only a few. Build the cache with --exact, train from --corpus with a live "
-                "teacher, or use --divergence forward."
+                f"{needs}, and {targets} has only a few exactly. Build the cache with --exact, train from --corpus "
+                "with a live teacher, or use --divergence forward."
             )
 
 
@@ -143,7 +155,9 @@ class _Schedule(Options):
     dropout: float | None = option(None, "Every dropout rate. Default: the student's own.", ge=0, lt=1)
     seed: Seed = option(0, "Fixes the fresh weights, the order and the dropout.")
     precision: Literal["auto", "fp32", "bf16"] = option(
-        "auto", "auto is bf16 where the hardware has it.", Role.STEP_TIME
+        "auto",
+        "auto is bf16 where the hardware has it, but fp32 for a student as small as tiny on a CPU.",
+        Role.STEP_TIME,
     )
     micro_batch_tokens: int | None = option(
         None, "Tokens in a forward pass. It halves if memory runs out. Default: 1024; 8192 on CUDA.", Role.RUNTIME, ge=1
@@ -210,4 +224,5 @@ class ResolvedConfig(TrainConfig):
     precision: Literal["fp32", "bf16"]
     micro_batch_tokens: int
     cache: dict[str, Any] | None = option(None, "The corpus and the options of the cache, for reports.", Role.READING)
+    estimates: list[str] = option([], "The metrics that are estimated from a sample.", Role.READING)
     extended_from: int = option(0, "The step after which the latest extension began.", Role.READING)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from teachercache.batches.ragged import TokenSequence, counting, offsets, runs_within, triangle
+from teachercache.batches.ragged import Block, TokenSequence, counting, offsets, runs_within, triangle
 from teachercache.batches.token_arrays import STORAGE, TokenTargets, split_columns
 from teachercache.runtime.transfers import send
 
@@ -22,7 +22,9 @@ class TeacherHead(Protocol):
 
     def logits(self, hidden: Tensor) -> Tensor: ...
 
-    def to(self, where: torch.device) -> Self: ...
+    def rows(self, ids: Tensor) -> Self: ...
+
+    def to(self, where: torch.device | torch.dtype) -> Self: ...
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class TeacherShape:
     layers: int
     attention_layers: tuple[int, ...]  # those whose attention maps are kept
     top_k: int = 0
+    hidden_bits: int = 0  # of `hidden_codes`
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,16 @@ class Batch(TokenTargets):
         indices, lengths = F.pad(self.indices, (0, spare), value=-1), F.pad(self.lengths, (0, spare), value=1)
         return replace(self, indices=indices, lengths=lengths, padded_cells=cells, **filled)
 
+    def divide(self, counts: Sequence[int]) -> list["Batch"]:
+        """Batches of so many sequences each, which share this one's memory. It must have no attention maps."""
+        tokens = np.diff(offsets(self.lengths.numpy())[offsets(np.array(counts))]).tolist()
+        pieces = {name: tensor.split_with_sizes(tokens, 1) for name, tensor in self.tensors().items()}
+        pieces |= {"indices": self.indices.split_with_sizes(counts), "lengths": self.lengths.split_with_sizes(counts)}
+        fields: Iterator[dict[str, Any]] = (
+            dict(zip(pieces, x, strict=True)) for x in zip(*pieces.values(), strict=True)
+        )
+        return [Batch(teacher=self.teacher, head=self.head, **each) for each in fields]
+
     def split(self, max_tokens: int) -> Iterator["Batch"]:
         """Micro-batches of whole sequences and at most `max_tokens` positions. A longer sequence goes alone."""
         lengths = self.lengths.numpy()
@@ -96,26 +109,26 @@ class Batch(TokenTargets):
 def collate(
     sequences: Sequence[TokenSequence], teacher: TeacherShape | None = None, head: TeacherHead | None = None
 ) -> Batch:
-    tokens = [sequence.arrays["input_ids"] for sequence in sequences] or [np.zeros(1, np.int64)]
-    lengths = np.array([sequence.length for sequence in sequences], np.int64)
-    positions = counting(lengths)
-    ids, places = np.concatenate(tokens, dtype=np.int64), np.arange(len(positions))
-    places += np.repeat(np.arange(len(lengths)), lengths)  # each sequence has one token more than positions
+    block = Block.of(sequences)
+    lengths, stored, positions = block.lengths, block.arrays, counting(block.lengths)
+    # Each sequence has one token more than positions.
+    places = np.arange(len(positions)) + np.repeat(np.arange(len(lengths)), lengths)
+    ids = stored["input_ids"].astype(np.int64)
     labels = ids[places + 1]
-    names = sequences[0].arrays.keys() - {"input_ids"} if sequences else ()
-    stored = {name: np.concatenate([sequence.arrays[name] for sequence in sequences]) for name in names}
     if "target_mask" in stored:
         labels[~stored["target_mask"]] = NO_TARGET
     else:
-        labels[positions < np.repeat([sequence.target_start for sequence in sequences], lengths)] = NO_TARGET
+        labels[positions < np.repeat(block.target_starts, lengths)] = NO_TARGET
     arrays = {
-        "indices": np.array([sequence.record for sequence in sequences], np.int64),
-        "lengths": lengths,
+        "indices": block.records,
+        "lengths": lengths.copy(),
         "input_ids": ids[None, places],
         "position_ids": positions[None],
         "labels": labels[None],
         "attention": stored.get("attention"),
-        **split_columns(stored, teacher.top_k if teacher else 0),
     }
     tensors: dict[str, Any] = {name: torch.from_numpy(x) for name, x in arrays.items() if x is not None}
+    for name, columns in split_columns(stored, teacher.top_k if teacher else 0).items():
+        dtype = getattr(torch, STORAGE[name].batch_dtype)  # torch converts fp16 ten times as fast as NumPy
+        tensors[name] = torch.from_numpy(columns).to(dtype, memory_format=torch.contiguous_format).contiguous()
     return Batch(teacher=teacher, head=head, **tensors)

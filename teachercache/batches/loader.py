@@ -1,11 +1,13 @@
 """One shuffled epoch of packed batches, read a block at a time and ahead of need."""
 
 from collections import Counter, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Protocol
+from itertools import chain, islice
+from typing import Any, Protocol
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -13,10 +15,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from teachercache.batches.batch import Batch, TeacherHead, TeacherShape, collate
 from teachercache.batches.order import STREAMS, epoch_order
-from teachercache.batches.ragged import TokenSequence
+from teachercache.batches.ragged import Block, TokenSequence
 from teachercache.errors import TeacherCacheError
 
 READERS = 4  # threads, so that requests to a store overlap
+ROUNDS_AHEAD = 1
 
 
 class SequenceSource(Protocol):
@@ -67,8 +70,35 @@ class Loader(IterableDataset[Batch]):
 
     def batches(self, order: Iterator[list[int]]) -> Iterator[Batch]:
         """Yield a batch for each list of indices."""
-        batches = (collate(sequences, self.source.teacher, self.head) for sequences in self.read(order))
+        if "attention" in self.arrays:  # too large to copy whole blocks of
+            return (collate(sequences, self.source.teacher, self.head) for sequences in self.read(order))
+        batches = self._in_rounds(order)
         return (replace(batch, read_attention=self._attention) for batch in batches) if self.late_attention else batches
+
+    def _in_rounds(self, order: Iterator[list[int]]) -> Iterator[Batch]:
+        """Collate a block of every stream at once, in a thread, so that Python does no work for each sequence."""
+        size, steps = self.source.block_size, -(-STREAMS * self.source.block_size // self.batch_size)
+
+        def collated(lists: list[list[int]], blocks: list[Future[Block]]) -> list[Batch]:
+            pool = Block.join([block.result() for block in blocks]) if blocks else Block.of([])
+            places = np.searchsorted(pool.records, np.fromiter(chain.from_iterable(lists), np.int64))
+            return collate(pool.take(places), self.source.teacher, self.head).divide(list(map(len, lists)))
+
+        blocks: dict[int, Future[Block]] = {}
+        ready: deque[Future[list[Batch]]] = deque()
+        with _readers() as submit:
+            while lists := list(islice(order, steps)):
+                numbers = sorted({i // size for indices in lists for i in indices})
+                blocks = {number: blocks.get(number) or submit(self._block, number) for number in numbers}
+                ready.append(submit(collated, lists, list(blocks.values())))
+                if len(ready) > ROUNDS_AHEAD:
+                    yield from ready.popleft().result()
+            while ready:
+                yield from ready.popleft().result()
+
+    def _block(self, number: int) -> Block:
+        size = self.source.block_size
+        return Block.of(self.source.read(number * size, min((number + 1) * size, self.size), self.arrays))
 
     def _attention(self, indices: list[int]) -> torch.Tensor:
         maps = [self.source.read(i, i + 1, ["attention"])[0].arrays["attention"] for i in indices]
@@ -78,8 +108,7 @@ class Loader(IterableDataset[Batch]):
         """Yield each list's sequences. A block is read when its stream is halfway through the one before."""
         size = self.source.block_size
         ahead = -(-STREAMS * size // (2 * self.batch_size))  # batches
-        readers = ThreadPoolExecutor(READERS, thread_name_prefix="teachercache-loader")
-        blocks: dict[int, Future[Sequence[TokenSequence]]] = {}
+        blocks: dict[int, Future[Block]] = {}
         uses: Counter[int] = Counter()  # by the batches that wait
         waiting: deque[tuple[list[int], set[int]]] = deque()
 
@@ -92,18 +121,29 @@ class Loader(IterableDataset[Batch]):
                     del blocks[number], uses[number]
             return [ready[i // size][i % size] for i in indices]
 
-        try:
+        with _readers() as submit:
             for indices in order:
                 waiting.append((indices, numbers := {i // size for i in indices}))
                 uses.update(numbers)
-                for number in numbers - blocks.keys():
-                    stop = min((number + 1) * size, self.size)
-                    blocks[number] = readers.submit(self.source.read, number * size, stop, self.arrays)
+                blocks.update({number: submit(self._block, number) for number in numbers - blocks.keys()})
                 if len(waiting) > ahead:
                     yield take()
             while waiting:
                 yield take()
-        finally:
-            for future in blocks.values():  # shutdown's own cancel_futures fails while the interpreter exits
-                future.cancel()
-            readers.shutdown(wait=False)
+
+
+@contextmanager
+def _readers() -> Iterator[Callable[..., Future[Any]]]:
+    """Gives a function that starts work in a thread. Work that has not begun by the end is dropped."""
+    pool, futures = ThreadPoolExecutor(READERS, thread_name_prefix="teachercache-loader"), WeakSet[Future[Any]]()
+
+    def submit(*work: Any) -> Future[Any]:
+        futures.add(future := pool.submit(*work))
+        return future
+
+    try:
+        yield submit
+    finally:
+        for future in futures:  # shutdown's own cancel_futures fails while the interpreter exits
+            future.cancel()
+        pool.shutdown(wait=False)

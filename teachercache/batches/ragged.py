@@ -1,6 +1,8 @@
 """Token sequences of different lengths, and the arithmetic of laying them end to end."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,61 @@ class TokenSequence(NamedTuple):
     @property
     def length(self) -> int:
         return len(self.arrays["input_ids"]) - 1
+
+
+@dataclass(frozen=True)
+class Block(Sequence[TokenSequence]):
+    """Sequences whose arrays lie end to end. Each is made only when it is asked for."""
+
+    records: np.ndarray
+    source_rows: np.ndarray
+    target_starts: np.ndarray
+    lengths: np.ndarray
+    arrays: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, sequences: Sequence[TokenSequence]) -> "Block":
+        if isinstance(sequences, Block):
+            return sequences
+        facts = np.array([(*each[:3], each.length) for each in sequences], np.int64).reshape(-1, 4).T.copy()
+        arrays = _joined(sequences) if sequences else {"input_ids": np.zeros(0, np.int64)}
+        return cls(*facts, arrays)  # type: ignore[call-arg]
+
+    @classmethod
+    def join(cls, blocks: Sequence["Block"]) -> "Block":
+        facts = zip(*((x.records, x.source_rows, x.target_starts, x.lengths) for x in blocks), strict=True)
+        return cls(*map(np.concatenate, facts), _joined(blocks))  # type: ignore[call-arg]
+
+    def take(self, places: np.ndarray) -> "Block":
+        """The sequences at these places, with one operation for each array."""
+        lengths, arrays = self.lengths[places], {}
+        for name, array in self.arrays.items():
+            sizes, starts = rows_of(name, lengths), offsets(rows_of(name, self.lengths))[places]
+            arrays[name] = array.take(np.repeat(starts, sizes) + counting(sizes), 0)
+        return Block(self.records[places], self.source_rows[places], self.target_starts[places], lengths, arrays)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: Any) -> Any:
+        i = range(len(self))[index]
+        arrays = {name: self.arrays[name][bounds[i] : bounds[i + 1]] for name, bounds in self._bounds.items()}
+        return TokenSequence(int(self.records[i]), int(self.source_rows[i]), int(self.target_starts[i]), arrays)
+
+    @cached_property
+    def _bounds(self) -> dict[str, list[int]]:
+        return {name: offsets(rows_of(name, self.lengths)).tolist() for name in self.arrays}
+
+
+def _joined(pieces: Sequence[TokenSequence | Block]) -> dict[str, np.ndarray]:
+    return {name: np.concatenate([piece.arrays[name] for piece in pieces]) for name in pieces[0].arrays}
+
+
+def rows_of(array: str, lengths: np.ndarray) -> np.ndarray:
+    """How many rows of an array each sequence has."""
+    if array == "records":
+        return np.ones_like(lengths)
+    return lengths + 1 if array == "input_ids" else triangle(lengths) if array == "attention" else lengths
 
 
 def triangle(lengths: Any) -> Any:

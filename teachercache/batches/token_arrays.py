@@ -41,6 +41,8 @@ class TokenTargets:
     tail_threshold: Tensor | None = _stored("tail", "float32", lambda _: 1, "float32")
     # (1, T, d): the input of the teacher's head
     hidden: Tensor | None = _stored("hidden", "float16", lambda _: slice(None), "float16")
+    # (1, T, bytes): the same, whitened and quantised. The batch's head then reads these
+    hidden_codes: Tensor | None = _stored("hidden_codes", "uint8", lambda _: slice(None), "uint8")
 
 
 STORAGE: dict[str, Storage] = {each.name: each.metadata["storage"] for each in fields(TokenTargets)}
@@ -58,7 +60,7 @@ def join_columns(targets: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 def split_columns(arrays: Mapping[str, np.ndarray], top_k: int) -> dict[str, np.ndarray]:
     """The inverse of `join_columns`."""
     return {
-        name: np.ascontiguousarray(arrays[storage.array][None, :, storage.columns(top_k)], storage.batch_dtype)
+        name: arrays[storage.array][None, :, storage.columns(top_k)]
         for name, storage in STORAGE.items()
         if storage.array in arrays
     }

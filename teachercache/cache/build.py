@@ -11,7 +11,7 @@ from pathlib import Path
 import safetensors.torch
 
 from teachercache.cache.build_options import CacheConfig
-from teachercache.cache.plan import Plan, Sources, plan_build, stored_head
+from teachercache.cache.plan import Plan, Sources, plan_build
 from teachercache.cache.reader import TeacherCache
 from teachercache.cache.served_caches import check_same_kind, same_teacher
 from teachercache.cache.sizing import check_room
@@ -125,7 +125,7 @@ def write_shared(destination: Destination, plan: Plan) -> None:
             settings = load_generation_config(plan.source.name, plan.source.revision)
             generation_config_for(plan.corpus.layout, settings).save_pretrained(root / TEACHER_FOLDER)
         files = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()}
-    if head := stored_head(plan):
+    if head := plan.teacher_pass.stored_head():
         tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
         files[HEAD_FILE] = safetensors.torch.save({name: x.cpu().contiguous() for name, x in tensors.items()})
     for name, data in files.items():

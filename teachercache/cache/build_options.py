@@ -8,6 +8,8 @@ from teachercache.options import Location, Locations, Options, Role, Seed, optio
 from teachercache.text.text_options import EncodingOptions, TextOptions
 
 LOCAL_COPY_GB = 50.0
+DEFAULT_BITS = 8  # of a hidden state's dimension
+SAMPLED_EPOCHS = 3  # past these, a student begins to learn a cache's one sample of the tail by heart
 
 
 class _Targets(Options):
@@ -17,6 +19,14 @@ class _Targets(Options):
     top_k: int = option(32, "How many of the most likely tokens to keep at each position.", ge=1)
     samples: int = option(32, "How many of the other tokens to sample. 0 keeps only their total mass.", ge=0)
     exact: bool = option(False, "Also keep the last hidden state and the head, which give the whole distribution.")
+    hidden_bits: int | None = option(
+        None,
+        "Keep the last hidden state in 2, 4 or 8 bits. It gives a smooth tail, which stays faithful over many epochs. "
+        f"Default: {DEFAULT_BITS} with attention maps, else 0.",
+        absent=0,
+        ge=0,
+        le=8,
+    )
     attention: bool = option(True, "Keep attention maps. They grow with the square of a row's length.")
     layers: str | None = option(None, "Keep the attention maps of these layers only, from 0, as in 0,5,11.")
     limit: int | None = option(None, "Cache a seeded sample of this many rows.", ge=1)

@@ -7,8 +7,9 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from teachercache import __version__
+from teachercache.batches.hidden_codes import SPACING
 from teachercache.batches.ragged import triangle
-from teachercache.cache.build_options import CacheConfig
+from teachercache.cache.build_options import DEFAULT_BITS, CacheConfig
 from teachercache.cache.served_caches import served_options
 from teachercache.cache.store.manifest import (
     FORMAT_VERSION,
@@ -22,7 +23,6 @@ from teachercache.cache.teacher_pass import TeacherPass, check_maps_fit
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint
-from teachercache.model.head import Head
 from teachercache.model.loading import check_fit, hub_commit
 from teachercache.model.teacher import LocalTeacher, Teacher
 from teachercache.model.text_settings import layout_of
@@ -57,6 +57,7 @@ def plan_build(locations: Sources, config: CacheConfig) -> Plan:
     architecture = source.config.get_text_config()
     layers = _attention_layers(config, architecture.num_hidden_layers)
     _check_top_k(config.top_k, architecture.vocab_size)
+    _hidden_bits(config)
     if config.endpoint is not None:
         return _plan_served(locations, source, config)
     device, corpus = choose_device(config.device), _read_corpus(locations, source, config)
@@ -72,10 +73,11 @@ def plan_with(teacher: Teacher, source: ModelSource, corpus: Corpus, config: Cac
     _check_top_k(config.top_k, shape.vocab_size)
     samples, layers = min(config.samples, shape.vocab_size - config.top_k), ",".join(map(str, shape.attention_layers))
     text = corpus.layout.options.model_dump(include={"max_length", "chat_template"})
-    config = config.model_copy(update=text | {"samples": samples, "precision": teacher.precision, "layers": layers})
+    targets = {"samples": samples, "layers": layers, "hidden_bits": _hidden_bits(config) if head else 0}
+    config = config.model_copy(update=text | targets | {"precision": teacher.precision})
     teacher_pass = TeacherPass(teacher, config)
     manifest = Manifest(
-        format_version=FORMAT_VERSION if config.layout_version > 1 else 1,
+        format_version=FORMAT_VERSION if config.layout_version > 1 or config.hidden_bits else 1,
         written_by=f"teachercache {__version__}",
         options=config.identity(),
         teacher=TeacherSummary(
@@ -106,12 +108,6 @@ def plan_with(teacher: Teacher, source: ModelSource, corpus: Corpus, config: Cac
         ),
     )
     return Plan(source, corpus, teacher_pass, manifest)
-
-
-def stored_head(plan: Plan) -> Head | None:
-    """The teacher's head as an exact cache stores it, in the precision of its weights. None for any other cache."""
-    teacher = plan.teacher_pass.teacher
-    return teacher.head.to(teacher.weights_dtype) if teacher.head and "hidden" in plan.manifest.arrays else None
 
 
 def part_size(records: int, block_size: int, least: int = 0) -> int:
@@ -159,6 +155,17 @@ def _note_attention(corpus: Corpus, config: CacheConfig, heads: int) -> None:
 def _check_top_k(top_k: int, vocab_size: int) -> None:
     if top_k > vocab_size:
         raise TeacherCacheError(f"--top-k {top_k} is more than the teacher's {vocab_size:,} tokens. Lower it.")
+
+
+def _hidden_bits(config: CacheConfig) -> int:
+    """Beside attention maps a hidden state adds little to a cache's size, so there it is kept unless declined."""
+    if (bits := config.hidden_bits) is None:
+        return DEFAULT_BITS if config.attention and not config.exact and config.layout_version > 1 else 0
+    if bits and bits not in SPACING:
+        raise TeacherCacheError(f"--hidden-bits {bits}: choose 2, 4 or 8, or 0 to keep no hidden state.")
+    if bits and config.exact:
+        raise TeacherCacheError("--exact keeps the hidden state in 16 bits. Leave out --hidden-bits, or --exact.")
+    return bits
 
 
 def _attention_layers(config: CacheConfig, depth: int) -> tuple[int, ...]:

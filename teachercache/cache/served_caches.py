@@ -7,12 +7,13 @@ from teachercache.model.served.rankings import alike
 from teachercache.options import flag
 
 _SERVED = {"samples": 0, "exact": False, "attention": False, "layers": None, "precision": "auto", "max_memory": None}
+_SERVED |= {"hidden_bits": 0}
 
 
 def served_options(config: CacheConfig) -> CacheConfig:
     """The options for a server, which gives only a top k. Refuses any that asks for more."""
     for name, value in _SERVED.items():
-        if name in config.model_fields_set and getattr(config, name) != value:
+        if name in config.model_fields_set and getattr(config, name) not in (value, None):
             raise TeacherCacheError(
                 f"{flag(name)} needs the teacher on this machine: a server gives only its top k, in its own precision. "
                 f"Leave out {flag(name)}, or --endpoint."

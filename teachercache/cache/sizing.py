@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from rich.filesize import decimal
 
-from teachercache.batches.ragged import runs_within
+from teachercache.batches.ragged import rows_of, runs_within
 from teachercache.cache.build_options import CacheConfig
-from teachercache.cache.plan import Plan, Sources, plan_build, stored_head
+from teachercache.cache.plan import Plan, Sources, plan_build
 from teachercache.cache.store.destination import Destination
-from teachercache.cache.store.parts import rows_of
 from teachercache.errors import TeacherCacheError
 
 
@@ -47,7 +47,8 @@ def check_room(destination: Destination, plan: Plan, numbers: Sequence[int], res
 
 
 def _head_bytes(plan: Plan) -> int:
-    return head.weight.nbytes if (head := stored_head(plan)) else 0
+    dtype = plan.teacher_pass.teacher.weights_dtype if plan.manifest.options["exact"] else torch.bfloat16
+    return plan.manifest.teacher.vocab_size * (plan.manifest.head_width or 0) * dtype.itemsize
 
 
 def _tokenizer_bytes(plan: Plan) -> int:

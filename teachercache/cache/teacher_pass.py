@@ -14,13 +14,17 @@ from rich.filesize import decimal
 from torch import Tensor
 
 from teachercache.batches.batch import collate
+from teachercache.batches.hidden_codes import pack
 from teachercache.batches.ragged import TokenSequence, runs_within, triangle
 from teachercache.batches.token_arrays import IDS, STORAGE, join_columns
 from teachercache.cache.build_options import CacheConfig
 from teachercache.cache.sampling import Sampler
 from teachercache.cache.store.manifest import Manifest, PartManifest
 from teachercache.cache.store.parts import PartWriter
+from teachercache.cache.whitening import Whitening
 from teachercache.errors import TeacherCacheError
+from teachercache.model.cpu.matmul import bf16_operands
+from teachercache.model.head import Head
 from teachercache.model.teacher import Teacher
 from teachercache.runtime.memory import PassSize, free_bytes
 from teachercache.runtime.transfers import fetch
@@ -35,10 +39,17 @@ _Fetched = Callable[[], dict[str, Tensor]]
 
 class TeacherPass:
     def __init__(self, teacher: Teacher, config: CacheConfig) -> None:
-        self.teacher, self._exact = teacher, config.exact
+        self.teacher, self._exact, self._bits = teacher, config.exact, config.hidden_bits or 0
+        self._whitening = Whitening(teacher.head) if teacher.head and self._bits else None
         self._sampler = teacher.head and Sampler(teacher.head, config.top_k, config.samples, config.seed)
         fix = "Hold less of the teacher there with --max-memory, or build with a lower --max-length or --no-attention."
         self._size = PassSize(teacher.budget, teacher.device, fix)
+
+    def stored_head(self) -> Head | None:
+        """The head that reads the hidden states which are kept, if any are."""
+        if self._whitening:
+            return self._whitening.head()
+        return self.teacher.head.to(self.teacher.weights_dtype) if self.teacher.head and self._exact else None
 
     def row_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of a row of each array of targets, found by running one short sequence."""
@@ -84,9 +95,12 @@ class TeacherPass:
         """The targets to store, cut down and narrowed while they are still on the device."""
         batch = self.teacher.targets(collate(sequences))
         if self._sampler and batch.hidden is not None:
-            batch = replace(
-                batch, hidden=batch.hidden if self._exact else None, **self._sampler(batch.hidden[0], batch)
-            )
+            hidden = batch.hidden[0]
+            with bf16_operands(hidden.is_cpu and hidden.dtype == self.teacher.weights_dtype == torch.bfloat16):
+                kept = self._sampler(hidden, batch)
+            if self._whitening:
+                kept["hidden_codes"] = pack(self._whitening(hidden), self._bits)[None]
+            batch = replace(batch, hidden=batch.hidden if self._exact else None, **kept)
         dtypes = {name: "int32" if each.dtype == IDS else each.dtype for name, each in STORAGE.items()}
         dtypes["attention"] = "float16"
         return {name: x.to(getattr(torch, dtypes[name])) for name, x in batch.tensors().items() if name in dtypes}

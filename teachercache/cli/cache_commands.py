@@ -9,12 +9,13 @@ from rich.filesize import decimal
 
 from teachercache.cache.build_options import CacheConfig, RepairConfig
 from teachercache.cli.flags import Json, flags_from
+from teachercache.cli.paths import check_caches, check_corpus
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.launch import launched
 from teachercache.runtime.terminal import count, duration, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from teachercache.cache.reader import TeacherCache
+    from teachercache.cache.stored import StoredCache
 
 app = typer.Typer(help="Build, inspect and verify a teacher's cache.", no_args_is_help=True)
 Cache = Annotated[str, typer.Argument(metavar="CACHE", help="A cache's folder or URL.")]
@@ -38,20 +39,34 @@ def build(
 
     Example: tc cache build corpus.txt --out cache --limit 5000
     """
-    from teachercache.text.readers.tables import find_sources
+    check_corpus(corpus, config.whole_files)
+    if dry_run:
+        return _print_estimate(corpus, out, config, results, json)
+    from teachercache.cache.stored import StoredCache
+    from teachercache.results.receipts import Receipt
+    from teachercache.text.readers.own_files import LOCKS
 
-    for location in corpus:  # a misspelt path is told before torch is loaded
-        find_sources(location, whole_files=config.whole_files)
-    from teachercache.cache.build import build_cache, options_for
+    whole_and_local = shard == "0/1" and "://" not in out
+    folder = Path(out).expanduser()
+    receipt = Receipt(folder / LOCKS, [config], corpus, results, lambda _: [folder]) if whole_and_local else None
+    if receipt and receipt.result():
+        say(f"Nothing to do: {out} is already built.")
+        return _print_info(StoredCache.open(out), json)
+    from teachercache.cache.build import build_cache
+
+    cache = build_cache(corpus, out, config, shard, results)
+    if receipt:
+        receipt.keep(True)
+    if launched().rank == 0:
+        _print_info(cache, json)
+
+
+def _print_estimate(corpus: list[str], out: str, config: CacheConfig, results: Path, json: bool) -> None:
+    from teachercache.cache.build import options_for
     from teachercache.cache.sizing import estimate_cache
     from teachercache.cache.store.destination import Destination
     from teachercache.model.finding import with_inputs_found
 
-    if not dry_run:
-        cache = build_cache(corpus, out, config, shard, results)
-        if launched().rank == 0:
-            _print_info(cache, json)
-        return
     config = with_inputs_found(config, results)
     estimate, free = estimate_cache(corpus, options_for(place := Destination(out), config)), place.free_bytes()
     if json:
@@ -72,9 +87,9 @@ def info(cache: Cache, json: Json = False) -> None:
 
     Example: tc cache info cache
     """
-    from teachercache.cache.reader import TeacherCache
+    from teachercache.cache.stored import StoredCache
 
-    _print_info(TeacherCache.open(cache, allow_incomplete=True), json)
+    _print_info(StoredCache.open(cache, allow_incomplete=True), json)
 
 
 @app.command()
@@ -92,7 +107,7 @@ def verify(
 
     Example: tc cache verify cache --repair
     """
-    from teachercache.cache.reader import TeacherCache
+    from teachercache.cache.stored import StoredCache
 
     faults: dict[str, str] = {}
     repaired: dict[str, str] = {}
@@ -102,7 +117,7 @@ def verify(
 
         repaired = repair_cache(cache, with_inputs_found(config, results))
     else:
-        faults = TeacherCache.open(cache, allow_incomplete=True).verify()
+        faults = StoredCache.open(cache, allow_incomplete=True).verify()
     if json:
         print_json({"cache": cache, "ok": not faults, "faults": faults, "repaired": repaired})
     else:
@@ -125,6 +140,7 @@ def show(
 
     Example: tc cache show cache 0
     """
+    check_caches(cache)
     from teachercache.cache.reader import TeacherCache
 
     shown = TeacherCache.open(cache).show(index, top)
@@ -146,13 +162,14 @@ def show(
     print_table(["token", "next token", "target", "the teacher expects"], rows)
 
 
-def _print_info(cache: "TeacherCache", json: bool) -> None:
+def _print_info(cache: "StoredCache", json: bool) -> None:
     info = cache.info()
     if json:
         print_json(info)
         return
     options, rows, missing = info["options"], info["rows"], len(info["missing_parts"])
     tail = f"{options['samples']} samples of the tail" if options["samples"] else "a bucket for the rest"
+    smooth = f"; also a smooth tail from {bits} bits" if (bits := options.get("hidden_bits")) else ""
     how = f"served by {info['served']['server']}" if info["served"] else f"in {options['precision']}"
     summary = [
         ("cache", f"{info['cache']} (format {info['format_version']})"),
@@ -163,7 +180,7 @@ def _print_info(cache: "TeacherCache", json: bool) -> None:
             f"{rows['read']:,} read, {rows['empty']:,} empty, {rows['cut']:,} cut, {rows['malformed']:,} malformed",
         ),
         ("parts", f"{info['parts']}" + (f", with {missing} still to build" if missing else "")),
-        ("targets", f"the top {options['top_k']} and {tail}" + ("; also exact" if options["exact"] else "")),
+        ("targets", f"the top {options['top_k']} and {tail}{'; also exact' if options['exact'] else smooth}"),
         ("attention", f"layers {options['layers']}" if options["layers"] else "none"),
     ]
     if rows["targets"]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from teachercache.model.cpu.attention_gradient import causal_attention
 from teachercache.model.cpu.kernels import fast_kernels
 from teachercache.model.layouts import Layout, MaskedRow
 from teachercache.runtime.fast_paths import agree, noise, trusted
@@ -67,12 +68,14 @@ def packed_attention(
         if by_hand or (sliding_window and sliding_window < q.shape[2]):
             if repeats > 1:
                 k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
-            weigh = partial(_attention_map, scaling=scaling, softcap=softcap, window=sliding_window)
+            weigh = partial(attention_map, scaling=scaling, softcap=softcap, window=sliding_window)
             if layer in packed.keep or layout.mask is not None or q.shape[2] <= QUERIES:
                 maps.append(weigh(q, k, visible=layout.mask))
                 output = F.dropout(maps[-1].to(v.dtype), dropout) @ v
             else:
                 output = _in_blocks(q, k, v, weigh, dropout)
+        elif layout.mask is None and not dropout:
+            output = causal_attention(q, k, v, scaling)
         else:
             output = F.scaled_dot_product_attention(
                 q, k, v, layout.mask, dropout, layout.mask is None, scale=scaling, enable_gqa=repeats > 1
@@ -97,7 +100,7 @@ def _in_blocks(query: Tensor, key: Tensor, value: Tensor, weigh: Callable[..., T
     return torch.cat(outputs, 2)
 
 
-def _attention_map(
+def attention_map(
     query: Tensor, key: Tensor, scaling: float, softcap: float | None, window: int | None, visible: Tensor | None = None
 ) -> Tensor:
     """The attention weights of the last queries of sequences, over all of their keys."""
@@ -143,7 +146,7 @@ def check_varlen(device: torch.device, dtype: torch.dtype, width: int) -> bool:
     plain = []
     for sequence in zip(*(row.split(lengths) for row in rows), strict=True):
         q, k, v = (x.repeat_interleave(4 // x.shape[1], 1).transpose(0, 1)[None].float() for x in sequence)
-        plain.append((_attention_map(q, k, scaling, None, None) @ v)[0].transpose(0, 1))
+        plain.append((attention_map(q, k, scaling, None, None) @ v)[0].transpose(0, 1))
     outputs = _varlen(rows, Layout(np.array(lengths), device), scaling), torch.cat(plain)
     results = ((output, *torch.autograd.grad((output * pull).sum(), rows)) for output in outputs)
     return all(agree(ours, expected, dtype) for ours, expected in zip(*results, strict=True))

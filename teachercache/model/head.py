@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from teachercache.model.cpu.matmul import aligned_linear, linear
+from teachercache.model.cpu.matmul import aligned_linear, bf16_operands, linear
 
 CHUNK_LOGITS = 2**25  # 128 MB in fp32: 667 tokens of GPT-2. Smaller chunks read the head's weights more often.
 
@@ -19,10 +19,11 @@ class Head:
     bias: Tensor | None = None  # (V,)
     scale: float = 1.0
     softcap: float | None = None
+    bf16_values: bool = False  # whether the weight and the states hold only values that bf16 has
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The (T, V) fp32 logits of (T, d) states. The matmul is in the weight's precision, whatever autocast says."""
-        with torch.autocast(hidden.device.type, enabled=False):
+        with torch.autocast(hidden.device.type, enabled=False), bf16_operands(self.bf16_values):
             logits = linear(hidden.to(self.weight.dtype), self.weight, self.bias)
         return self.finish(logits.float())
 
@@ -49,6 +50,11 @@ class Head:
         """Split the tokens into equal chunks whose logits fit in CHUNK_LOGITS."""
         number = -(-tokens // max(CHUNK_LOGITS // len(self.weight), 1))
         return (slice(tokens * i // number, tokens * (i + 1) // number) for i in range(number))
+
+    def rows(self, ids: Tensor) -> "Head":
+        """The head of these tokens alone."""
+        bias = None if self.bias is None else self.bias[ids]
+        return replace(self, weight=self.weight.index_select(0, ids), bias=bias)
 
     def to(self, where: torch.device | torch.dtype) -> "Head":
         return replace(self, weight=self.weight.to(where), bias=None if self.bias is None else self.bias.to(where))

@@ -19,6 +19,7 @@ from teachercache.batches.ragged import counting
 from teachercache.errors import TeacherCacheError
 from teachercache.model.attention import Pass, packed_attention
 from teachercache.model.cpu.kernels import fast_kernels
+from teachercache.model.cpu.norms import fused_norms, plain_rms_norms
 from teachercache.model.head import Head
 from teachercache.model.layouts import Layout, MaskedRow
 from teachercache.model.loading import quietly
@@ -63,6 +64,7 @@ class PackedModel(nn.Module):
         was_training = model.training
         model.eval()
         with torch.no_grad(), quietly():
+            self._norms = plain_rms_norms(model)
             self._scale, self._softcap = self._probe_head()
             self.packs = self._probe_packing()
             self._check_causal()
@@ -93,6 +95,10 @@ class PackedModel(nn.Module):
         """Give the (T, d) hidden states of a row of T tokens, and the attention maps of the layers in `keep`."""
         state = Pass(layout, keep)
         return self._hidden(input_ids, position_ids, state), state.maps
+
+    def run_with(self, implementation: str, input_ids: Tensor, position_ids: Tensor, state: object) -> Tensor:
+        """Give the (T, d) hidden states of a row under another attention function, which gets `state` as `packed`."""
+        return self._body(implementation, input_ids[None], position_ids=position_ids[None], packed=state)[0][0]
 
     def idle_loss(self, device: torch.device) -> Tensor:
         """A loss of 0 that passes through every layer, for a rank with no rows that must keep in step with others."""
@@ -149,7 +155,7 @@ class PackedModel(nn.Module):
 
     @contextmanager
     def _running(self, implementation: str, device: torch.device) -> Iterator[None]:
-        with self._using(implementation), fast_kernels(device), sdpa_kernel(SDPA_BACKENDS):
+        with self._using(implementation), fast_kernels(device), fused_norms(self._norms), sdpa_kernel(SDPA_BACKENDS):
             yield
 
     @contextmanager

@@ -23,6 +23,7 @@ class Use(IntEnum):
     ANSWER_SAMPLE = 9
     FOLD = 10
     BOOTSTRAP = 11
+    ROTATION = 12
 
 
 def draw(use: Use, *keys: int | np.ndarray) -> np.ndarray:

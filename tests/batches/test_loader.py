@@ -69,3 +69,13 @@ def test_a_subset_is_the_same_under_every_seed(caches):
     cache = TeacherCache.open(caches["bucket"])
     for seed in (0, 1):
         assert sorted(i for batch in cache.loader(8, seed, sentences=20) for i in batch.indices) == list(range(20))
+
+
+@pytest.mark.parametrize(("size", "ranks"), [(1, 1), (7, 1), (50, 1), (3, 4)])
+def test_whole_blocks_collate_as_single_rows_do(corpus, teacher, small_parts, size, ranks):
+    cache = build_cache(corpus, "cache", CacheConfig(teacher=teacher, max_length=8))
+    loaders = (cache.loader(size, attention=x, rank=ranks - 1, ranks=ranks) for x in (False, True))
+    for ours, plain in zip(*loaders, strict=True):
+        assert torch.equal(ours.indices, plain.indices) and torch.equal(ours.lengths, plain.lengths)
+        for name in plain.tensors().keys() - {"attention"}:
+            torch.testing.assert_close(getattr(ours, name), getattr(plain, name), atol=0, rtol=0)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import tiny
-from teachercache.cache.reader import is_cache
+from teachercache.cache.stored import is_cache
 from teachercache.results.run_folder import RunFolder
 from teachercache.text.readers.tables import find_sources
 

@@ -6,12 +6,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from transformers import TopPLogitsWarper
 
 import tiny
 import writers
 from teachercache import TeacherCacheError, sql
 from teachercache.attribution import GenerateConfig, generate
-from teachercache.generation.local import LocalModel, _NextToken
+from teachercache.generation import next_tokens
+from teachercache.generation.batching import with_slots
+from teachercache.generation.local import LocalModel
 from teachercache.generation.prompts import read_prompts
 from teachercache.train import TrainConfig, train
 
@@ -24,10 +27,11 @@ def answer(model, out="out.jsonl", prompts=PROMPTS, **options):
     return [json.loads(line) for line in Path(out).read_bytes().splitlines()]
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_a_padded_batch_continues_each_prompt_as_the_model_does(kind):
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2", "bloom"])
+def test_a_batch_continues_each_prompt_as_the_model_does(kind):
     model, tokenizer = tiny.load(folder := tiny.save(Path("model"), kind)), tiny.tokenizer()
-    for row, prompt in zip(answer(folder, temperature=0), PROMPTS, strict=True):
+    assert bool(with_slots(model)) == (kind != "bloom")
+    for row, prompt in zip(answer(folder, temperature=0, batch_size=4), PROMPTS, strict=True):
         ids, new = [0, *tokenizer.encode(f"{prompt}\n")], []
         while len(new) < 8 and (token := int(tiny.alone(model, ids + new)[0][-1].argmax())):
             new.append(token)
@@ -50,13 +54,30 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(teacher):
      ({"temperature": 1, "top_p": 0.8}, [0, 0, 1 / 3, 2 / 3])],
 )  # fmt: skip
 def test_tokens_are_drawn_from_the_tempered_distribution(options, expected):
-    sampler = _NextToken(np.arange(8000, dtype=np.uint64), 1, GenerateConfig(**options))
-    chosen = sampler(torch.zeros(8000, 1), torch.tensor([0.1, 0, 0.3, 0.6]).log().repeat(8000, 1)).argmax(1)
+    logits = torch.tensor([0.1, 0, 0.3, 0.6]).log().repeat(8000, 1)
+    chosen = next_tokens.next_tokens(logits, np.arange(8000, dtype=np.uint64), 0, GenerateConfig(**options))
     assert (chosen.bincount() / 8000).tolist() == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize("top_p", [0.3, 0.99])
+def test_the_nucleus_is_that_of_transformers_whether_or_not_the_candidates_hold_it(monkeypatch, top_p):
+    monkeypatch.setattr(next_tokens, "CANDIDATES", 20)
+    logits = 2 * torch.randn(30, 200, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(
+        next_tokens.nucleus(logits.softmax(-1), top_p) > 0, TopPLogitsWarper(top_p)(None, logits).isfinite()
+    )
+
+
+def test_refilled_slots_give_the_answers_of_padded_batches(monkeypatch):
+    teacher = tiny.save(Path("model"), "llama", eos_token_id=list(range(25)))
+    ours = answer(teacher, batch_size=3)
+    monkeypatch.setattr("teachercache.generation.local.with_slots", lambda _: None)
+    assert ours == answer(teacher, "plain.jsonl") and {row["finish_reason"] for row in ours} >= {"stop", "length"}
 
 
 def test_a_broken_generation_resumes_and_overwrites_nothing(teacher, monkeypatch):
     monkeypatch.setattr("teachercache.generation.answering.SEGMENT", 4)
+    monkeypatch.setattr("teachercache.generation.local.GROUP", 1)
     unbroken, batches, proceed = answer(teacher, "whole.jsonl", batch_size=2), [], LocalModel._continue
 
     def failing(model, keys, rows):

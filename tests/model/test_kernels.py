@@ -10,7 +10,7 @@ import tiny
 from teachercache import PackedModel
 from teachercache.cache.sampling import largest
 from teachercache.model import attention
-from teachercache.model.cpu import kernels, matmul
+from teachercache.model.cpu import attention_gradient, kernels, matmul, norms
 from teachercache.model.cpu.tied import add_tied_rows_in_place
 from teachercache.model.head import Head
 from teachercache.train import LossConfig, distillation_loss
@@ -105,3 +105,34 @@ def test_variable_length_attention_is_called_as_torch_documents_it(monkeypatch):
     monkeypatch.setattr(attention, "_has_varlen", lambda *_: True)
     torch.testing.assert_close(model(batch).hidden, expected, atol=1e-4, rtol=1e-4)
     assert calls == [([3, 20, 1], torch.int32, 20, 20, (-1, 0))] * 2
+
+
+@pytest.mark.parametrize(("length", "key_heads", "sharpness"), [(1, 4, 1), (9, 2, 1), (20, 1, 30)])
+def test_attention_in_bf16_has_the_formulas_gradient(monkeypatch, length, key_heads, sharpness):
+    monkeypatch.setattr(attention_gradient, "QUERIES", 8)
+    torch.manual_seed(0)
+    query, key, value, pull = (torch.randn(3, n, length, 16).bfloat16() for n in (4, key_heads, key_heads, 4))
+    inputs = [x.requires_grad_() for x in (query * sharpness, key, value)]
+    ours = attention_gradient.causal_attention(*inputs, 0.25)
+    plain = F.scaled_dot_product_attention(*(x.float() for x in inputs), is_causal=True, enable_gqa=True)
+    assert type(ours.grad_fn).__name__ == "_AttentionBackward"
+    gradients = (torch.cat([x.flatten() for x in torch.autograd.grad(y, inputs, pull)]).float() for y in (ours, plain))
+    assert tiny.distance(*gradients) < 0.02
+
+
+@pytest.mark.parametrize(("kind", "fused"), [("llama", 5), ("gemma2", 0)])
+def test_fused_norms_give_the_plain_gradient_and_leave_the_model_as_it_was(monkeypatch, kind, fused):
+    model, batch, gradients = tiny.model(kind), tiny.batch([7, 3]), []
+    for weight in (x for x in model.parameters() if x.ndim == 1):
+        torch.nn.init.normal_(weight)
+    assert len(norms.plain_rms_norms(model)) == fused
+    for plain in "01":
+        monkeypatch.setenv("TEACHERCACHE_PLAIN_CPU", plain)
+        gradients.append(tiny.gradient(model, PackedModel(model)(batch).logits.logsumexp(-1).sum()))
+    assert tiny.distance(*gradients) < 1e-5 and not any("forward" in vars(x) for x in model.modules())
+
+
+def test_operands_that_bf16_holds_multiply_as_in_fp32():
+    x, weight = (torch.randn(n, 256).bfloat16().float() for n in (64, 512))
+    assert tiny.distance(Head(weight, bf16_values=True).logits(x), (x.double() @ weight.double().T).float()) < 1e-6
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"

@@ -42,7 +42,7 @@ def test_the_limit_of_an_enclosing_cgroup_counts(monkeypatch):
 
 
 def test_a_build_goes_on_with_smaller_passes_and_fails_only_at_one_row(caches, corpus, teacher, capsys):
-    whole = TeacherCache.open(caches["sampled"])
+    whole = TeacherCache.open(caches["smooth"])
     config, longest = CacheConfig(teacher=teacher, top_k=8, samples=8), whole.manifest.longest
     with memory_for(longest - 1), pytest.raises(TeacherCacheError, match=r"single row\. .*--max-length"):
         build_cache(corpus, "cache", config)

@@ -8,7 +8,6 @@ MAX_STEP_TOKENS, GOOD_STEPS = 2**17, 2000
 CUT_SHARE, CUT_TOKENS = 0.15, (2048, 2**17)  # of the time; and the fewest and the most tokens
 CUT_COST = 3.0  # a token of the cut, in tokens of a cache build
 MAX_EPOCHS = 10
-SAMPLED_EPOCHS = 3  # past these a student learns a cache's sample of the tail by heart, so the cache is exact
 VALIDATIONS = 4
 
 

@@ -89,7 +89,7 @@ def _distil(
     loading = config.model_dump(include={"device", "allow_pickle"})
 
     say(f"\n[1/5] Holding out {count(plan.held_out, 'row')} (tc cache build --limit)")
-    held_out = material.build(plan.precision, skip=0, limit=plan.held_out, exact=True)
+    held_out = material.build(plan.precision, skip=0, limit=plan.held_out, tail="exact")
 
     if isinstance(start, StudentShape):
         say("\n[2/5] Cutting the student from the teacher (tc shrink)")

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from teachercache.cache.build import build_cache
-from teachercache.cache.build_options import CacheConfig
-from teachercache.cache.reader import is_cache
+from teachercache.cache.build_options import DEFAULT_BITS, SAMPLED_EPOCHS, CacheConfig
 from teachercache.cache.sizing import estimate_cache
+from teachercache.cache.stored import is_cache
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import config_fingerprint, weights_fingerprint
@@ -22,7 +22,6 @@ from teachercache.runtime.terminal import silenced
 from teachercache.text.corpus import Corpus
 from teachercache.text.text_options import TextOptions
 from teachercache.train.distilling.budget import (
-    SAMPLED_EPOCHS,
     STEP_TOKENS,
     VALIDATIONS,
     Speeds,
@@ -46,7 +45,7 @@ RECIPE |= {"lr": 2e-4, "schedule": "linear", "warmup": 0.05}
 @dataclass(frozen=True)
 class DistilPlan:
     held_out: int  # rows
-    caches: list[dict[str, Any]]  # for each, its `skip`, its `limit` and whether it is `exact`
+    caches: list[dict[str, Any]]  # for each, its `skip`, its `limit` and its `tail`
     cut_tokens: int
     batch_size: int
     steps: int
@@ -80,25 +79,26 @@ class Material:
         identity = fingerprint([self.fingerprints, TextOptions(**self.text).identity()])[:8]
         self._root = Path(results).expanduser() / "caches" / f"{Path(teacher.name).name}-{identity}"
 
-    def cache_config(self, precision: str, **rows: Any) -> CacheConfig:
+    def cache_config(self, precision: str, tail: str = "sampled", **rows: Any) -> CacheConfig:
         model = {"teacher": self.teacher.name, "revision": self.teacher.revision, "precision": precision}
         model |= self._config.model_dump(include={"device", "allow_pickle", "max_memory"})
+        model |= {"exact": tail == "exact", "hidden_bits": DEFAULT_BITS if tail == "smooth" else 0}
         return CacheConfig(attention=False, **self.text, **model, **rows)
 
-    def cache_folder(self, precision: str, skip: int, limit: int, exact: bool) -> Path:
-        return self._root / precision / f"{skip}-{limit}{'-exact' if exact else ''}"
+    def cache_folder(self, precision: str, skip: int, limit: int, tail: str) -> Path:
+        return self._root / precision / f"{skip}-{limit}-{tail}"
 
     def build(self, precision: str, **rows: Any) -> Path:
         build_cache(self.corpus, folder := self.cache_folder(precision, **rows), self.cache_config(precision, **rows))
         return folder
 
-    def earlier_caches(self, precision: str, skip: int) -> list[dict[str, Any]]:
+    def earlier_caches(self, precision: str, skip: int, tail: str) -> list[dict[str, Any]]:
         """The caches of other students that follow one another from this row on."""
-        for folder in sorted(self._root.glob(f"{precision}/{skip}-*")):
+        for folder in sorted(self._root.glob(f"{precision}/{skip}-*-{tail}")):
             if is_cache(folder):
-                limit = int(folder.name.split("-")[1])
-                rows = {"skip": skip, "limit": limit, "exact": folder.name.endswith("exact")}
-                return [rows, *self.earlier_caches(precision, skip + limit)]
+                _, limit, found = folder.name.split("-")
+                rows = {"skip": skip, "limit": int(limit), "tail": found}
+                return [rows, *self.earlier_caches(precision, skip + int(limit), tail)]
         return []
 
 
@@ -112,19 +112,23 @@ def make_plan(
     precision = "bf16" if has_fast_bf16(choose_device(config.device)) else "fp32"
     with silenced():
         trial = estimate_cache(material.corpus, material.cache_config(precision, limit=sample.drawn))
-        cache = material.build(precision, skip=0, limit=held_out, exact=True)
+        cache = material.build(precision, skip=0, limit=held_out, tail="exact")
         training, student_bytes = _time_training(material, student, config, cache, rows_in_a_step(STEP_TOKENS, length))
-    caching, caches = trial.seconds / trial.tokens, material.earlier_caches(precision, held_out)
+    caching, cuts = trial.seconds / trial.tokens, isinstance(student, StudentShape)
     scoring = (VALIDATIONS + 3) * held_out * row_tokens * caching
     speeds = Speeds(caching, training, SHOWCASE_SECONDS + scoring + 2 * material.reading_seconds)
-    spent, cached = time.monotonic() - started, sum(rows["limit"] for rows in caches)
-    cuts = isinstance(student, StudentShape)
-    budget = divide(60 * config.minutes - spent, speeds, sample.usable - held_out, cached, row_tokens, length, cuts)
+    spent = time.monotonic() - started
+    for reusable in ("*", "smooth"):  # a long job cannot use an earlier student's sampled tails
+        caches = material.earlier_caches(precision, held_out, reusable)
+        cached = sum(rows["limit"] for rows in caches)
+        budget = divide(60 * config.minutes - spent, speeds, sample.usable - held_out, cached, row_tokens, length, cuts)
+        if budget.epochs <= SAMPLED_EPOCHS:
+            break
     size = student_bytes * (6 if cuts else 5)  # a checkpoint with its moments, the best model, the result, and the cut
     if budget.rows > cached:
-        exact = budget.epochs > SAMPLED_EPOCHS
-        caches.append({"skip": held_out + cached, "limit": budget.rows - cached, "exact": exact})
-        hidden = 2 * material.teacher.config.get_text_config().hidden_size if exact else 0
+        tail = "smooth" if reusable == "smooth" else "sampled"
+        caches.append({"skip": held_out + cached, "limit": budget.rows - cached, "tail": tail})
+        hidden = material.teacher.config.get_text_config().hidden_size * DEFAULT_BITS / 8 if tail == "smooth" else 0
         size += round((budget.rows - cached) * row_tokens * (trial.bytes / trial.tokens + hidden))
     return DistilPlan(
         held_out,

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from teachercache.batches.batch import NO_TARGET, Batch
-from teachercache.batches.targets import Target, teacher_target
+from teachercache.batches.targets import Shortlist, Target, best_tail, teacher_target
 from teachercache.errors import TeacherCacheError
 from teachercache.model.attention_loss import squared_error
 from teachercache.model.layouts import cell_positions
 from teachercache.model.packed import Output
 from teachercache.train.losses.divergences import DIVERGENCES
 from teachercache.train.losses.fused import TokenLoss, can_fuse
+from teachercache.train.losses.sampled_softmax import draw_shortlist, shortened
 from teachercache.train.train_options import LossConfig
 
 _METRICS = {"forward": "logit_kl", "reverse": "logit_reverse_kl", "jsd": "logit_jsd"}
@@ -59,6 +60,7 @@ def distillation_loss(
     """
     config = config or LossConfig()
     config.check_divergence(batch.hidden is not None, "the batch")
+    config.check_sampled_softmax()
     counts = whole if isinstance(whole, Counts) else Counts.of(whole or batch)
     counts = Counts(*(n.clamp_min(1) if isinstance(n, Tensor) else max(n, 1) for n in counts))
     loss, ce, kl = _token_losses(output, batch, config, counts)
@@ -81,14 +83,20 @@ def _token_losses(
     skips = counted.is_cpu and batch.padded_cells is None
     positions = counted.nonzero()[:, 0] if skips else torch.arange(len(counted), device=counted.device)
     ce_shares, kl_shares = ce_shares[positions], kl_shares[positions]
-    fused = isinstance(output, Output)
-    vocab_size = len(output.head.weight) if fused else output.logits.shape[-1]
+    labels, packed = batch.labels[0, positions].clamp_min(0), isinstance(output, Output)
+    vocab: int | Shortlist = len(output.head.weight) if packed else output.logits.shape[-1]
+    if fused := packed and can_fuse(counted.device, output.dtype):
+        hidden, head = output.hidden.squeeze(0).index_select(0, positions), output.head
+        if config.sampled_softmax and torch.is_grad_enabled() and len(positions):
+            named = [labels, *(ids[0, positions] for ids in _stored_ids(batch, config))]
+            vocab = draw_shortlist(hidden, head, named, config.sampled_softmax)
+            head, labels = shortened(head, vocab), vocab.places(labels)
 
     def target(run: slice) -> Target:
-        return teacher_target(batch, positions[run], vocab_size, config.temperature, config.tail)
+        return teacher_target(batch, positions[run], vocab, config.temperature, config.tail)
 
     loss = TokenLoss(
-        labels=batch.labels[0, positions].clamp_min(0),
+        labels=labels,
         ce_weights=ce_shares * config.alpha_ce,
         # The factor T² keeps the KL's gradient about as large at any temperature (Hinton et al., 2015).
         kl_weights=kl_shares * (config.alpha_logits * config.temperature**2 if config.uses_logits else 0),
@@ -96,13 +104,20 @@ def _token_losses(
         temperature=config.temperature,
         divergence=DIVERGENCES.get(config.divergence) if config.uses_logits else None,
     )
-    if fused and can_fuse(counted.device, output.dtype):
-        total, ce, kl = loss.fused(output.hidden.squeeze(0).index_select(0, positions), output.head, output.dtype)
+    if fused:
+        total, ce, kl = loss.fused(hidden, head, output.dtype)
     else:
         total, ce, kl = loss.dense(output.logits[0, positions].float())
-    if fused and output.router_loss is not None:
+    if packed and output.router_loss is not None:
         total = total + output.router_loss * ce_shares.sum()
     return total, (ce.detach() * ce_shares).sum(), (kl.detach() * kl_shares).sum() if config.uses_logits else None
+
+
+def _stored_ids(batch: Batch, config: LossConfig) -> list[Tensor]:
+    """The tokens whose stored probabilities the loss uses."""
+    sampled = (best_tail(batch) if config.tail == "auto" else config.tail) == "sampled"
+    used = (batch.top_ids, batch.tail_ids if sampled else None) if config.uses_logits else ()
+    return [ids for ids in used if ids is not None]
 
 
 def _attention_loss(output: Any, batch: Batch, config: LossConfig, counts: Counts) -> Tensor:

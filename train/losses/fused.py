@@ -106,7 +106,7 @@ class _Fused(torch.autograd.Function):
             scale = scale * head.scale
             if slope is not None:
                 gradient[:, :size] *= slope
-            if bias is not None:
+            if ctx.needs_input_grad[2]:
                 d_bias = _accumulate(d_bias, gradient[:, :size].T, scale, size)
             gradient = gradient[:, : len(matrix)].to(dtype)
             d_hidden[run] = linear(gradient, matrix.T) * scale

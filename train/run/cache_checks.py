@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-from teachercache.cache.build_options import CacheConfig
+from teachercache.cache.build_options import DEFAULT_BITS, SAMPLED_EPOCHS, CacheConfig
 from teachercache.cache.reader import TeacherCache
 from teachercache.cache.served_caches import same_teacher
 from teachercache.errors import TeacherCacheError
 from teachercache.model.loading import hub_commit
 from teachercache.options import Role, flag
 from teachercache.runtime.terminal import announce, count
-from teachercache.train.train_options import TrainConfig
+from teachercache.train.losses.distillation import term_names
+from teachercache.train.run.feed import Feed
+from teachercache.train.train_options import ResolvedConfig, TrainConfig
 
 
 def fixed_options(config: TrainConfig, location: str, cache: TeacherCache) -> dict[str, Any]:
@@ -28,7 +30,9 @@ def fixed_options(config: TrainConfig, location: str, cache: TeacherCache) -> di
                 f"{flag(name)} was fixed at {value!r:.80} when {location} was built. Leave it out, or use --corpus."
             )
     best = cache.manifest.best_tail
-    if (config.tail == "exact" and not built["exact"]) or (config.tail == "sampled" and not built["samples"]):
+    if not {"exact": built["exact"], "smooth": built["hidden_bits"], "sampled": built["samples"]}.get(
+        config.tail, True
+    ):
         raise TeacherCacheError(f"{location} has no {config.tail} tail. Use --tail {best}, or build a cache with one.")
     cache.loader(logits=False, attention=config.uses_attention)  # refuses if it has no attention maps
     columns = config.names(Role.COLUMN)
@@ -50,6 +54,29 @@ def check_mixable(caches: Mapping[str, TeacherCache], lead: str) -> None:
             announce(f"Warning: {location} is of another teacher than {lead}. The student will learn from both.")
         if location != lead and cache.manifest.rows.conversations and _template(cache) != _template(first):
             announce(f"Warning: {location} has another chat template than {lead}, whose template the student gets.")
+
+
+def estimated_metrics(config: TrainConfig, train: Feed, validation: Feed | None) -> list[str]:
+    """The metrics that come from a sample: of the teacher's tail, or of the student's vocabulary."""
+    sampled = config.uses_logits and "sampled" in train.tails(config.tail)
+    terms = [name for name in term_names(config) if name != "attention_loss"]
+    names = terms if config.sampled_softmax else ["loss", "logit_kl"] if sampled else []
+    if validation and validation.shape and "sampled" in validation.tails():
+        names += ["val_loss", "val_logit_kl"] if config.uses_logits else ["val_logit_kl"]
+    return names
+
+
+def warn_of_long_use(config: ResolvedConfig, train: Feed) -> None:
+    locations = [config.from_cache] if isinstance(config.from_cache, str) else config.from_cache or []
+    uses = zip(locations, train.tails(config.tail), train.epochs(config.steps, config.batch_size), strict=False)
+    for (location, tail, epochs), best in zip(uses, train.tails(), strict=False):
+        if config.uses_logits and config.alpha_logits and tail == "sampled" and epochs > SAMPLED_EPOCHS:
+            fix = f"Build a cache with --hidden-bits {DEFAULT_BITS}" if best == "sampled" else "Leave out --tail"
+            announce(
+                f"Warning: this run takes {round(epochs, 1):,g} epochs of {location}, whose sampled tail stays "
+                f"faithful for about {SAMPLED_EPOCHS}. The student will learn the sample by heart, and logit_kl will "
+                f"look better than it is. {fix}."
+            )
 
 
 def parse_mix(mix: str, caches: int) -> list[Fraction]:

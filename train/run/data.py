@@ -4,8 +4,9 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
 
-from teachercache.cache.reader import TeacherCache, is_cache
+from teachercache.cache.reader import TeacherCache
 from teachercache.cache.served_caches import same_teacher
+from teachercache.cache.stored import is_cache
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint

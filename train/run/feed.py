@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import islice
 
 import numpy as np
+import torch
 
 from teachercache.batches.batch import Batch, TeacherHead, TeacherShape
 from teachercache.batches.loader import Loader
@@ -65,7 +66,23 @@ class Feed:
     def from_step(self, done: int, config: TrainConfig) -> Iterator[tuple[Batch, ...]]:
         """Yield each step's batch from each source, without end, leaving out the first `done` steps."""
         logits = config.uses_logits or config.alpha_hidden > 0  # the hidden states come with them
-        return steps(self.loaders(config.batch_size, config.seed, logits, config.uses_attention), self._weights, done)
+        loaders = self.loaders(config.batch_size, config.seed, logits, config.uses_attention)
+        for loader in loaders:
+            if loader.head and "hidden_codes" in loader.arrays and config.precision == "bf16":
+                loader.head = loader.head.to(torch.bfloat16)
+        return steps(loaders, self._weights, done)
+
+    def tails(self, asked: str = "auto") -> list[str]:
+        """The form in which each source gives the tokens outside the top k."""
+        best = [x.manifest.best_tail if isinstance(x, TeacherCache) else "exact" for x in self.sources]
+        return best if asked == "auto" else [asked] * len(best)
+
+    def epochs(self, steps: int, batch_size: int) -> list[float]:
+        """How often so many steps go over each source."""
+        rows = steps * self.size // -(-self.size // batch_size)
+        return [
+            share / size for share, size in zip(apportion(rows, self._weights or self.sizes), self.sizes, strict=True)
+        ]
 
     def trained_rows(self, done: int, config: TrainConfig) -> Iterator[np.ndarray]:
         """Yield the token ids of this rank's share of the rows in the first `done` steps, each row once."""

@@ -13,6 +13,7 @@ from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.launch import on_main_rank
 from teachercache.runtime.signals import deferred_signals
 from teachercache.runtime.terminal import announce, count, progress
+from teachercache.train.run.cache_checks import warn_of_long_use
 from teachercache.train.run.checkpoints import Checkpoints, State
 from teachercache.train.run.curves import Curves
 from teachercache.train.run.data import Data
@@ -48,6 +49,9 @@ class Loop:
             f"{count(config.steps, 'step')} on {count(config.sentences, 'row')}, --kd {config.kd}, "
             f"on {where} in {config.precision}."
         )
+        warn_of_long_use(config, self.data.train)
+        if config.estimates:
+            announce(f"Estimated from a sample: {', '.join(config.estimates)}.")
         try:
             self._train(config.steps)
             self._publish()
@@ -81,6 +85,8 @@ class Loop:
                     self._checkpoint(stop=bool(stop))
                     saved = time.monotonic()
         self._read_metrics()
+        if "logit_kl" in config.estimates and set(feed.tails()) <= {"exact", "smooth"}:
+            self._report({"train_logit_kl": self.learner.true_kl()})
         if state.step < steps:
             announce(f"Stopped early at step {state.step}: the validation loss was best at step {state.best_step}.")
 

@@ -7,11 +7,15 @@ from typing import Any
 import torch
 
 from teachercache.errors import TeacherCacheError
+from teachercache.model.packed import PackedModel
 from teachercache.runtime.devices import has_fast_bf16, token_budget
 from teachercache.runtime.launch import launched
 from teachercache.runtime.terminal import say
 from teachercache.train.trackers import check_installed
 from teachercache.train.train_options import ResolvedConfig, TrainConfig
+
+# On a CPU, a narrower student's bf16 matmuls take less time than compiling a kernel for each new shape does.
+BF16_WIDTH = 256
 
 
 def check_together(config: TrainConfig) -> None:
@@ -29,6 +33,7 @@ def check_together(config: TrainConfig) -> None:
         raise TeacherCacheError(
             f"--cooldown {config.cooldown} has no effect on --schedule {config.schedule}. Add --schedule wsd."
         )
+    config.check_sampled_softmax()
     check_installed(config.tracker)
     if not config.validation and (config.patience or config.validate_every):
         raise TeacherCacheError("--patience and --validate-every need held-out text. Give it with --validation.")
@@ -50,10 +55,13 @@ def check_together(config: TrainConfig) -> None:
         raise TeacherCacheError(f"A live teacher is exact. For --tail {config.tail}, train from a cache.")
 
 
-def resolve(config: TrainConfig, sentences: int, device: torch.device, **known: Any) -> ResolvedConfig:
+def resolve(
+    config: TrainConfig, sentences: int, device: torch.device, student: PackedModel | None = None, **known: Any
+) -> ResolvedConfig:
     """Fill in each option whose default depends on the data or the hardware."""
     steps = config.steps or (config.epochs or 1) * math.ceil(sentences / config.batch_size)
-    fastest = "bf16" if has_fast_bf16(device) else "fp32"
+    narrow = student and device.type == "cpu" and student.head.weight.shape[1] < BF16_WIDTH
+    fastest = "bf16" if has_fast_bf16(device) and not narrow else "fp32"
     resolved = {
         "sentences": sentences,
         "steps": steps,

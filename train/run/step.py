@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -70,9 +71,8 @@ class Learner:
             return Sharded(learnt, student, ranks, DTYPES[config.precision])
         with out_of_memory_as(TOO_LARGE):
             learnt.to(ranks.device)
-        replayable = (
-            student.packs and self._feed.replayable and not (student.router_weight or config.gradient_checkpointing)
-        )
+        varies = student.router_weight or config.gradient_checkpointing or config.sampled_softmax
+        replayable = student.packs and self._feed.replayable and not varies
         if ranks.device.type == "cuda" and config.graphs and replayable:
             self.use_graphs(cuda_recorder(ranks.device))
         if ranks.count > 1:
@@ -103,20 +103,30 @@ class Learner:
         seed_device(self.ranks.device, int(draw(Use.DROPOUT, self._config.seed, number, self.ranks.index)[0]))
         totals = torch.zeros(len(self._terms), device=self.ranks.device)
         try:
-            for piece, last in self._passes(batches, size):
-                if piece is None:
-                    self.engine.learn(self._idle)
-                elif self.graphs and self.graphs.takes(piece):
-                    totals += self.graphs(piece, counts)
-                else:
-                    # A pass that sums gradients as it goes cannot be tried again, so it must be known to fit.
-                    tokens = piece.labels.numel()
-                    totals += self._learn(piece, counts, last and tokens <= self._fitted)
-                    self._fitted = max(self._fitted, tokens) if self.optimizer.has_state else 0
+            with self._casting_once():
+                for piece, last in self._passes(batches, size):
+                    totals += self._pass(piece, counts, last)
         except (RuntimeError, MemoryError):  # a smaller pass starts the gradient again
             self.optimizer.clear(keep_buffers=self.graphs is not None)
             raise
         return totals
+
+    def _casting_once(self) -> AbstractContextManager[object]:
+        """Autocast keeps its copies of the weights until its outermost context ends, so the passes share them."""
+        shares = self.ranks.device.type == "cpu" and not (self.graphs or self.engine.sharded)
+        return autocast(self.ranks.device, "fp32") if shares else nullcontext()
+
+    def _pass(self, piece: Batch | None, counts: Counts, last: bool) -> Tensor | float:
+        if piece is None:
+            self.engine.learn(self._idle)
+            return 0.0
+        if self.graphs and self.graphs.takes(piece):
+            return self.graphs(piece, counts)
+        # A pass that sums gradients as it goes cannot be tried again, so it must be known to fit.
+        tokens = piece.labels.numel()
+        terms = self._learn(piece, counts, last and tokens <= self._fitted)
+        self._fitted = max(self._fitted, tokens) if self.optimizer.has_state else 0
+        return terms
 
     def _learn(self, micro_batch: Batch, counts: Counts, last: bool = False) -> Tensor:
         return self.engine.learn(
@@ -185,6 +195,13 @@ class Learner:
         counts = self._count(feed.epoch(VALIDATION_BATCH, logits=False, attention=False))
         batches = feed.epoch(VALIDATION_BATCH, logits=True, attention=attention)
         return {f"val_{name}": value for name, value in self._measure(batches, feed, measured, counts).items()}
+
+    def true_kl(self) -> float:
+        """The KL over the whole vocabulary, on one batch of each source of the training data."""
+        config = self._config.model_copy(update={"kd": "logits", "tail": "auto"})
+        batches = [next(iter(x)) for x in self._feed.loaders(config.batch_size, 0, logits=True, attention=False)]
+        self.student.eval()
+        return self._measure(batches, self._feed, config, self._count(batches))["logit_kl"]
 
     @torch.no_grad()
     def _measure(self, batches: Iterable[Batch], feed: Feed, config: LossConfig, counts: Counts) -> dict[str, float]:

@@ -11,6 +11,7 @@ from teachercache.results.jobs import resuming
 from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.terminal import announce
+from teachercache.train.run.cache_checks import estimated_metrics
 from teachercache.train.run.checkpoints import Checkpoints
 from teachercache.train.run.curves import Curves
 from teachercache.train.run.data import Data
@@ -80,7 +81,8 @@ def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
 def _set_up(config: TrainConfig, ranks: Ranks, results: str | Path) -> _Setup:
     data = Data(config, ranks)
     student = make_student(data)
-    resolved = resolve(data.config, data.train.size, ranks.device, cache=data.cache_settings)
+    known = {"cache": data.cache_settings, "estimates": estimated_metrics(data.config, data.train, data.validation)}
+    resolved = resolve(data.config, data.train.size, ranks.device, student.model, **known)
     curves = Curves(resolved, student.model, student.tokenizer)
     fingerprints = data.fingerprints | {"student": student.made_from, "set of minimal pairs": curves.fingerprint}
     name = config.name

@@ -5,8 +5,9 @@ import glob
 import os
 import re
 import tomllib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from itertools import product
 from math import prod
@@ -21,6 +22,7 @@ from teachercache.options import Role
 from teachercache.results.run_folder import fits_as_name
 from teachercache.runtime.hashes import fingerprint
 from teachercache.text.text_options import TextOptions
+from teachercache.train.sweeps.cache_choice import choose_caches
 from teachercache.train.train_options import TrainConfig
 
 MAX_BYTES, MAX_CELLS = 2**20, 10_000
@@ -93,8 +95,15 @@ def _cells(content: dict[str, Any], file: Path, results: Path) -> list[Cell]:
             if all(_value(settings, key) in _choices(wanted) for key, wanted in when.items()):
                 settings, unused = settings | changes, unused - {number}
         name = ",".join([str(prefix), *(f"{key.removeprefix('train.')}={_short(x)}" for key, x in point.items())])
-        cell = _cell(name, {key: _located(key, value, file.parent) for key, value in settings.items()}, results)
-        identity = fingerprint([cell.train.model_dump(exclude={"name"}), cell.eval and cell.eval.model_dump()])
+        cell = _cell(name, {key: _located(key, value, file.parent) for key, value in settings.items()})
+        identity = fingerprint(
+            [
+                cell.corpus,
+                cell.cache.identity(Role.RUNTIME),
+                cell.train.model_dump(exclude={"name"}),
+                cell.eval and cell.eval.model_dump(),
+            ]
+        )
         if identity not in cells:
             if name in names or not fits_as_name(name):
                 name = f"{str(prefix)[:20]},{fingerprint(settings)[:8]}"
@@ -103,10 +112,10 @@ def _cells(content: dict[str, Any], file: Path, results: Path) -> list[Cell]:
             names.add(name)
     if unused:
         raise TeacherCacheError(f"[[override]] number {min(unused) + 1} matches no cell. Check its `when`.")
-    return list(cells.values())
+    return _with_caches(list(cells.values()), results)
 
 
-def _cell(name: str, settings: Settings, results: Path) -> Cell:
+def _cell(name: str, settings: Settings) -> Cell:
     if not settings.get("corpus"):
         raise TeacherCacheError('it names no corpus. Add a line such as corpus = "corpus.txt" above the first table.')
     cache, train, scoring = (
@@ -115,7 +124,6 @@ def _cell(name: str, settings: Settings, results: Path) -> Cell:
     )
     corpus, out = [str(location) for location in _choices(settings["corpus"])], cache.pop("out", None)
     built = CacheConfig(teacher=settings.get("teacher", DEFAULT_TEACHER), **cache)
-    out = out or _cache_folder(corpus, built, results)
     trained = TrainConfig(from_cache=out, name=name, **train)
     if trained.uses_attention and not built.attention:
         raise TeacherCacheError(f"the cell {name} distils attention, and its cache keeps none. Set cache.attention.")
@@ -125,13 +133,18 @@ def _cell(name: str, settings: Settings, results: Path) -> Cell:
     return Cell(name, corpus, built, trained, EvalConfig(**scoring) if scoring else None)
 
 
-def _cache_folder(corpus: list[str], config: CacheConfig, results: Path) -> Path:
-    """Name a cache for its inputs. One that an earlier release built, without the later options, is used as it is."""
-    released, current = (
-        results / "caches" / f"{Path(config.teacher).name}-{fingerprint([corpus, each.identity(Role.RUNTIME)])[:8]}"
-        for each in (config.continuing({}), config)
-    )
-    return released if released.exists() and not current.exists() else current
+def _with_caches(cells: list[Cell], results: Path) -> list[Cell]:
+    sharing, chosen = defaultdict(list), {}
+    for cell in cells:
+        sharing[str([cell.corpus, cell.cache, cell.train.from_cache])].append(cell)
+    for group in sharing.values():
+        first, runs = group[0], [cell.train for cell in group]
+        out = first.train.from_cache and str(first.train.from_cache)
+        for cell, (cache, folder) in zip(
+            group, choose_caches(first.corpus, first.cache, runs, out or None, results), strict=True
+        ):
+            chosen[cell.name] = replace(cell, cache=cache, train=cell.train.model_copy(update={"from_cache": folder}))
+    return [chosen[cell.name] for cell in cells]
 
 
 def _tables(content: dict[str, Any], key: str) -> list[dict[str, Any]]:

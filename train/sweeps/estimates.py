@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from teachercache.cache.build import build_cache
-from teachercache.cache.reader import TeacherCache, is_cache
+from teachercache.cache.reader import TeacherCache
 from teachercache.cache.sizing import estimate_cache
+from teachercache.cache.stored import is_cache
 from teachercache.evaluate.eval_options import EvalConfig
 from teachercache.evaluate.pairs.benchmarks import find_benchmarks
 from teachercache.options import Role

@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeVar
 
 from teachercache.cache.build import build_shard, parse_shard, plan_for
 from teachercache.cache.build_options import CacheConfig
-from teachercache.cache.reader import is_cache
 from teachercache.cache.store.destination import Destination
 from teachercache.cache.store.parts import missing_parts
+from teachercache.cache.stored import is_cache
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.evaluate.eval_options import EvalConfig
 from teachercache.evaluate.evaluation import evaluate

@@ -27,7 +27,7 @@ Map = Callable[[Callable[[np.ndarray], bytes], Iterable[np.ndarray]], Iterable[b
 class Encoding(BaseModel):
     """What one row of an array holds."""
 
-    dtype: Literal["bool", "uint16", "uint32", "int64", "float16", "float32"]
+    dtype: Literal["bool", "uint8", "uint16", "uint32", "int64", "float16", "float32"]
     row_shape: tuple[PositiveInt, ...] = Field((), max_length=2)
     codec: Literal["blosc"] = "blosc"
 

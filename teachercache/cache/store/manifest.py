@@ -68,6 +68,7 @@ class _TargetOptions(BaseModel):
     top_k: StrictInt
     samples: StrictInt
     exact: StrictBool
+    hidden_bits: Literal[0, 2, 4, 8] = 0
 
 
 class Manifest(BaseModel):
@@ -101,7 +102,9 @@ class Manifest(BaseModel):
             shapes["target_mask"] = ()
         if layers:
             shapes["attention"] = len(layers), widths.get("attention", 1)
-        expected = array_encodings(teacher.vocab_size, shapes) if options.exact == ("hidden" in shapes) else None
+        hidden = options.exact, bool(options.hidden_bits)
+        agree = hidden == ("hidden" in shapes, "hidden_codes" in shapes) and not all(hidden)
+        expected = array_encodings(teacher.vocab_size, shapes) if agree else None
         if self.arrays != expected or slots > teacher.vocab_size or not set(layers) <= set(range(teacher.layers)):
             raise ValueError("its arrays do not agree with its options and its teacher")
         if (
@@ -123,7 +126,15 @@ class Manifest(BaseModel):
     @property
     def best_tail(self) -> str:
         """The most exact form in which the cache has the tokens outside the top k."""
-        return "exact" if self.options["exact"] else "sampled" if self.options["samples"] else "bucket"
+        needs = {"exact": "exact", "smooth": "hidden_bits", "sampled": "samples"}
+        return next((tail for tail, option in needs.items() if self.options.get(option)), "bucket")
+
+    @property
+    def head_width(self) -> int | None:
+        """The width of the stored head, if there is one."""
+        if bits := self.options.get("hidden_bits"):
+            return (self.arrays["hidden_codes"].row_shape[0] - 2) * 8 // bits
+        return self.arrays["hidden"].row_shape[0] if self.options["exact"] else None
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -1,13 +1,11 @@
 """A part: consecutive records as an immutable Zarr group of flat arrays, with a table of their offsets."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from teachercache.batches.ragged import TokenSequence, offsets, triangle
+from teachercache.batches.ragged import Block, TokenSequence, offsets, rows_of, triangle
 from teachercache.cache.store.arrays import ArrayReader, ArrayWriter, Map
 from teachercache.cache.store.folder import DamagedError, Folder
 from teachercache.cache.store.manifest import MANIFEST, Manifest, PartManifest, read_manifest, write_manifest
@@ -33,13 +31,6 @@ def part_faults(folder: Folder, manifest: Manifest, number: int) -> list[Damaged
         return list(Part(folder, manifest, number).faults())
     except DamagedError as error:
         return [error]
-
-
-def rows_of(array: str, lengths: np.ndarray) -> np.ndarray:
-    """How many rows of an array each record has."""
-    if array == "records":
-        return np.ones_like(lengths)
-    return lengths + 1 if array == "input_ids" else triangle(lengths) if array == "attention" else lengths
 
 
 def write_group(path: Path) -> str:
@@ -90,24 +81,6 @@ class PartWriter:
         return part
 
 
-@dataclass(frozen=True)
-class _Block(Sequence[TokenSequence]):
-    """Consecutive records, each made when it is asked for: thousands in memory would slow the garbage collector."""
-
-    records: range
-    source_rows: list[int]
-    target_starts: list[int]
-    pieces: dict[str, tuple[np.ndarray, list[int]]]  # each array's rows, and where each record's start
-
-    def __len__(self) -> int:
-        return len(self.records)
-
-    def __getitem__(self, index: Any) -> Any:
-        i = (record := self.records[index]) - self.records.start
-        arrays = {name: rows[bounds[i] : bounds[i + 1]] for name, (rows, bounds) in self.pieces.items()}
-        return TokenSequence(record, self.source_rows[i], self.target_starts[i], arrays)
-
-
 class Part:
     def __init__(self, folder: Folder, manifest: Manifest, number: int) -> None:
         self._folder, self._name, self._first = folder, part_name(number), manifest.records_of(number).start
@@ -134,11 +107,10 @@ class Part:
         pieces = {}
         for name in {"input_ids", *arrays} | {"target_mask"} & self._encodings.keys():
             base = int({"input_ids": starts[0] + first, "attention": cell_starts[0]}.get(name, starts[0]))
-            bounds = offsets(rows_of(name, lengths)).tolist()
-            pieces[name] = self._array(name).read(base, base + bounds[-1]), bounds
-        if pieces["input_ids"][0].max() >= self._vocab_size:
+            pieces[name] = self._array(name).read(base, base + int(rows_of(name, lengths).sum()))
+        if pieces["input_ids"].max() >= self._vocab_size:
             raise self._array("input_ids").misshapen()
-        return _Block(range(start, stop), source_rows.tolist(), target_starts.tolist(), pieces)
+        return Block(np.arange(start, stop), source_rows, target_starts, lengths, pieces)
 
     def faults(self) -> Iterator[DamagedError]:
         try:

@@ -11,7 +11,7 @@ SETTINGS = {
     # Huge pages. Without them a third of a step on a CPU goes to page faults in freshly allocated tensors.
     "THP_MEM_ALLOC_ENABLE": "1",
     # oneDNN keeps a kernel for each of the last 1,024 shapes. Packed rows rarely repeat one, so that is 0.7 GB wasted.
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
     "LRU_CACHE_CAPACITY": "64",
 }
 # glibc hands freed activations back to the kernel, and each step faults them in again. It has read its variables by

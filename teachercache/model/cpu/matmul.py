@@ -6,6 +6,8 @@ too. On AMD's without AVX-512, oneDNN wins only at an output as wide as a vocabu
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -39,6 +41,19 @@ def aligned_linear(x: Tensor, weight: Tensor) -> Tensor:
     output = x.new_empty(len(x), aligned(len(weight)))
     torch.mm(x, weight.T, out=output[:, : len(weight)])
     return output
+
+
+@contextmanager
+def bf16_operands(they_are: bool) -> Iterator[None]:
+    """Give fp32 matmuls to AMX, if their operands hold only bf16 values. It sums in fp32, so nothing is lost."""
+    settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = settings.fp32_precision
+    if they_are and tricks_enabled() and torch.cpu.get_capabilities().get("amx_bf16"):
+        settings.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
 
 
 def aligned(size: int) -> int:

@@ -87,7 +87,7 @@ def test_a_run_records_its_divergence_under_its_own_name(caches, divergence, nam
 
 def test_targets_of_a_few_tokens_are_refused(caches):
     for cache, options, fix in [
-        ("sampled", {}, "sampled has only a few. Build the cache with --exact"),
+        ("sampled", {}, "sampled has only a few exactly. Build the cache with --exact"),
         ("exact", {"validation": caches["bucket"]}, "bucket has only a few"),
         ("exact", {"tail": "drop"}, "Leave out --tail"),
     ]:

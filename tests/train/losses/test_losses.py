@@ -68,7 +68,7 @@ def stored_kl(batch, tail, temperature, log_q):
     return (copies * p * (p.log() - chosen)).sum(1)
 
 
-@pytest.mark.parametrize("form", ["sampled", "exact", "bucket"])
+@pytest.mark.parametrize("form", ["smooth", "sampled", "exact", "bucket"])
 def test_a_copy_of_the_teacher_has_no_loss_until_the_targets_move(caches, teacher, form):
     batch, config = first_batch(caches[form]), LossConfig(kd="logits" if form == "bucket" else "both")
     assert 1 in batch.lengths

@@ -1,0 +1,68 @@
+"""`tc generate` against transformers' `generate` in sorted batches, and llama.cpp's server, with start-up counted."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from teachercache.runtime.terminal import print_table
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BATCH_SIZE, NEW_TOKENS, TEMPERATURE = 32, 256, 0.7  # the defaults of `tc generate`
+
+
+def with_transformers(prompts: Path, out: Path) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(
+        MODEL, dtype=torch.float32 if not torch.cuda.is_available() else "auto"
+    )
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    asked = sorted(json.loads(prompts.read_text()), key=lambda prompt: len(tokenizer.encode(prompt)))
+    with out.open("w") as file:
+        for start in range(0, len(asked), BATCH_SIZE):
+            chats = [[{"role": "user", "content": prompt}] for prompt in asked[start : start + BATCH_SIZE]]
+            inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+            sampling = {"do_sample": True, "temperature": TEMPERATURE, "top_k": 0, "max_new_tokens": NEW_TOKENS}
+            new = model.generate(**inputs.to(model.device), **sampling)[:, inputs["input_ids"].shape[1] :]
+            file.writelines(json.dumps({"output": x}) + "\n" for x in tokenizer.batch_decode(new, True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", type=Path, help="a table with an `instruction` column, such as AlpacaEval's")
+    parser.add_argument("--limit", type=int, default=128)
+    parser.add_argument("--endpoint", help="also ask the same model on this server, which has started already")
+    parser.add_argument("--transformers", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.transformers:
+        return with_transformers(options.prompts, options.transformers)
+    from teachercache.model.loading import load_tokenizer
+    from teachercache.text.readers.tables import read_location
+
+    asked = [row.text("instruction", "") for row in read_location(options.prompts, ["instruction"])]
+    tokenizer, rows = load_tokenizer(MODEL), []
+    with tempfile.TemporaryDirectory() as scratch:
+        (prompts := Path(scratch, "prompts.json")).write_text(
+            json.dumps(asked[:: len(asked) // options.limit][: options.limit])
+        )
+        ours = [sys.executable, "-m", "teachercache", "generate", prompts, "--model", MODEL, "--results", scratch]
+        sides = {"transformers": [sys.executable, __file__, prompts, "--transformers"], "tc generate": [*ours, "--out"]}
+        if options.endpoint:
+            sides["the server"] = [*ours, "--endpoint", options.endpoint, "--concurrency", str(BATCH_SIZE), "--out"]
+        for name, command in sides.items():
+            started, out = time.perf_counter(), Path(scratch, f"{name}.jsonl")
+            subprocess.run([*command, out], check=True, capture_output=True)
+            seconds = time.perf_counter() - started
+            tokens = sum(len(tokenizer.encode(json.loads(line)["output"])) for line in out.read_text().split("\n")[:-1])
+            rows.append((name, tokens, seconds, tokens / seconds))
+    print_table(["", "tokens", "seconds", "tokens a second", "times"], [(*row, row[3] / rows[0][3]) for row in rows])
+
+
+if __name__ == "__main__":
+    main()
