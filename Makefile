@@ -7,7 +7,7 @@ EXTRAS := bitsandbytes,mlflow,peft,s3,tensorboard,wandb
 QUICK := --numprocesses 2 --dist worksteal --ignore tests/faults --ignore tests/test_gpt2.py
 QUICK += --ignore tests/train/test_trainer_mixin.py  # TRL would raise the versions
 
-.PHONY: install tagger minio demo test stress lowest lint reference bench bench-targets bench-scoring bench-attribution
+.PHONY: install tagger minio demo test stress lowest lint reference bench bench-generation bench-epochs bench-targets bench-scoring bench-attribution
 
 install: .venv/installed
 
@@ -49,6 +49,12 @@ reference: install
 bench: install
 	-$(BIN)/pip install --quiet --retries 0 --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/speed.py $(CORPUS)
+
+bench-generation: install
+	$(BIN)/python benchmarks/generating.py $(PROMPTS)
+
+bench-epochs: install
+	$(BIN)/python benchmarks/epochs.py $(CORPUS)
 
 bench-targets: install
 	$(BIN)/python benchmarks/targets.py $(CORPUS)

@@ -11,8 +11,9 @@ from datasets import Dataset
 from distillkit.configuration import DistillationRunConfig
 from distillkit.main import collate_packed_batch, create_signal_source
 from distillkit.trainer import DistillationTrainer
+from tokenizers import Tokenizer, models
 from trainers import fastest_arguments, time_trainer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from trl import SFTConfig
 
 # Its README's budget setting, which is the cheaper of the two to decode.
@@ -37,6 +38,7 @@ def main(clock: Clock, student: str, micro_batches: str, precision: str, accumul
         columns = packed | {name: rows[name] for name in ("input_ids", "labels")}
         stored.append([{name: x[i].tolist() for name, x in columns.items()} for i in range(len(logprobs))])
     arguments = fastest_arguments(precision == "bf16", int(accumulation))
+    unused = Tokenizer(models.WordLevel({"end": 0}, "end"))  # the rows are token ids already
     trainer = DistillationTrainer(
         model=model,
         config=config,
@@ -45,7 +47,7 @@ def main(clock: Clock, student: str, micro_batches: str, precision: str, accumul
         train_dataset=Dataset.from_dict({"input_ids": [[number] for number in range(len(stored))]}),
         args=SFTConfig(**arguments, dataset_kwargs={"skip_prepare_dataset": True}),
         data_collator=lambda items: collate_packed_batch(stored[items[0]["input_ids"][0]]),
-        processing_class=AutoTokenizer.from_pretrained(student),
+        processing_class=PreTrainedTokenizerFast(tokenizer_object=unused, eos_token="end"),
     )
     time_trainer(trainer, clock)
 

@@ -23,14 +23,14 @@ from transformers import GPT2Config, LlamaConfig
 
 from teachercache import CacheConfig, TeacherCache, build_cache
 from teachercache.cache.plan import plan_build
-from teachercache.model.loading import load_config, load_tokenizer
+from teachercache.model.loading import load_config, load_model, load_tokenizer, save_model
 from teachercache.runtime.devices import choose_device, has_fast_bf16, token_budget
 from teachercache.runtime.files import staged
 from teachercache.runtime.terminal import print_table, say
 
-TURNS, REPEATS, STUDENTS = 6, 3, 5
+TURNS, REPEATS, STUDENTS = 4, 2, 5
 SCALE = 16 if torch.cuda.is_available() else 1  # of a step's rows
-SAMPLED, BUILD, TRL = f"{OURS}, sampled softmax", "the build", "TRL, distilling"
+SAMPLED, BUILD, MATMULS, TRL = f"{OURS}, sampled softmax", "the build", "matmuls", "TRL, distilling"
 TINY = GPT2Config(n_embd=128, n_layer=2, n_head=4)
 
 
@@ -69,6 +69,10 @@ class Job:
             (work / "documents.txt").write_text("\n".join(random_texts(np.full(2000, 510))))
         student = random_model(work / "tiny", TINY, load_tokenizer(teacher))
         precision = "bf16" if has_fast_bf16(choose_device("auto")) else "fp32"
+        if precision == "bf16":  # as weights, since a live teacher runs in its checkpoint's precision
+            if not (work / "medium-bf16").exists():
+                save_model(load_model(teacher).bfloat16(), load_tokenizer(teacher), work / "medium-bf16")
+            teacher = str(work / "medium-bf16")
         options = {"teacher": teacher, "max_length": 256, "long_rows": "split", "precision": precision}
         return cls._built(corpus or [str(work / "documents.txt")], student, options, 10, work / "documents", share=0.4)
 
@@ -92,9 +96,9 @@ def chat(corpus: list[str], work: Path, distillkit: Path | None, plot: Path | No
     else:
         say("DistillKit is left out. Install it in an environment of its own, and give its python with --distillkit.")
     dtype = torch.bfloat16 if job.config.precision == "bf16" else torch.float32
-    sides |= {BUILD: partial(_building, job), "matmuls": partial(matmuls, dtype=dtype)}
+    sides |= {BUILD: partial(_building, job), MATMULS: partial(matmuls, dtype=dtype)}
     pairs = _against_ours(job, sides)
-    build, peak = pairs.pop(BUILD), pairs.pop("matmuls")
+    build, peak = pairs.pop(BUILD), pairs.pop(MATMULS)
     _report(pairs, plot)
     if TRL in pairs:
         theirs, own = (STUDENTS * pairs[TRL][1].rate / pairs[TRL][0].rate, STUDENTS + build[1].rate / build[0].rate)
@@ -149,11 +153,11 @@ def _building(job: Job, clock: Clock) -> None:
 
 def _against_ours(job: Job, sides: dict[str, Side]) -> dict[str, tuple[Timing, Timing]]:
     """Each side's timing, and ours from the same minutes. As many run together as fit in memory."""
-    names, pairs = list(sides), {}
-    for group in (names[:3], names[3:]):
-        if group:
-            timed = take_turns({OURS: partial(_ours, job)} | {name: sides[name] for name in group}, TURNS, TICKS)
-            pairs |= {name: (timed[name], timed[OURS]) for name in group}
+    light, pairs = [name for name in sides if name in (BUILD, MATMULS)], {}
+    heavy = [name for name in sides if name not in light]
+    for group in (heavy[i : i + 2] + (light if i == 0 else []) for i in range(0, len(heavy), 2)):
+        timed = take_turns({OURS: partial(_ours, job)} | {name: sides[name] for name in group}, TURNS, TICKS)
+        pairs |= {name: (timed[name], timed[OURS]) for name in group}
     return pairs
 
 

@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 import tiny
 from teachercache import PackedModel
@@ -51,3 +52,11 @@ def test_one_switch_turns_every_cpu_trick_off(monkeypatch):
     add_tied_rows_in_place(model.model)
     distillation_loss(model(batch), batch, LossConfig(kd="none")).loss.backward()
     assert "THP_MEM_ALLOC_ENABLE" not in os.environ and not model.model.get_input_embeddings()._forward_hooks
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_few_rows_multiply_as_many_do(monkeypatch, biased):
+    monkeypatch.setattr(matmul, "_pays", lambda _: False)
+    monkeypatch.setattr(matmul, "_prefers_tall", lambda _: True)
+    x, weight, bias = torch.randn(1, 5, 256), torch.randn(300, 256), torch.randn(300) if biased else None
+    torch.testing.assert_close(matmul.linear(x, weight, bias), F.linear(x, weight, bias), atol=1e-3, rtol=0)

@@ -19,6 +19,7 @@ from teachercache.model.cpu import tricks_enabled
 
 MIN_WEIGHTS = 2**16  # oneDNN compiles a kernel for each new shape, which a smaller matmul does not repay
 WIDE = 2**14  # outputs
+FEW_ROWS = 64
 ALIGNMENT = 64  # elements
 
 
@@ -26,7 +27,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, by the faster library."""
     suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and weight.numel() >= MIN_WEIGHTS
     plain = {type(x), type(weight)} <= {Tensor, nn.Parameter}  # not quantised, sharded or fake
-    return _Linear.apply(x, weight, bias) if suits and plain and _pays(len(weight)) else F.linear(x, weight, bias)
+    if suits and plain and _pays(len(weight)):
+        return _Linear.apply(x, weight, bias)
+    if suits and plain and x.numel() <= FEW_ROWS * x.shape[-1] and _prefers_tall(weight):
+        output = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
+        return output if bias is None else output.add_(bias)
+    return F.linear(x, weight, bias)
 
 
 def aligned_linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -58,6 +64,12 @@ def bf16_operands(they_are: bool) -> Iterator[None]:
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _prefers_tall(weight: Tensor) -> bool:
+    """For the few rows of a step of generation, MKL with AVX-512 is twice as fast at weight · xᵀ as at x · weightᵀ."""
+    plain = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not weight.is_contiguous()
+    return not plain and tricks_enabled() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _pays(outputs: int) -> bool:

@@ -42,14 +42,19 @@ def _is_plain(norm: Any) -> bool:
 def _forward(norm: Any, x: Tensor, *others: Any, **options: Any) -> Tensor:
     if others or options or not (x.is_cpu and x.dtype == norm.weight.dtype == torch.float32):
         return type(norm).forward(norm, x, *others, **options)
-    return _RmsNorm.apply(x, norm.weight, norm.variance_epsilon)
+    if torch.is_grad_enabled():
+        return _RmsNorm.apply(x, norm.weight, norm.variance_epsilon)
+    return (x * _factor(x, norm.variance_epsilon)).mul_(norm.weight)
+
+
+def _factor(x: Tensor, epsilon: float) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        factor = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(x, weight, factor)
+        ctx.save_for_backward(x, weight, factor := _factor(x, epsilon))
         return (x * factor).mul_(weight)
 
     @staticmethod
