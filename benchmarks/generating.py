@@ -36,7 +36,7 @@ def with_transformers(prompts: Path, out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=Path, help="a table with an `instruction` column, such as AlpacaEval's")
-    parser.add_argument("--limit", type=int, default=128)
+    parser.add_argument("--limit", type=int, default=64)
     parser.add_argument("--endpoint", help="also ask the same model on this server, which has started already")
     parser.add_argument("--transformers", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()

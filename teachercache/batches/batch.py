@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from teachercache.batches.ragged import Block, TokenSequence, counting, offsets, runs_within, triangle
+from teachercache.batches.ragged import Block, TokenSequence, counting, offsets, runs_within, tighter_order, triangle
 from teachercache.batches.token_arrays import STORAGE, TokenTargets, split_columns
 from teachercache.runtime.transfers import send
 
@@ -80,15 +80,14 @@ class Batch(TokenTargets):
         indices, lengths = F.pad(self.indices, (0, spare), value=-1), F.pad(self.lengths, (0, spare), value=1)
         return replace(self, indices=indices, lengths=lengths, padded_cells=cells, **filled)
 
-    def divide(self, counts: Sequence[int]) -> list["Batch"]:
-        """Batches of so many sequences each, which share this one's memory. It must have no attention maps."""
-        tokens = np.diff(offsets(self.lengths.numpy())[offsets(np.array(counts))]).tolist()
-        pieces = {name: tensor.split_with_sizes(tokens, 1) for name, tensor in self.tensors().items()}
-        pieces |= {"indices": self.indices.split_with_sizes(counts), "lengths": self.lengths.split_with_sizes(counts)}
-        fields: Iterator[dict[str, Any]] = (
-            dict(zip(pieces, x, strict=True)) for x in zip(*pieces.values(), strict=True)
-        )
-        return [Batch(teacher=self.teacher, head=self.head, **each) for each in fields]
+    def arranged(self, max_tokens: int) -> "Batch":
+        """The same sequences, in an order in which `split` makes fewer micro-batches if there is one."""
+        lengths = self.lengths.numpy()
+        if self.attention is not None or (order := tighter_order(lengths, max_tokens)) is None:
+            return self
+        places = torch.from_numpy(np.repeat(offsets(lengths)[order], lengths[order]) + counting(lengths[order]))
+        moved: dict[str, Any] = {name: tensor[:, places] for name, tensor in self.tensors().items()}
+        return replace(self, indices=self.indices[order], lengths=self.lengths[order], **moved)
 
     def split(self, max_tokens: int) -> Iterator["Batch"]:
         """Micro-batches of whole sequences and at most `max_tokens` positions. A longer sequence goes alone."""

@@ -19,7 +19,6 @@ from teachercache.batches.ragged import Block, TokenSequence
 from teachercache.errors import TeacherCacheError
 
 READERS = 4  # threads, so that requests to a store overlap
-ROUNDS_AHEAD = 1
 
 
 class SequenceSource(Protocol):
@@ -70,31 +69,32 @@ class Loader(IterableDataset[Batch]):
 
     def batches(self, order: Iterator[list[int]]) -> Iterator[Batch]:
         """Yield a batch for each list of indices."""
-        if "attention" in self.arrays:  # too large to copy whole blocks of
-            return (collate(sequences, self.source.teacher, self.head) for sequences in self.read(order))
-        batches = self._in_rounds(order)
+        read = (
+            self.read if "attention" in self.arrays else self._in_rounds
+        )  # maps are too large to copy whole blocks of
+        batches = (collate(sequences, self.source.teacher, self.head) for sequences in read(order))
         return (replace(batch, read_attention=self._attention) for batch in batches) if self.late_attention else batches
 
-    def _in_rounds(self, order: Iterator[list[int]]) -> Iterator[Batch]:
-        """Collate a block of every stream at once, in a thread, so that Python does no work for each sequence."""
+    def _in_rounds(self, order: Iterator[list[int]]) -> Iterator[Sequence[TokenSequence]]:
+        """As `read`, but a block of every stream is dealt out at once, so that Python does no work for each row."""
         size, steps = self.source.block_size, -(-STREAMS * self.source.block_size // self.batch_size)
 
-        def collated(lists: list[list[int]], blocks: list[Future[Block]]) -> list[Batch]:
+        def deal(lists: list[list[int]], blocks: list[Future[Block]]) -> list[Block]:
             pool = Block.join([block.result() for block in blocks]) if blocks else Block.of([])
             places = np.searchsorted(pool.records, np.fromiter(chain.from_iterable(lists), np.int64))
-            return collate(pool.take(places), self.source.teacher, self.head).divide(list(map(len, lists)))
+            return list(pool.take(places).cut(list(map(len, lists))))
 
         blocks: dict[int, Future[Block]] = {}
-        ready: deque[Future[list[Batch]]] = deque()
+        rounds: deque[Future[list[Block]]] = deque()
         with _readers() as submit:
             while lists := list(islice(order, steps)):
                 numbers = sorted({i // size for indices in lists for i in indices})
                 blocks = {number: blocks.get(number) or submit(self._block, number) for number in numbers}
-                ready.append(submit(collated, lists, list(blocks.values())))
-                if len(ready) > ROUNDS_AHEAD:
-                    yield from ready.popleft().result()
-            while ready:
-                yield from ready.popleft().result()
+                rounds.append(submit(deal, lists, list(blocks.values())))
+                if len(rounds) > 1:
+                    yield from rounds.popleft().result()
+            while rounds:
+                yield from rounds.popleft().result()
 
     def _block(self, number: int) -> Block:
         size = self.source.block_size

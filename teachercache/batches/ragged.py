@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,12 @@ class Block(Sequence[TokenSequence]):
             arrays[name] = array.take(np.repeat(starts, sizes) + counting(sizes), 0)
         return Block(self.records[places], self.source_rows[places], self.target_starts[places], lengths, arrays)
 
+    def cut(self, counts: Sequence[int]) -> Iterator["Block"]:
+        """Consecutive blocks of so many sequences each, which share this one's arrays."""
+        for start, stop in pairwise(accumulate(counts, initial=0)):
+            facts = (x[start:stop] for x in (self.records, self.source_rows, self.target_starts, self.lengths))
+            yield Block(*facts, {name: self.arrays[name][at[start] : at[stop]] for name, at in self._bounds.items()})  # type: ignore[call-arg]
+
     def __len__(self) -> int:
         return len(self.records)
 
@@ -99,3 +106,15 @@ def runs_within(lengths: np.ndarray, budget: int) -> Iterator[slice]:
         stop = max(int(np.searchsorted(starts, starts[first] + budget, side="right")) - 1, first + 1)
         yield slice(first, stop)
         first = stop
+
+
+def tighter_order(lengths: np.ndarray, budget: int) -> np.ndarray | None:
+    """An order that needs fewer runs within the budget, by first fit from the longest, or None if it finds none."""
+    runs = sum(1 for _ in runs_within(lengths, budget))
+    if runs <= -(-lengths.sum() // budget):
+        return None
+    room, bins = np.full(len(lengths), budget), np.empty(len(lengths), np.int64)
+    for i in np.argsort(-lengths, kind="stable"):
+        bins[i] = np.argmax(room >= min(lengths[i], budget))
+        room[bins[i]] -= lengths[i]
+    return np.argsort(bins, kind="stable") if bins.max() + 1 < runs else None

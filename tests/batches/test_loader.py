@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import tiny
@@ -79,3 +81,12 @@ def test_whole_blocks_collate_as_single_rows_do(corpus, teacher, small_parts, si
         assert torch.equal(ours.indices, plain.indices) and torch.equal(ours.lengths, plain.lengths)
         for name in plain.tensors().keys() - {"attention"}:
             torch.testing.assert_close(getattr(ours, name), getattr(plain, name), atol=0, rtol=0)
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=12))
+@example([12, 12, 8, 8])
+def test_an_arranged_batch_has_the_same_rows_in_no_more_passes(lengths):
+    batch = tiny.batch(lengths)
+    before, after = ({int(x.indices): x.labels.tolist() for x in each.split(1)} for each in (batch, batch.arranged(20)))
+    passes = [len(list(each.split(20))) for each in (batch, batch.arranged(20))]
+    assert before == after and passes[1] <= passes[0] and (lengths != [12, 12, 8, 8] or passes == [3, 2])

@@ -156,6 +156,7 @@ class Learner:
         """Yield each micro-batch, and whether it is the last. Sharded ranks even out their passes with idle ones."""
         if self.engine.sharded and not self.student.packs:
             size = 1  # such a model runs once for each group of lengths, and a row alone is one group
+        batches = [batch.arranged(size) for batch in batches]
         own = sum(1 for batch in batches for _ in runs_within(batch.lengths.numpy(), size))
         idle = max(self.ranks.gather(own)) - own if self.engine.sharded else 0
         for number, piece in enumerate((piece for batch in batches for piece in batch.split(size)), 1):
