@@ -16,7 +16,7 @@ from teachercache.runtime.terminal import print_table
 
 FIRST_RELEASE = "828717a"
 TC = [sys.executable, "-P", "-m", "teachercache"]
-STEPS, SENTENCES, HELD_OUT = 200, 3200, 320
+STEPS, SENTENCES, HELD_OUT = 150, 1600, 320
 
 
 def startup(inputs: Inputs) -> None:

@@ -30,7 +30,7 @@ def add_option(request, monkeypatch):
         for config, users in [
             (
                 CacheConfig,
-                ["cache.build", "cache.reader", "cache.repair", "train.run.cache_checks", "train.sweeps.cells"],
+                ["cache.build", "cache.stored", "cache.repair", "train.run.cache_checks", "train.sweeps.cells"],
             ),
             (ResolvedConfig, ["train.run.resolving", "train.run.journal"]),
             (TrainConfig, []),

@@ -63,12 +63,12 @@ def train(config: TrainConfig, results: Results = Path("results"), json: Json = 
 
     Example: tc train --from-cache cache --student tiny --kd logits --name first
     """
-    from teachercache.results.receipts import RECEIPTS, Receipt
+    from teachercache.results.receipts import Receipt
 
     check_caches(config.from_cache)
     check_corpus(config.corpus or [], config.whole_files)
     check_corpus([config.validation], whole_files=True, or_cache=True)
-    receipt = Receipt(results / RECEIPTS, [config], [], results, lambda done: [Path(done["result"]["model"]).parent])
+    receipt = Receipt(None, [config], [], results, lambda done: [Path(done["result"]["model"]).parent])
     if done := receipt.result():
         say(f"Nothing to do: the run {done['result']['run']!r} has finished.")
     else:
@@ -149,13 +149,13 @@ def _print_costs(file: Path, results: Path, shard: str, json: bool) -> None:
 
 
 def _receipt(cells: Sequence["Cell"], results: Path) -> "Receipt | None":
-    from teachercache.results.receipts import RECEIPTS, Receipt
+    from teachercache.results.receipts import Receipt
 
     caches = sorted({str(cell.train.from_cache) for cell in cells})  # which a sweep makes, so they are no inputs
     runs = [cell.train.model_copy(update={"from_cache": None}) for cell in cells]
     configs = [*runs, *(config for cell in cells for config in (cell.cache, cell.eval) if config)]
     corpus = [location for cell in cells for location in cell.corpus]
-    receipt = Receipt(results / RECEIPTS, configs, corpus, results, lambda _: [results.expanduser() / "runs", *caches])
+    receipt = Receipt(caches, configs, corpus, results, lambda _: [results.expanduser() / "runs", *caches])
     return None if any("://" in cache for cache in caches) else receipt
 
 

@@ -26,11 +26,11 @@ class TokenSequence(NamedTuple):
 class Block(Sequence[TokenSequence]):
     """Sequences whose arrays lie end to end. Each is made only when it is asked for."""
 
+    arrays: dict[str, np.ndarray]
     records: np.ndarray
     source_rows: np.ndarray
     target_starts: np.ndarray
     lengths: np.ndarray
-    arrays: dict[str, np.ndarray]
 
     @classmethod
     def of(cls, sequences: Sequence[TokenSequence]) -> "Block":
@@ -38,12 +38,12 @@ class Block(Sequence[TokenSequence]):
             return sequences
         facts = np.array([(*each[:3], each.length) for each in sequences], np.int64).reshape(-1, 4).T.copy()
         arrays = _joined(sequences) if sequences else {"input_ids": np.zeros(0, np.int64)}
-        return cls(*facts, arrays)  # type: ignore[call-arg]
+        return cls(arrays, *facts)
 
     @classmethod
     def join(cls, blocks: Sequence["Block"]) -> "Block":
-        facts = zip(*((x.records, x.source_rows, x.target_starts, x.lengths) for x in blocks), strict=True)
-        return cls(*map(np.concatenate, facts), _joined(blocks))  # type: ignore[call-arg]
+        facts = zip(*(block._facts for block in blocks), strict=True)
+        return cls(_joined(blocks), *map(np.concatenate, facts))
 
     def take(self, places: np.ndarray) -> "Block":
         """The sequences at these places, with one operation for each array."""
@@ -51,13 +51,13 @@ class Block(Sequence[TokenSequence]):
         for name, array in self.arrays.items():
             sizes, starts = rows_of(name, lengths), offsets(rows_of(name, self.lengths))[places]
             arrays[name] = array.take(np.repeat(starts, sizes) + counting(sizes), 0)
-        return Block(self.records[places], self.source_rows[places], self.target_starts[places], lengths, arrays)
+        return Block(arrays, *(x[places] for x in self._facts))
 
     def cut(self, counts: Sequence[int]) -> Iterator["Block"]:
         """Consecutive blocks of so many sequences each, which share this one's arrays."""
         for start, stop in pairwise(accumulate(counts, initial=0)):
-            facts = (x[start:stop] for x in (self.records, self.source_rows, self.target_starts, self.lengths))
-            yield Block(*facts, {name: self.arrays[name][at[start] : at[stop]] for name, at in self._bounds.items()})  # type: ignore[call-arg]
+            arrays = {name: self.arrays[name][at[start] : at[stop]] for name, at in self._bounds.items()}
+            yield Block(arrays, *(x[start:stop] for x in self._facts))
 
     def __len__(self) -> int:
         return len(self.records)
@@ -66,6 +66,10 @@ class Block(Sequence[TokenSequence]):
         i = range(len(self))[index]
         arrays = {name: self.arrays[name][bounds[i] : bounds[i + 1]] for name, bounds in self._bounds.items()}
         return TokenSequence(int(self.records[i]), int(self.source_rows[i]), int(self.target_starts[i]), arrays)
+
+    @property
+    def _facts(self) -> tuple[np.ndarray, ...]:
+        return self.records, self.source_rows, self.target_starts, self.lengths
 
     @cached_property
     def _bounds(self) -> dict[str, list[int]]:

@@ -44,11 +44,10 @@ def build(
         return _print_estimate(corpus, out, config, results, json)
     from teachercache.cache.stored import StoredCache
     from teachercache.results.receipts import Receipt
-    from teachercache.text.readers.own_files import LOCKS
 
     whole_and_local = shard == "0/1" and "://" not in out
     folder = Path(out).expanduser()
-    receipt = Receipt(folder / LOCKS, [config], corpus, results, lambda _: [folder]) if whole_and_local else None
+    receipt = Receipt(out, [config], corpus, results, lambda _: [folder]) if whole_and_local else None
     if receipt and receipt.result():
         say(f"Nothing to do: {out} is already built.")
         return _print_info(StoredCache.open(out), json)

@@ -68,8 +68,8 @@ class Slots:
             stored[slots, :, positions] = new[0].transpose(0, 1)
         outputs = [self._attend_to_stored(module, query[0, :, :running], **options)] if running else []
         if self._prompts:
-            new_rows = (x[:, :, running:] for x in (query, key, value))
-            outputs.append(packed_attention(module, *new_rows, None, packed=self._prompts, **options)[0])  # type: ignore[call-arg]
+            q, k, v = (x[:, :, running:] for x in (query, key, value))
+            outputs.append(packed_attention(module, q, k, v, None, packed=self._prompts, **options)[0])
         return torch.cat(outputs, 1)
 
     def _attend_to_stored(

@@ -7,11 +7,14 @@ index does. If any of them differs, or an input is remote, the command makes its
 import glob
 import json
 import os
+import re
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from platformdirs import user_cache_path
 
 from teachercache import __version__
 from teachercache.options import Options, Role
@@ -19,28 +22,28 @@ from teachercache.runtime.files import staged
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.launch import launched
 
-RECEIPTS = ".receipts"  # in a folder of results
-
 
 class Receipt:
-    """For the work that `configs` ask for on a `corpus`. `made` gives the paths that a result says were written."""
+    """For what `configs` ask of a `corpus`, to be written to `out`. `made` gives the paths that a result names."""
 
     def __init__(
         self,
-        folder: Path,
+        out: object,
         configs: Sequence[Options],
         corpus: Sequence[str],
         results: Path,
         made: Callable[[Any], Iterable[str | Path]],
     ) -> None:
         asked = [[type(x).__name__, x.model_dump(mode="json", exclude_unset=True)] for x in configs]
-        self._file = folder.expanduser() / f"receipt-{fingerprint([__version__, asked, corpus, str(Path.cwd())])}"
+        name = fingerprint([__version__, Path.cwd(), out, results, asked, corpus])
+        self._file = user_cache_path("teachercache") / "receipts" / name
         self._data = {*corpus, *(x for config in configs for x in _locations(config, config.names(Role.DATA)))}
         self._models = {
             x for config in configs for x in _locations(config, {"chat_template", *config.names(Role.MODEL)})
         }
         self._results, self._made = results.expanduser(), made
-        self._usable = launched().ranks == 1 and not any(getattr(config, "endpoint", None) for config in configs)
+        remote = (getattr(x, "endpoint", None) or _is_branch(getattr(x, "revision", None)) for x in configs)
+        self._usable = launched().ranks == 1 and not any(remote)
         self._inputs = self._stamp_inputs()
 
     def result(self) -> Any:
@@ -55,10 +58,8 @@ class Receipt:
         """Store the result, unless an input changed while the work ran."""
         result = json.loads(json.dumps(result, default=str))
         if self._inputs and self._inputs == self._stamp_inputs():
-            with suppress(OSError):  # finished work may lie in a folder that is read-only
-                self._file.parent.mkdir(exist_ok=True)
-                with staged(self._file) as draft:
-                    draft.write_text(json.dumps({"stamp": self._stamp(result), "result": result}), encoding="utf-8")
+            with suppress(OSError), staged(self._file) as draft:  # a home folder may be read-only
+                draft.write_text(json.dumps({"stamp": self._stamp(result), "result": result}), encoding="utf-8")
 
     def _stamp(self, result: Any) -> str:
         from huggingface_hub.constants import HF_HUB_CACHE
@@ -70,14 +71,18 @@ class Receipt:
         """None where files on this machine cannot show that the inputs are the same."""
         from teachercache.results.run_folder import find_folder
 
-        data, models = [_matches(location) for location in sorted(self._data)], []
+        data, models = [_matches(location) for location in sorted(self._data)], list[str]()
         for model in sorted(self._models):
             with suppress(OSError, ValueError):  # a chat template may be its own text
                 run = find_folder(self._results, model)
-                models += [*_matches(model), *([run / "model"] if run else [])]
+                models += [*_matches(model), *([str(run / "model")] if run else [])]
         adapted = any(Path(model, "adapter_config.json").exists() for model in models)  # its base lies elsewhere
         usable = self._usable and all(data) and not adapted
         return fingerprint(_stamps([*(path for paths in data for path in paths), *models])) if usable else None
+
+
+def _is_branch(revision: str | None) -> bool:
+    return revision is not None and not re.fullmatch("[0-9a-f]{40}", revision)
 
 
 def _locations(config: Options, names: set[str]) -> Iterator[str]:
@@ -91,7 +96,7 @@ def _matches(location: str) -> list[str]:
 
 
 def _stamps(paths: Iterable[str | Path]) -> list[Any]:
-    """Each file below the paths. Hidden ones are locks, drafts and receipts."""
+    """Each file below the paths. Hidden ones are locks and drafts."""
     stamps: list[Any] = []
     for path in paths:
         files = [Path(path)]

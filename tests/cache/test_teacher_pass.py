@@ -54,7 +54,7 @@ def test_a_broken_sampler_is_switched_off_with_one_line(name, broken, caches, co
     assert sampling.check_sampler(torch.device("cpu"))
     monkeypatch.setattr(fast_paths, "_verdicts", {})
     monkeypatch.setattr(f"teachercache.{'cache.sampling' if name == 'largest' else 'model.head'}.{name}", broken)
-    cache = build_cache(corpus, "cache", CacheConfig(teacher=teacher, top_k=8, samples=8, device="cpu"))
+    cache = build_cache(corpus, "cache", CacheConfig(teacher=teacher, top_k=8, samples=8, hidden_bits=0, device="cpu"))
     assert capsys.readouterr().err.count("Warning: going on without the fast sampler") == 1
     for ours, theirs in zip(cache, TeacherCache.open(caches["sampled"]), strict=True):
         torch.testing.assert_close(ours.probs(), theirs.probs(), atol=1e-3, rtol=0)

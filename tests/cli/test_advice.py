@@ -43,7 +43,7 @@ BEFORE = {  # what a row with this word needs to have run
     "report": ("sweep", ""),
 }
 CONDITIONS = {
-    "@small-disk": lambda patch: patch.setattr(Destination, "free_bytes", lambda _: 300_000),
+    "@small-disk": lambda patch: patch.setattr(Destination, "free_bytes", lambda _: 340_000),
     "@full-disk": lambda patch: patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0)),
     "@small-memory": lambda patch: patch.setattr("teachercache.cache.teacher_pass.LARGEST_MAPS", 4000),
     "@torchrun": lambda patch: patch.setenv("WORLD_SIZE", "2"),

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from platformdirs import user_cache_path
 
 import tiny
 
@@ -63,6 +64,8 @@ def test_an_edit_that_keeps_the_size_and_the_date_is_seen(tc, finished, command,
 def test_a_lost_part_is_built_and_a_damaged_receipt_is_ignored(tc, finished):
     shutil.rmtree("cache/parts/00000")
     assert "Writing 1 of 1" in tc(*BUILD.split()).err
-    [receipt] = Path("results/.receipts").iterdir()
+    [receipt] = (
+        x for x in (user_cache_path("teachercache") / "receipts").iterdir() if str(Path.cwd()) in x.read_text()
+    )
     receipt.write_text(receipt.read_text().replace('"steps": 1', '"steps": 7'))
     assert tc(*TRAIN.split()).out == finished[1]

@@ -82,7 +82,7 @@ class Material:
     def cache_config(self, precision: str, tail: str = "sampled", **rows: Any) -> CacheConfig:
         model = {"teacher": self.teacher.name, "revision": self.teacher.revision, "precision": precision}
         model |= self._config.model_dump(include={"device", "allow_pickle", "max_memory"})
-        model |= {"exact": tail == "exact", "hidden_bits": DEFAULT_BITS if tail == "smooth" else 0}
+        rows |= {"exact": tail == "exact", "hidden_bits": DEFAULT_BITS if tail == "smooth" else 0}
         return CacheConfig(attention=False, **self.text, **model, **rows)
 
     def cache_folder(self, precision: str, skip: int, limit: int, tail: str) -> Path:

@@ -110,7 +110,7 @@ class Part:
             pieces[name] = self._array(name).read(base, base + int(rows_of(name, lengths).sum()))
         if pieces["input_ids"].max() >= self._vocab_size:
             raise self._array("input_ids").misshapen()
-        return Block(np.arange(start, stop), source_rows, target_starts, lengths, pieces)
+        return Block(pieces, np.arange(start, stop), source_rows, target_starts, lengths)
 
     def faults(self) -> Iterator[DamagedError]:
         try:

@@ -29,8 +29,8 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
 def check_gradient() -> bool:
     shapes, cpu = enumerate([4, 2, 2, 4]), torch.device("cpu")
     *inputs, pull = (noise(2, heads, QUERIES + 9, 16, device=cpu, seed=i).bfloat16() for i, heads in shapes)
-    inputs = [x.requires_grad_() for x in inputs]
-    outputs = _Attention.apply(*inputs, 0.3), _plain(*(x.float() for x in inputs), scale=0.3)  # type: ignore[misc]
+    q, k, v = (x.requires_grad_() for x in inputs)
+    outputs = _Attention.apply(q, k, v, 0.3), _plain(q.float(), k.float(), v.float(), 0.3)
     gradients = (torch.autograd.grad((output * pull).sum(), inputs) for output in outputs)
     return all(map(partial(agree, dtype=torch.bfloat16), *gradients))
 

@@ -36,25 +36,21 @@ def _is_plain(norm: Any) -> bool:
     if type(weight) is not nn.Parameter or not weight.is_cpu or weight.dtype != torch.float32 or weight.ndim != 1:
         return False
     x = noise(1, 2, len(weight), device=weight.device)
-    return torch.allclose(_forward(norm, x), norm(x), atol=1e-5)
+    return torch.allclose(_RmsNorm.apply(x, weight, norm.variance_epsilon), norm(x), atol=1e-5)
 
 
 def _forward(norm: Any, x: Tensor, *others: Any, **options: Any) -> Tensor:
-    if others or options or not (x.is_cpu and x.dtype == norm.weight.dtype == torch.float32):
+    suits = torch.is_grad_enabled() and x.is_cpu and x.dtype == norm.weight.dtype == torch.float32
+    if others or options or not suits:
         return type(norm).forward(norm, x, *others, **options)
-    if torch.is_grad_enabled():
-        return _RmsNorm.apply(x, norm.weight, norm.variance_epsilon)
-    return (x * _factor(x, norm.variance_epsilon)).mul_(norm.weight)
-
-
-def _factor(x: Tensor, epsilon: float) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+    return _RmsNorm.apply(x, norm.weight, norm.variance_epsilon)
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        ctx.save_for_backward(x, weight, factor := _factor(x, epsilon))
+        factor = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, weight, factor)
         return (x * factor).mul_(weight)
 
     @staticmethod

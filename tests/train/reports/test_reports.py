@@ -92,7 +92,7 @@ def test_it_says_what_is_missing_and_keeps_unlike_runs_apart(tc):
     RunFolder("results", "<script>x").write("runs", "run", [{"status": "failed"}])
     code, _, err = tc("report", "--out", "out")
     page = Path("out/index.html").read_text()
-    assert code == 0 and "Not drawn: Figure 3" in err and "several values of alpha_logits" in page
+    assert code == 0 and not err and "Figure 3" in page and "several values of alpha_logits" in page
     assert "&lt;script&gt;x" in page and "<script" not in page and "No teacher has been scored" in page
     assert {row["method"] for row in table("figure-2")} == {"logits, temperature=1.0", "logits, temperature=2.0"}
     assert {row["method"] for row in tc("report", "--out", "out", "--runs", "h*", "--json").json["needs"]} <= {"logits"}

@@ -130,7 +130,7 @@ def test_the_shipped_files_hold_their_studies(monkeypatch):
     monkeypatch.setenv("DATA", "data")
     cells = {path.stem: read_cells(path, Path("results")) for path in EXAMPLES.glob("*.toml")}
     assert {name: len(found) for name, found in cells.items()} == {
-        "smoke": 6,
+        "smoke": 9,
         "two-cores": 32,
         "paper": 75,
     }
