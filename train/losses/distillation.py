@@ -13,7 +13,7 @@ from teachercache.model.layouts import cell_positions
 from teachercache.model.packed import Output
 from teachercache.train.losses.divergences import DIVERGENCES
 from teachercache.train.losses.fused import TokenLoss, can_fuse
-from teachercache.train.losses.sampled_softmax import draw_shortlist, shortened
+from teachercache.train.losses.sampled_softmax import sampled_loss
 from teachercache.train.train_options import LossConfig
 
 _METRICS = {"forward": "logit_kl", "reverse": "logit_reverse_kl", "jsd": "logit_jsd"}
@@ -84,30 +84,32 @@ def _token_losses(
     positions = counted.nonzero()[:, 0] if skips else torch.arange(len(counted), device=counted.device)
     ce_shares, kl_shares = ce_shares[positions], kl_shares[positions]
     labels, packed = batch.labels[0, positions].clamp_min(0), isinstance(output, Output)
-    vocab: int | Shortlist = len(output.head.weight) if packed else output.logits.shape[-1]
-    if fused := packed and can_fuse(counted.device, output.dtype):
+    # The factor T² keeps the KL's gradient about as large at any temperature (Hinton et al., 2015).
+    kl_weight = config.alpha_logits * config.temperature**2 if config.uses_logits else 0
+
+    def loss_at(some: slice, vocab: int | Shortlist) -> TokenLoss:
+        def target(run: slice) -> Target:
+            return teacher_target(batch, positions[some][run], vocab, config.temperature, config.tail)
+
+        return TokenLoss(
+            labels=labels[some] if isinstance(vocab, int) else vocab.places(labels[some]),
+            ce_weights=ce_shares[some] * config.alpha_ce,
+            kl_weights=kl_shares[some] * kl_weight,
+            target=target if config.uses_logits else None,
+            temperature=config.temperature,
+            divergence=DIVERGENCES.get(config.divergence) if config.uses_logits else None,
+        )
+
+    if packed and can_fuse(counted.device, output.dtype):
         hidden, head = output.hidden.squeeze(0).index_select(0, positions), output.head
         if config.sampled_softmax and torch.is_grad_enabled() and len(positions):
-            named = [labels, *(ids[0, positions] for ids in _stored_ids(batch, config))]
-            vocab = draw_shortlist(hidden, head, named, config.sampled_softmax)
-            head, labels = shortened(head, vocab), vocab.places(labels)
-
-    def target(run: slice) -> Target:
-        return teacher_target(batch, positions[run], vocab, config.temperature, config.tail)
-
-    loss = TokenLoss(
-        labels=labels,
-        ce_weights=ce_shares * config.alpha_ce,
-        # The factor T² keeps the KL's gradient about as large at any temperature (Hinton et al., 2015).
-        kl_weights=kl_shares * (config.alpha_logits * config.temperature**2 if config.uses_logits else 0),
-        target=target if config.uses_logits else None,
-        temperature=config.temperature,
-        divergence=DIVERGENCES.get(config.divergence) if config.uses_logits else None,
-    )
-    if fused:
-        total, ce, kl = loss.fused(hidden, head, output.dtype)
+            named = torch.cat([labels[:, None], *(ids[0, positions] for ids in _stored_ids(batch, config))], 1)
+            total, ce, kl = sampled_loss(loss_at, hidden, head, output.dtype, named, config.sampled_softmax)
+        else:
+            total, ce, kl = loss_at(slice(None), len(head.weight)).fused(hidden, head, output.dtype)
     else:
-        total, ce, kl = loss.dense(output.logits[0, positions].float())
+        logits = output.logits[0, positions].float()
+        total, ce, kl = loss_at(slice(None), logits.shape[1]).dense(logits)
     if packed and output.router_loss is not None:
         total = total + output.router_loss * ce_shares.sum()
     return total, (ce.detach() * ce_shares).sum(), (kl.detach() * kl_shares).sum() if config.uses_logits else None

@@ -1,9 +1,10 @@
-"""A sampled softmax: the student's head runs on a shortlist of the vocabulary that is drawn anew for each pass.
+"""A sampled softmax: the student's head runs on shortlists of the vocabulary, drawn anew for every few positions.
 
-The shortlist has every token that a label or a stored target names, and a sample of the others. A token that was
-drawn with probability π stands for 1/π like it, so the softmax's normaliser is estimated without bias.
+A shortlist has every token that those positions' labels and stored targets name, and a sample of the others. A token
+that was drawn with probability π stands for 1/π like it, so the softmax's normaliser is estimated without bias.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -12,28 +13,44 @@ from torch import Tensor
 from teachercache.batches.targets import Shortlist
 from teachercache.errors import TeacherCacheError
 from teachercache.model.head import Head
+from teachercache.runtime.devices import token_budget
+from teachercache.train.losses.fused import TokenLoss
 
 PROBES = 8  # positions at which the whole softmax is taken, to see where the student puts its mass
+SHORTLISTS = 4  # in a full pass. Fewer positions name fewer tokens
 
 
-@torch.no_grad()
-def draw_shortlist(hidden: Tensor, head: Head, named: list[Tensor], samples: int) -> Shortlist:
-    """Draw about `samples` tokens beside the `named` ones, for (T, d) hidden states."""
+def sampled_loss(
+    loss_at: Callable[[slice, Shortlist], TokenLoss],
+    hidden: Tensor,
+    head: Head,
+    dtype: torch.dtype,
+    named: Tensor,
+    samples: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `TokenLoss.fused`, for (T, d) states and the (T, n) tokens that they name. `loss_at` gives a run's loss."""
     if head.softcap is not None:
         raise TeacherCacheError("--sampled-softmax cannot weigh logits that the student soft-caps. Leave it out.")
-    size = len(head.weight)
-    certain = torch.zeros(size, dtype=torch.bool, device=hidden.device)
-    for ids in named:
-        certain[ids.flatten().clamp_max(size - 1)] = True
-    # The root flattens the chances, since the other positions favour other tokens.
-    chances = head.logits(hidden[:: -(-len(hidden) // PROBES)]).softmax(-1).mean(0).sqrt_().clamp_min_(1e-6)
-    chances = chances.masked_fill_(certain, 0).mul_(samples / chances.sum().clamp_min(1e-6)).clamp_max_(1)
-    chances = chances.nan_to_num_(1).masked_fill_(certain, 1)
+    tokens, count = len(hidden), -(-len(hidden) * SHORTLISTS // token_budget(hidden.device))
+    runs = [slice(tokens * i // count, tokens * (i + 1) // count) for i in range(count)]
+    with torch.no_grad():  # the root flattens the chances, since the other positions favour other tokens
+        appeal = head.logits(hidden[:: -(-tokens // PROBES)]).softmax(-1).mean(0).sqrt_().clamp_min_(1e-6)
+    shortlists = [_draw(appeal, named[run], samples) for run in runs]
+    rows = head.rows(torch.cat([each.ids for each in shortlists]))  # at once, since each gather has a dense gradient
+    offsets = torch.cat([each.logweights for each in shortlists]) / head.scale + (0 if rows.bias is None else rows.bias)
+    sizes = [len(each.ids) for each in shortlists]
+    pieces = zip(runs, shortlists, rows.weight.split(sizes), offsets.split(sizes), strict=True)
+    results = [
+        loss_at(run, shortlist).fused(hidden[run], replace(head, weight=weight, bias=bias), dtype)
+        for run, shortlist, weight, bias in pieces
+    ]
+    totals, ce, kl = zip(*results, strict=True)
+    return torch.stack(totals).sum(), torch.cat(ce), torch.cat(kl)
+
+
+def _draw(appeal: Tensor, named: Tensor, samples: int) -> Shortlist:
+    named = named.flatten().clamp_max(len(appeal) - 1)
+    chances = appeal.index_fill(0, named, 0)
+    chances.mul_(samples / chances.sum().clamp_min(1e-6)).clamp_max_(1).nan_to_num_(1).index_fill_(0, named, 1)
     ids = (torch.rand_like(chances) < chances).nonzero()[:, 0]
-    return Shortlist(ids, -chances[ids].log(), size)
-
-
-def shortened(head: Head, shortlist: Shortlist) -> Head:
-    """The head whose softmax estimates the whole one's on the shortlist."""
-    rows, offsets = head.rows(shortlist.ids), shortlist.logweights / head.scale
-    return replace(rows, bias=offsets if rows.bias is None else rows.bias + offsets)
+    return Shortlist(ids, -chances[ids].log(), len(appeal))
