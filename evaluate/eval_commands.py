@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from teachercache.cli.flags import Json, Results, flags_from
-from teachercache.cli.paths import check_caches, check_corpus
+from teachercache.cli.paths import check_caches, check_corpus, is_missing
 from teachercache.evaluate.eval_options import CompareConfig, EvalConfig
 from teachercache.evaluate.pairs.published import PUBLISHED, fetch_benchmark
 from teachercache.runtime.terminal import print_json, print_table, say
@@ -31,9 +31,11 @@ def evaluate(model: Model, config: EvalConfig, results: Results = Path("results"
     """
     from teachercache.evaluate.pairs.benchmarks import find_benchmarks
 
-    find_benchmarks(config, config.encoding)
+    if any(map(is_missing, [config.blimp, config.zorro, config.linzen])):
+        for benchmark in find_benchmarks(config, config.encoding):
+            next(benchmark.read(), None)
     check_caches(config.from_cache)
-    check_corpus([config.perplexity], whole_files=True)
+    check_corpus([config.perplexity, *(config.pairs or [])])
     from teachercache.evaluate import evaluation
 
     result = evaluation.evaluate(model, config, results)

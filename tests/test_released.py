@@ -107,3 +107,12 @@ def test_released_work_keeps_the_layout_the_files_and_the_columns_that_it_began_
     assert train(TrainConfig(**options["train"])).run == options["run"] and "Nothing to do" in capsys.readouterr().err
     assert generate("teacher", "corpus", "out.jsonl", GenerateConfig(max_new_tokens=2)).run == options["answers"]
     assert train(TrainConfig(from_cache=["cache", "new"], batch_size=1)).steps == 3
+
+
+def test_a_stored_smooth_tail_reads_alike_and_is_repaired_in_its_own_basis():
+    shutil.unpack_archive(Path(__file__).parent / "fixtures" / "cache-2-checkpoint-2-results-2.zip")
+    expected = json.loads(Path("expected.json").read_bytes())["smooth"]
+    for _ in range(2):
+        assert TeacherCache.open("smooth")[0].probs()[-1].tolist() == pytest.approx(expected["probs"], rel=0.02)
+        shutil.rmtree("smooth/parts/00000/hidden_codes")
+        assert repair_cache("smooth")

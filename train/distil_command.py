@@ -33,7 +33,7 @@ def distil(
 
     Example: tc distil openai-community/gpt2 corpus.txt --out student --size 0.66 --minutes 10
     """
-    check_corpus(corpus, config.whole_files)
+    check_corpus(corpus)
     from teachercache.train.distilling import distiller
 
     keep_large_blocks()

@@ -29,7 +29,7 @@ def shrink(
 
     Example: tc shrink openai-community/gpt2 corpus.txt --size 0.66 --out small-gpt2
     """
-    check_corpus(corpus, config.whole_files)
+    check_corpus(corpus)
     from teachercache.train.shrinking import shrinker
 
     keep_large_blocks()

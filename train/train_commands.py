@@ -66,8 +66,7 @@ def train(config: TrainConfig, results: Results = Path("results"), json: Json = 
     from teachercache.results.receipts import Receipt
 
     check_caches(config.from_cache)
-    check_corpus(config.corpus or [], config.whole_files)
-    check_corpus([config.validation], whole_files=True, or_cache=True)
+    check_corpus([*(config.corpus or []), config.validation])
     receipt = Receipt(None, [config], [], results, lambda done: [Path(done["result"]["model"]).parent])
     if done := receipt.result():
         say(f"Nothing to do: the run {done['result']['run']!r} has finished.")

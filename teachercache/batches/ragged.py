@@ -117,8 +117,10 @@ def tighter_order(lengths: np.ndarray, budget: int) -> np.ndarray | None:
     runs = sum(1 for _ in runs_within(lengths, budget))
     if runs <= -(-lengths.sum() // budget):
         return None
-    room, bins = np.full(len(lengths), budget), np.empty(len(lengths), np.int64)
+    room, bins = np.full(runs - 1, budget), np.empty(len(lengths), np.int64)
     for i in np.argsort(-lengths, kind="stable"):
-        bins[i] = np.argmax(room >= min(lengths[i], budget))
+        if not (fits := room >= min(lengths[i], budget)).any():
+            return None
+        bins[i] = fits.argmax()
         room[bins[i]] -= lengths[i]
-    return np.argsort(bins, kind="stable") if bins.max() + 1 < runs else None
+    return np.argsort(bins, kind="stable")

@@ -39,7 +39,7 @@ def build(
 
     Example: tc cache build corpus.txt --out cache --limit 5000
     """
-    check_corpus(corpus, config.whole_files)
+    check_corpus(corpus)
     if dry_run:
         return _print_estimate(corpus, out, config, results, json)
     from teachercache.cache.stored import StoredCache

@@ -1,25 +1,26 @@
-"""Refusing a misspelt path before torch is loaded, which takes seconds."""
+"""Refusing a misspelt path before torch is loaded, which takes seconds. All other faults are found later."""
 
+import os
 from collections.abc import Iterable
 
 
-def check_corpus(locations: Iterable[str | None], whole_files: bool = False, or_cache: bool = False) -> None:
+def is_missing(location: str | None) -> bool:
+    """Whether this is neither a path that exists, a URL nor a pattern. It may still be a Hub id."""
+    if location is None or "://" in location or set(location) & set("*?"):
+        return False
+    return not os.path.lexists(os.path.expanduser(location))  # noqa: PTH111 (pathlib raises for an unknown ~user)
+
+
+def check_corpus(locations: Iterable[str | None]) -> None:
     from teachercache.text.readers.tables import find_sources
 
-    for location in filter(None, locations):
-        if not (or_cache and _is_cache(location)):
-            find_sources(location, whole_files=whole_files)
+    for location in locations:
+        if location and is_missing(location):
+            find_sources(location)
 
 
 def check_caches(locations: str | list[str] | None) -> None:
     from teachercache.cache.stored import StoredCache
 
-    for location in [locations] if isinstance(locations, str) else locations or []:
-        if "://" not in location:
-            StoredCache.open(location, allow_incomplete=True)
-
-
-def _is_cache(location: str) -> bool:
-    from teachercache.cache.stored import is_cache
-
-    return "://" in location or is_cache(location)
+    for location in filter(is_missing, [locations] if isinstance(locations, str) else locations or []):
+        StoredCache.open(location)

@@ -25,14 +25,15 @@ from teachercache.runtime.devices import token_budget
 from teachercache.runtime.fast_paths import agree, passes
 
 IMPLEMENTATION = "teachercache_slots"
+GROWTH = 64  # the fewest positions by which the slots grow
 Choose = Callable[[Tensor, np.ndarray, np.ndarray], Tensor]  # tokens, from logits, keys and places in the answers
 
 
 class Slots:
     """The keys and values of the running sequences, which always fill the first slots."""
 
-    def __init__(self, model: PackedModel, count: int, width: int) -> None:
-        self._model, self._shape = model, (count, width)
+    def __init__(self, model: PackedModel, count: int) -> None:
+        self._model, self._count, self._width = model, count, 0
         self._stored: dict[nn.Module, list[Tensor]] = {}  # each layer's keys and values, (slots, heads, width, d)
         self._lengths: list[int] = []
 
@@ -42,6 +43,8 @@ class Slots:
         lengths = np.array([len(prompt) for prompt in prompts], np.int64)
         slots = np.concatenate([np.arange(running), np.repeat(running + np.arange(len(prompts)), lengths)])
         positions = np.concatenate([np.array(self._lengths, np.int64), counting(lengths)])
+        if (longest := int(positions.max()) + 1) > self._width:
+            self._width = longest + max(longest // 4, GROWTH)
         self._places = [torch.from_numpy(x).to(device) for x in (slots, positions)]
         self._back = self._places[1][:running, None] - torch.arange(max(self._lengths, default=0) + 1, device=device)
         self._prompts = Pass(Layout(lengths, device), ()) if prompts else None
@@ -60,9 +63,11 @@ class Slots:
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """Attention on (1, heads, T, d) tensors, to (1, T, heads, d)."""
-        (count, width), running = self._shape, len(self._lengths)
+        running = len(self._lengths)
         if module not in self._stored:
-            self._stored[module] = [x.new_zeros(count, x.shape[1], width, x.shape[3]) for x in (key, value)]
+            self._stored[module] = [x.new_zeros(self._count, x.shape[1], 0, x.shape[3]) for x in (key, value)]
+        if more := self._width - self._stored[module][0].shape[2]:
+            self._stored[module] = [F.pad(x, (0, 0, 0, more)) for x in self._stored[module]]
         slots, positions = (x.to(key.device) for x in self._places)
         for stored, new in zip(self._stored[module], (key, value), strict=True):
             stored[slots, :, positions] = new[0].transpose(0, 1)
@@ -113,7 +118,7 @@ def continue_all(
     model: PackedModel, prompts: Mapping[int, list[int]], count: int, most: int, ends: Collection[int], choose: Choose
 ) -> Iterator[dict[int, list[int]]]:
     """Answer the prompts, `count` at a time and with at most `most` tokens each. Yields answers as they end."""
-    slots = Slots(model, min(count, len(prompts)), max(map(len, prompts.values())) + most)
+    slots = Slots(model, min(count, len(prompts)))
     waiting, running = deque(prompts), list[_Answer]()
     while waiting or running:
         tokens, starting, room = [answer.tokens[-1] for answer in running], [], token_budget(model.model.device)
@@ -150,7 +155,7 @@ def with_slots(model: PreTrainedModel) -> PackedModel | None:
 @torch.no_grad()
 def _check_slots(model: PackedModel) -> bool:
     """Whether tokens that are added beside other sequences give what one pass over them gives."""
-    ids, slots, device = [i % len(model.head.weight) for i in range(1, 6)], Slots(model, 2, 5), model.model.device
+    ids, slots, device = [i % len(model.head.weight) for i in range(1, 6)], Slots(model, 2), model.model.device
     slots.advance([], [ids[::-1], ids[:3]])
     slots.free(0)
     slots.advance(ids[3:4], [ids[:1]])

@@ -70,9 +70,13 @@ def test_the_nucleus_is_that_of_transformers_whether_or_not_the_candidates_hold_
 
 def test_refilled_slots_give_the_answers_of_padded_batches(monkeypatch):
     teacher = tiny.save(Path("model"), "llama", eos_token_id=list(range(25)))
-    ours = answer(teacher, batch_size=3)
+    monkeypatch.setattr("teachercache.generation.batching.GROWTH", 0)
+    ours = answer(teacher, batch_size=3, prompts=(prompts := [line[:n] for n, line in enumerate(PROMPTS, 1)]))
     monkeypatch.setattr("teachercache.generation.local.with_slots", lambda _: None)
-    assert ours == answer(teacher, "plain.jsonl") and {row["finish_reason"] for row in ours} >= {"stop", "length"}
+    assert ours == answer(teacher, "plain.jsonl", prompts) and {row["finish_reason"] for row in ours} >= {
+        "stop",
+        "length",
+    }
 
 
 def test_a_broken_generation_resumes_and_overwrites_nothing(teacher, monkeypatch):

@@ -10,7 +10,7 @@ from teachercache.model.cpu import tricks_enabled
 SETTINGS = {
     # Huge pages. Without them a third of a step on a CPU goes to page faults in freshly allocated tensors.
     "THP_MEM_ALLOC_ENABLE": "1",
-    # oneDNN keeps a kernel for each of the last 1,024 shapes. Packed rows rarely repeat one, so that is 0.7 GB wasted.
+    # oneDNN keeps a kernel for each of the last 1,024 shapes. That is 0.7 GB, and only a few passes' shapes recur.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
     "LRU_CACHE_CAPACITY": "64",
 }

@@ -1,6 +1,6 @@
 """Causal attention in bf16 with a backward pass of plain matmuls.
 
-torch's own backward pass in bf16 takes five times as long as its forward pass on long rows, and 25 times on short ones.
+torch's own backward pass in bf16 takes five times as long as its forward pass on long rows, and more on short ones.
 """
 
 from functools import partial

@@ -242,3 +242,12 @@ def test_hidden_states_are_learnt_and_their_map_resumes(run, caches, monkeypatch
     assert torch.equal(weights(run("broken", **options)), weights(unbroken))
     with pytest.raises(TeacherCacheError, match="built with --exact"):
         run(alpha_hidden=1)
+
+
+def test_passes_that_share_their_bf16_weights_learn_as_one_pass_does(run):
+    options = {"precision": "bf16", "dropout": 0, "lr": 1e-2}
+    start, whole, split = (
+        weights(run(name, **options | more))
+        for name, more in {"start": {"lr": 0}, "whole": {}, "split": {"micro_batch_tokens": 16}}.items()
+    )
+    assert tiny.distance(split - start, whole - start) < 0.2
