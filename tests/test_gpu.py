@@ -27,7 +27,7 @@ def test_a_build_gives_the_same_targets(device, caches, corpus, teacher):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 5e-2)])
-@pytest.mark.parametrize("form", ["sampled", "exact"])
+@pytest.mark.parametrize("form", ["sampled", "smooth", "exact"])
 def test_training_gives_the_same_losses(device, caches, form, precision, tolerance):
     options = {"from_cache": caches[form], "kd": "both", "steps": 6, "dropout": 0, "seed": 1}
     train(TrainConfig(name="a", device="cpu", precision="fp32", **options))
