@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from teachercache.batches.ragged import Block, TokenSequence, counting, offsets, runs_within, tighter_order, triangle
+from teachercache.batches.ragged import (
+    Block,
+    TokenSequence,
+    counting,
+    elements,
+    offsets,
+    runs_within,
+    tighter_order,
+    triangle,
+)
 from teachercache.batches.token_arrays import STORAGE, TokenTargets, split_columns
 from teachercache.runtime.transfers import send
 
@@ -85,7 +94,7 @@ class Batch(TokenTargets):
         lengths = self.lengths.numpy()
         if self.attention is not None or (order := tighter_order(lengths, max_tokens)) is None:
             return self
-        places = torch.from_numpy(np.repeat(offsets(lengths)[order], lengths[order]) + counting(lengths[order]))
+        places = torch.from_numpy(elements(lengths, order))
         moved: dict[str, Any] = {name: tensor[:, places] for name, tensor in self.tensors().items()}
         return replace(self, indices=self.indices[order], lengths=self.lengths[order], **moved)
 

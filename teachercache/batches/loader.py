@@ -69,9 +69,8 @@ class Loader(IterableDataset[Batch]):
 
     def batches(self, order: Iterator[list[int]]) -> Iterator[Batch]:
         """Yield a batch for each list of indices."""
-        read = (
-            self.read if "attention" in self.arrays else self._in_rounds
-        )  # maps are too large to copy whole blocks of
+        # Attention maps are too large to copy whole blocks of.
+        read = self.read if "attention" in self.arrays else self._in_rounds
         batches = (collate(sequences, self.source.teacher, self.head) for sequences in read(order))
         return (replace(batch, read_attention=self._attention) for batch in batches) if self.late_attention else batches
 

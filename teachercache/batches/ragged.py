@@ -47,10 +47,7 @@ class Block(Sequence[TokenSequence]):
 
     def take(self, places: np.ndarray) -> "Block":
         """The sequences at these places, with one operation for each array."""
-        lengths, arrays = self.lengths[places], {}
-        for name, array in self.arrays.items():
-            sizes, starts = rows_of(name, lengths), offsets(rows_of(name, self.lengths))[places]
-            arrays[name] = array.take(np.repeat(starts, sizes) + counting(sizes), 0)
+        arrays = {name: x.take(elements(rows_of(name, self.lengths), places), 0) for name, x in self.arrays.items()}
         return Block(arrays, *(x[places] for x in self._facts))
 
     def cut(self, counts: Sequence[int]) -> Iterator["Block"]:
@@ -101,6 +98,11 @@ def counting(lengths: np.ndarray) -> np.ndarray:
     """0, 1, ... n - 1 for each n, end to end."""
     starts = offsets(lengths)
     return np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)
+
+
+def elements(lengths: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Where the elements of the chosen pieces lie, when all pieces lie end to end."""
+    return np.repeat(offsets(lengths)[chosen], lengths[chosen]) + counting(lengths[chosen])
 
 
 def runs_within(lengths: np.ndarray, budget: int) -> Iterator[slice]:

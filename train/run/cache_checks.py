@@ -30,9 +30,7 @@ def fixed_options(config: TrainConfig, location: str, cache: TeacherCache) -> di
                 f"{flag(name)} was fixed at {value!r:.80} when {location} was built. Leave it out, or use --corpus."
             )
     best = cache.manifest.best_tail
-    if not {"exact": built["exact"], "smooth": built["hidden_bits"], "sampled": built["samples"]}.get(
-        config.tail, True
-    ):
+    if config.tail not in ("auto", *cache.manifest.tails):
         raise TeacherCacheError(f"{location} has no {config.tail} tail. Use --tail {best}, or build a cache with one.")
     cache.loader(logits=False, attention=config.uses_attention)  # refuses if it has no attention maps
     columns = config.names(Role.COLUMN)

@@ -124,10 +124,14 @@ class Manifest(BaseModel):
         return fingerprint([self.options, self.fingerprints.model_dump(), [source.hash for source in self.sources]])
 
     @property
-    def best_tail(self) -> str:
-        """The most exact form in which the cache has the tokens outside the top k."""
+    def tails(self) -> list[str]:
+        """The forms in which the cache can give the tokens outside the top k, the most exact first."""
         needs = {"exact": "exact", "smooth": "hidden_bits", "sampled": "samples"}
-        return next((tail for tail, option in needs.items() if self.options.get(option)), "bucket")
+        return [*(tail for tail, option in needs.items() if self.options.get(option)), "bucket", "drop"]
+
+    @property
+    def best_tail(self) -> str:
+        return self.tails[0]
 
     @property
     def head_width(self) -> int | None:
