@@ -16,6 +16,7 @@ from teachercache.batches.batch import Batch, collate
 from teachercache.batches.ragged import TokenSequence
 from teachercache.cache.sampling import SAMPLER, check_sampler
 from teachercache.model.attention import VARLEN, check_varlen, offers_varlen
+from teachercache.model.cpu.attention_gradient import MATMUL_GRADIENT, check_gradient
 from teachercache.model.cpu.matmul import linear
 from teachercache.model.loading import fresh_model
 from teachercache.model.packed import PackedModel
@@ -45,6 +46,7 @@ def examine(device_name: str = "auto") -> dict[str, dict[str, Any]]:
     checks = {
         SAMPLER: partial(check_sampler, device),
         FUSED_LOSS: partial(check_fused_loss, device, dtype),
+        MATMUL_GRADIENT: check_gradient if device.type == "cpu" else None,
         VARLEN: partial(check_varlen, device, dtype, 64) if offers_varlen(device, dtype, 64) else None,
         GRAPHS: check_graphs if device.type == "cuda" else None,
     }

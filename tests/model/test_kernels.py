@@ -120,6 +120,16 @@ def test_attention_in_bf16_has_the_formulas_gradient(monkeypatch, length, key_he
     assert tiny.distance(*gradients) < 0.02
 
 
+def test_attention_scores_as_large_as_pythias_keep_their_gradient():
+    torch.manual_seed(0)
+    query, key, value, pull = torch.randn(4, 3, 4, 20, 16).bfloat16()
+    inputs = [x.requires_grad_() for x in (query * 1e5, key.clone(), value.clone())]
+    ours = torch.autograd.grad(attention_gradient.causal_attention(*inputs, 0.25), inputs, pull)
+    plain = F.scaled_dot_product_attention(*(x.float() for x in inputs), is_causal=True)
+    assert all(x.isfinite().all() for x in ours)
+    assert tiny.distance(ours[2].float(), torch.autograd.grad(plain, inputs[2], pull.float())[0].float()) < 0.02
+
+
 @pytest.mark.parametrize(("kind", "fused"), [("llama", 5), ("gemma2", 0)])
 def test_fused_norms_give_the_plain_gradient_and_leave_the_model_as_it_was(monkeypatch, kind, fused):
     model, batch, gradients = tiny.model(kind), tiny.batch([7, 3]), []

@@ -85,7 +85,7 @@ def test_the_doctor_names_a_broken_path(tc, monkeypatch):
     monkeypatch.setattr(doctor, "SECONDS", 0)
     found = tc("doctor", "--device", "cpu", "--json").json
     assert found["versions"]["torch"] == torch.__version__ and min(found["timing"].values()) > 0
-    assert list(found["fast_paths"].values()) == ["ok", "ok", *["not offered on this device"] * 2]
+    assert list(found["fast_paths"].values()) == [*["ok"] * 3, *["not offered on this device"] * 2]
     break_fused(monkeypatch, lambda _: raising)
     fast_paths._verdicts.clear()  # as in a new process
     assert "off: it failed with RuntimeError (no kernel image" in tc("doctor", "--device", "cpu").out

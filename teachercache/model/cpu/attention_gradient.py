@@ -14,14 +14,15 @@ from torch.nn import functional as F
 from teachercache.model.cpu import tricks_enabled
 from teachercache.runtime.fast_paths import agree, noise, trusted
 
-NAME = "the matmul backward pass of attention"
+MATMUL_GRADIENT = "the matmul backward pass of attention"
 QUERIES = 128  # in a block, whose attention weights then stay in the CPU's cache
+LARGEST_SCORE = 1024  # bf16 rounds a normaliser up to this by at most 2. Pythia's go far beyond, and would overflow
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """Scaled dot-product attention on (sequences, heads, n, d) tensors. Query heads may share key heads."""
     suits = value.is_cpu and value.dtype == torch.bfloat16 and query.requires_grad and query.shape[3] == value.shape[3]
-    if suits and tricks_enabled() and trusted(NAME, value.device, check_gradient):
+    if suits and tricks_enabled() and trusted(MATMUL_GRADIENT, value.device, check_gradient):
         return _Attention.apply(query.bfloat16(), key.bfloat16(), value, scale)
     return _plain(query, key, value, scale)
 
@@ -51,8 +52,12 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, normalisers = ctx.saved_tensors
+        if normalisers.abs().amax() > LARGEST_SCORE:
+            with torch.enable_grad():
+                q, k, v = (x.detach().requires_grad_() for x in (query, key, value))
+                return *torch.autograd.grad(_plain(q, k, v, ctx.scale), (q, k, v), d_output), None
         sequences, heads, length, _ = key.shape
         shared = query.shape[1] // heads
 
