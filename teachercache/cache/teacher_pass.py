@@ -23,7 +23,6 @@ from teachercache.cache.store.manifest import Manifest, PartManifest
 from teachercache.cache.store.parts import PartWriter
 from teachercache.cache.whitening import Whitening
 from teachercache.errors import TeacherCacheError
-from teachercache.model.cpu.matmul import bf16_operands
 from teachercache.model.head import Head
 from teachercache.model.teacher import Teacher
 from teachercache.runtime.memory import PassSize, free_bytes
@@ -96,8 +95,7 @@ class TeacherPass:
         batch = self.teacher.targets(collate(sequences))
         if self._sampler and batch.hidden is not None:
             hidden = batch.hidden[0]
-            with bf16_operands(hidden.is_cpu and hidden.dtype == self.teacher.weights_dtype == torch.bfloat16):
-                kept = self._sampler(hidden, batch)
+            kept = self._sampler(hidden, batch)
             if self._whitening:
                 kept["hidden_codes"] = pack(self._whitening(hidden), self._bits)[None]
             batch = replace(batch, hidden=batch.hidden if self._exact else None, **kept)

@@ -33,7 +33,8 @@ class Head:
         `matrix` stands in for the weight. It may have another precision, and spare rows.
         """
         matrix, size = self.weight if matrix is None else matrix, len(self.weight)
-        logits = aligned_linear(hidden.to(matrix.dtype), matrix).float()
+        with bf16_operands(self.bf16_values):
+            logits = aligned_linear(hidden.to(matrix.dtype), matrix).float()
         if self.bias is not None:
             logits[:, :size] += self.bias
         logits = self.finish(logits)

@@ -48,11 +48,11 @@ class LocalTeacher:
         weights = source.load(placement=placement)
         self.fingerprint, self.device = weights_fingerprint(weights), placement.device
         self.model, self.precision, self._autocast = freeze(weights, placement)
-        self.head = self.model.head.to(torch.float32)
+        self.weights_dtype = self.model.head.weight.dtype
+        self.head = replace(self.model.head.to(torch.float32), bf16_values=self.weights_dtype == torch.bfloat16)
         self.replayable = self.model.packs and not (is_spread(weights) or is_quantised(weights))
         # Attention maps take far more memory than a pass's activations, and only a GPU says when it runs out.
         self.budget = token_budget(self.device) if layers and self.device.type != "cuda" else pass_tokens(weights)
-        self.weights_dtype = self.model.head.weight.dtype
         self.shape = TeacherShape(len(self.head.weight), self.model.layers, layers)
 
     @torch.no_grad()

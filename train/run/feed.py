@@ -68,7 +68,9 @@ class Feed:
         logits = config.uses_logits or config.alpha_hidden > 0  # the hidden states come with them
         loaders = self.loaders(config.batch_size, config.seed, logits, config.uses_attention)
         for loader in loaders:
-            if loader.head and "hidden_codes" in loader.arrays and config.precision == "bf16":
+            if config.tail in ("sampled", "bucket", "drop") and not config.alpha_hidden:
+                loader.arrays, loader.head = set(loader.arrays) - {"hidden", "hidden_codes"}, None
+            elif loader.head and "hidden_codes" in loader.arrays and config.precision == "bf16":
                 loader.head = loader.head.to(torch.bfloat16)
         return steps(loaders, self._weights, done)
 
