@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from teachercache.cache.store.folder import Folder
 from teachercache.cache.store.manifest import MANIFEST, Manifest, read_manifest
 from teachercache.errors import TeacherCacheError
@@ -36,13 +38,17 @@ QUALIFY row_number() OVER (PARTITION BY model, revision, precision, fingerprint 
 ORDER BY run
 """
 _CHOSEN = "WITH chosen AS (SELECT unnest($1::VARCHAR[]) AS run, unnest($2::BIGINT[]) AS step)"
-_ACCURACIES = f"""{_CHOSEN},
+_SHARED = f"""{_CHOSEN},
 scored AS (FROM pair_scores JOIN chosen USING (run, step)),
 usual AS (FROM scored WHERE convention = (SELECT convention FROM scored GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 1)),
 shared AS (
     FROM usual JOIN (SELECT benchmark, count(DISTINCT run) AS everyone FROM usual GROUP BY benchmark) USING (benchmark)
     QUALIFY count(*) OVER (PARTITION BY benchmark, task, item, pair_hash) = everyone
-)
+)"""
+_ANSWERS = f"""{_SHARED}
+SELECT run, list(correct ORDER BY task, item) AS correct FROM shared WHERE benchmark = $3 GROUP BY run ORDER BY run
+"""
+_ACCURACIES = f"""{_SHARED}
 SELECT run, benchmark, ['', 'phenomenon', 'task', 'all'][grouping(phenomenon, task) + 1] AS level,
        coalesce(task, phenomenon, benchmark) AS panel, avg(correct::INT) AS value,
        count(*) AS n, min(convention) AS convention
@@ -101,7 +107,7 @@ class StudyResults:
         named = sorted({run.options["teacher"] for run in self.runs.values()})
         self.teachers = {row["run"]: row["step"] for row in self._rows(_TEACHERS, named)}
         steps = {run.name: run.step for run in self.runs.values()} | self.teachers
-        chosen = list(steps), list(steps.values())
+        self._chosen = chosen = list(steps), list(steps.values())
         self._accuracies = self._rows(_ACCURACIES, *chosen)
         self.pairs = {
             row["benchmark"]: (row["n"], row["convention"]) for row in self._accuracies if row["level"] == "all"
@@ -117,6 +123,11 @@ class StudyResults:
         """Return accuracies on the pairs that every model has scored, so that they are comparable."""
         rows = (row for row in self._accuracies if row["level"] == level and benchmark in (None, row["benchmark"]))
         return [Value(row["run"], row["panel"], row["value"]) for row in rows]
+
+    def answers(self, benchmark: str) -> dict[str, np.ndarray]:
+        """Whether each model is right on each of those pairs."""
+        table = sql(_ANSWERS, self._results, [*self._chosen, benchmark])
+        return {run.as_py(): np.array(row.values) for run, row in zip(*table.columns, strict=True)}
 
     def _rows(self, query: str, *parameters: object) -> list[dict[str, Any]]:
         return sql(query, self._results, list(parameters)).to_pylist()

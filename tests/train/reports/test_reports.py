@@ -6,11 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from teachercache import TeacherCacheError
 from teachercache.results.run_folder import RunFolder
 from teachercache.train import TrainConfig, report
+from teachercache.train.reports.contrasts import difference
 
 
 def store(name, right, step=2, pairs=10, seen=None, cache=None, **options):
@@ -84,6 +86,22 @@ def test_a_whole_study_gives_every_figure_with_the_right_numbers():
     assert needs["zorro", "--target", "no distillation"] == (None, False)
     assert needs["zorro", "--target", "both"] == (100, True)
     assert needs["perplexity", "the best without distillation", "no distillation"] == (10_000, False)
+
+    gaps = {(x["sentences"], x["method"], x["against"]): x for x in table("differences") if x["benchmark"] == "zorro"}
+    assert len(gaps) == 4 and gaps["100", "both", "logits"]["low"] == ""
+    gap = gaps["10000", "logits", "no distillation"]
+    assert float(gap["low"]) < 0 < float(gap["difference"]) == pytest.approx(0.3)  # two seeds are too few
+
+
+@pytest.mark.parametrize(("by_seed", "by_pair"), [(0.3, 0), (0, 2), (0.1, 1)])
+def test_an_interval_covers_the_truth_whether_seeds_or_pairs_vary(by_seed, by_pair):
+    rng = np.random.default_rng(0)
+
+    def runs():
+        return rng.logistic(rng.normal(0, by_seed, (3, 1)) + rng.normal(0, by_pair, 2000)) > 0
+
+    _, low, high = np.array([difference(runs(), runs()) for _ in range(300)]).T
+    assert 0.93 < np.mean((low < 0) & (high > 0)) < 0.995
 
 
 def test_it_says_what_is_missing_and_keeps_unlike_runs_apart(tc):
