@@ -1,21 +1,21 @@
 """Runs the tests that need a suspect's weights, with one model in memory at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import islice
 from pathlib import Path
 
 from teachercache.attribution.attribute_options import AttributeConfig
 from teachercache.attribution.features.answers import Lineup
-from teachercache.attribution.methods import logits
 from teachercache.attribution.methods.gains import Openings, check_base, gain_signals, weight_sample
+from teachercache.attribution.methods.logits import TEXTS, Matching, Rows, logit_signals
 from teachercache.attribution.methods.scores import teacher_models
-from teachercache.attribution.methods.verdict import Finding, Signals, evidence_of, judge
+from teachercache.attribution.methods.verdict import Finding, Signals, judge
 from teachercache.cache.reader import TeacherCache
 from teachercache.cache.stored import is_cache
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.scorer import Scorer
-from teachercache.model.finding import find_model
+from teachercache.model.finding import ModelSource, find_model
 from teachercache.model.fingerprints import weights_fingerprint
 
 
@@ -33,7 +33,12 @@ def weigh(lineup: Lineup, config: AttributeConfig, results: str | Path) -> Weigh
         raise TeacherCacheError(
             "The test of logits compares candidates. Give --teacher-model for two or more, of different groups."
         )
-    sources = [find_model(x, results, None, config.allow_pickle) for x in (config.student_model, config.base_model)]
+
+    def find(model: str) -> ModelSource:
+        return find_model(model, results, None, config.allow_pickle)
+
+    sources = [find(config.student_model), find(config.base_model)]
+    teachers = {name: TeacherCache.open(x) if is_cache(x) else find(x) for name, x in models.items()}
     samples, fingerprints = [], []
     for source in sources:  # loading twice costs little beside scoring under a wrong base
         samples.append(weight_sample(model := source.load()))
@@ -45,34 +50,41 @@ def weigh(lineup: Lineup, config: AttributeConfig, results: str | Path) -> Weigh
             "--student-model and --base-model have the same weights. Give the model that the suspect was tuned from."
         )
 
-    texts, theirs = _guesses(models, openings, config, results)
-    logprobs, ours = [], []
-    for source in sources:
-        scorer = Scorer.frozen(source.load(), source.tokenizer, config.device)
-        logprobs.append(openings.logprobs(scorer, source))
-        ours.append(logits.guesses_at(scorer, texts, theirs[0]) if theirs else {})
-        del scorer
-    signals = gain_signals(logprobs[0], logprobs[1], openings.keys)
+    by_logits = _test_logits([*sources, *teachers.values()], openings, config.device) if teachers else None
+    suspect, base = (openings.read(_scorer(source, config.device), source) for source in sources)
+    signals = gain_signals(suspect, base, openings.keys)
     finding = judge(signals, lineup.names, lineup.groups)
-    if theirs:
-        # This test favours the weakest candidate when the suspect is weak, so it is shown and decides nothing.
-        by_logits = logits.logit_signals(ours[0], ours[1], theirs, texts)
-        finding = replace(finding, evidence=evidence_of(by_logits, list(models), lineup.groups) + finding.evidence)
+    if by_logits:
+        finding = _firmer(finding, judge(by_logits, list(teachers), lineup.groups))
     return Weighing(signals, finding, fingerprints)
 
 
-def _guesses(
-    models: Mapping[str, str], openings: Openings, config: AttributeConfig, results: str | Path
-) -> tuple[list[str], list[logits.Guesses]]:
-    """The texts for the test of logits, and each candidate's guesses. A cache has guesses only on its own texts."""
-    cached = {name: logits.cached_guesses(TeacherCache.open(x)) for name, x in models.items() if is_cache(x)}
-    answers = (
-        [f"{prompt}\n{text}" for text in row] for prompt, *row in zip(openings.prompts, *openings.texts, strict=True)
+def _test_logits(models: Sequence[ModelSource | TeacherCache], openings: Openings, device: str) -> Signals:
+    """Compare the suspect, its base and the candidates. A cache has predictions only for its own texts."""
+    cached = {i: Rows.cached(model) for i, model in enumerate(models) if isinstance(model, TeacherCache)}
+    answers = (f"{prompt}\n{x}" for prompt, *row in zip(openings.prompts, *openings.texts, strict=True) for x in row)
+    texts = cached[min(cached)].texts if cached else list(islice(answers, TEXTS))
+    rows = [Rows.tokenised(x, texts) if isinstance(x, ModelSource) else cached[i] for i, x in enumerate(models)]
+    matching = Matching(rows)
+    suspect, base, *candidates = (
+        matching.of_model(own, _scorer(x, device)) if isinstance(x, ModelSource) else matching.of_cache(own, x)
+        for own, x in zip(rows, models, strict=True)
     )
-    texts = next(iter(cached.values()))[0] if cached else list(chain(*answers))[: logits.TEXTS]
+    return logit_signals(*matching.misfits(suspect, base, candidates))
 
-    def run(model: str) -> logits.Guesses:
-        source = find_model(model, results, None, config.allow_pickle)
-        return logits.top_guesses(Scorer.frozen(source.load(), source.tokenizer, config.device), texts)
 
-    return texts, [cached[name][1] if name in cached else run(model) for name, model in models.items()]
+def _firmer(by_answers: Finding, by_logits: Finding) -> Finding:
+    """The test of logits decides if it gives a name that is no likelier to be chance. Both show their evidence."""
+    assert by_answers.chance is not None and by_logits.chance is not None
+    decides = by_logits.outcome in ("named", "group") and by_logits.chance <= by_answers.chance
+    first, other = (by_logits, by_answers) if decides else (by_answers, by_logits)
+    return replace(
+        first,
+        summary=f"By the test of logits: {first.summary}" if decides else first.summary,
+        evidence=[row for row in other.evidence if row.test not in ("gain", "overall")] + first.evidence,
+        probabilities=first.probabilities | dict.fromkeys(sorted(other.probabilities.keys() - first.probabilities), 0),
+    )
+
+
+def _scorer(source: ModelSource, device: str) -> Scorer:
+    return Scorer.frozen(source.load(), source.tokenizer, device)

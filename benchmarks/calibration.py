@@ -13,22 +13,22 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
-from suspects import BLURRED, FITTED, HELD_OUT, MAKER, OPEN, PAPER, TAUGHT, Recipe, Workshop
+from suspects import BASES, BLURRED, CONTROLS, FITTED, HELD_OUT, MAKER, OPEN, PAPER, PUPILS, TAUGHT, Recipe, Workshop
 
 from teachercache import TeacherCache
 from teachercache.attribution.attribute_options import AttributeConfig
 from teachercache.attribution.features.answers import Answers, read_answers
-from teachercache.attribution.methods import logits
-from teachercache.attribution.methods.gains import Openings, gain_signals
+from teachercache.attribution.methods.gains import Openings, Reading, gain_signals
+from teachercache.attribution.methods.logits import Matching, Rows, logit_signals
 from teachercache.attribution.methods.similarity import Likeness, Profile, compare, profile
-from teachercache.attribution.methods.verdict import FALSE_NAMES, Finding, Limits, Signals, judge, leads
+from teachercache.attribution.methods.verdict import FALSE_NAMES, Finding, Limits, Signals, judge
 from teachercache.evaluate.intervals import wilson
 from teachercache.evaluate.scorer import Scorer
 from teachercache.model.finding import ModelSource, find_model
@@ -36,9 +36,10 @@ from teachercache.runtime.terminal import print_table, say
 
 LIMITS = Path(__file__).parents[1] / "attribution" / "methods" / "limits.json"
 LINEUPS, SIZE = 100, 6
-# Scoring under a model is slow, so the larger held-out students meet fewer candidates and prompts.
+# Scoring under a model is slow, so the larger held-out students meet fewer candidates.
 WEIGHED = [*PAPER, "claude-3-opus-20240229", "claude-instant-1.2", "gpt-4o-2024-05-13", "Yi-34B-Chat", "gemini-pro"]
-PROMPTS = {True: 60, False: 40}
+PROMPTS = 150
+FAMILY = MAKER | {name: name.split("-")[0] for name in OPEN}
 
 
 class Suspect(NamedTuple):
@@ -71,6 +72,12 @@ SUSPECTS = [
         for source in each.sources
     ),
 ]
+LOGIT_SUSPECTS = [
+    Suspect(f"logits-{pupil}-{x}-{kd}", x if kd == "logits" else None, f"{x}-{kd}", pupil == "14m", Recipe(pupil, (x,)))
+    for pupil in PUPILS
+    for kd, teachers in [("logits", OPEN), ("none", CONTROLS)]
+    for x in teachers
+]
 
 
 @dataclass(frozen=True)
@@ -80,18 +87,20 @@ class Case:
     suspect: Suspect
     pool: list[str]
     signals: Callable[[list[int]], Signals]
+    controls: int = 0  # models of other makers than the teacher's that are added as such
 
     def lineups(self, present: bool, size: int = SIZE) -> Iterator[tuple[list[str], Signals]]:
         """The teacher comes first. Without it, no model of its maker is there."""
         teacher, rng = self.suspect.teacher, random.Random(self.suspect.name)
         if present and teacher is None:
             return
-        barred = None if present else MAKER.get(teacher or "", self.suspect.maker)
-        others = [name for name in self.pool if name != teacher and MAKER[name] != barred]
+        maker = FAMILY.get(teacher or "", self.suspect.maker)
+        others = [name for name in self.pool if name != teacher and (present or FAMILY[name] != maker)]
         for _ in range(LINEUPS):
-            names = [teacher] * present + rng.sample(others, size - present)
-            if len({MAKER[name] for name in names}) > 1:
-                yield names, self.signals([self.pool.index(name) for name in names])
+            names = [teacher] * present + rng.sample(others, min(size - present, len(others)))
+            spare = [name for name in others if name not in names and FAMILY[name] != maker]
+            if len({FAMILY[name] for name in names}) > 1:
+                yield names, self.signals([self.pool.index(x) for x in names + rng.sample(spare, self.controls)])
 
 
 class Measurer:
@@ -122,35 +131,75 @@ class Measurer:
         likeness = Likeness(overlap if route == "text" else None, products, 0)
         return Case(suspect, list(MAKER), lambda places: likeness.among(places).signals())
 
-    def weights(self, suspect: Suspect) -> Case:
+    def weights(self, suspect: Suspect, perfect: bool = False) -> Case:
+        """A `perfect` student is simulated: the errors that the real one makes on its teacher are taken off all."""
         pool, base = list(MAKER) if suspect.fitted else WEIGHED, suspect.recipe.base
 
-        def measure(model: str) -> Sequence[np.ndarray]:
+        def measure(model: str, teacher: str | None) -> Sequence[np.ndarray]:
             answered = (
                 p for p in self.shop.prompts[TAUGHT:] if all(self.shop.answers(x).get(p, "").strip() for x in pool)
             )
-            asked = [prompt.strip() for prompt in answered if len(prompt) < 90][: PROMPTS[suspect.fitted]]
+            asked = [prompt.strip() for prompt in answered if len(prompt) < 110][:PROMPTS]
             files = [replace(x, rows=[row for row in x.rows if row.prompt in asked]) for x in map(self.read, pool)]
-            return [(openings := Openings(files)).logprobs(*self.scorer(model)), openings.keys]
+            losses, counts = (openings := Openings(files)).predict(*self.scorer(model))
+            own = counts[pool.index(teacher) if teacher else 0]
+            errors = (own.observed - own.expected) / own.lengths.mean()
+            ideal = [x._replace(expected=x.expected + errors * x.lengths.mean()) for x in counts]
+            misfits = (np.stack([x.misfit(openings.keys) for x in each], 1) for each in (counts, ideal))
+            return [openings.keys, losses, *misfits]
 
-        ours, keys = self.kept(f"weights-{suspect.name}", lambda: measure(suspect.name))
-        theirs, _ = self.kept(f"weights-{base}", lambda: measure(self.shop.base(base)))
-        return Case(suspect, pool, lambda places: gain_signals(ours[:, places], theirs[:, places], keys))
+        keys, losses, *ours = self.kept(f"weights-{suspect.name}", lambda: measure(suspect.name, suspect.teacher))
+        _, base_losses, theirs, _ = self.kept(f"weights-{base}", lambda: measure(self.shop.base(base), None))
+
+        def signals(places: list[int]) -> Signals:
+            readings = (
+                Reading(a[:, places], b[:, places]) for a, b in [(losses, ours[perfect]), (base_losses, theirs)]
+            )
+            return gain_signals(*readings, keys)
+
+        return Case(suspect, pool, signals)
+
+    def logits(self, suspect: Suspect) -> Case:
+        """Every candidate has a cache of the same passages, which no student saw."""
+        _, pupil, tokens = suspect.name.rsplit("-", 1)[0].split("-", 2)
+
+        def measure() -> Sequence[np.ndarray]:
+            base = BASES.get(pupil) or self.shop.distil(pupil, tokens, "untrained")
+            (scorer, source), (base_scorer, base_source) = self.scorer(suspect.name), self.scorer(base)
+            ours, theirs = (Rows.tokenised(x, self._cached[0][0].texts) for x in (source, base_source))
+            matching = Matching([ours, theirs, *(rows for rows, _ in self._cached)])
+            counts = matching.of_model(ours, scorer), matching.of_model(theirs, base_scorer)
+            return matching.misfits(*counts, [matching.of_cache(*each) for each in self._cached])
+
+        misfits = self.kept(suspect.name, measure)
+        return Case(suspect, list(OPEN), lambda places: logit_signals(*(x[:, [*places, -1]] for x in misfits)))
+
+    @cached_property
+    def _cached(self) -> list[tuple[Rows, TeacherCache]]:
+        return [(Rows.cached(x := TeacherCache.open(self.shop.cache(name, "test"))), x) for name in OPEN]
 
 
 def fit(cases: Sequence[Case]) -> Limits:
     strangers, prominences, scores = defaultdict(list), defaultdict(list), []
     for case, size in ((case, size) for case in cases for size in range(2, SIZE + 1)):
         for names, signals in case.lineups(False, size):
-            makers = np.array([MAKER[name] for name in names])
-            strangers[len(set(makers)) - 1].append(leads(signals.scores[0], makers).max())
+            sides = _sides(names, signals)
+            strangers[len(set(sides)) - 1].append(signals.leads(sides)["overall"][0, : len(names)].max())
         for names, signals in case.lineups(True, size):
-            prominences[len({MAKER[name] for name in names}) - 1].append(signals.prominence)
-            scores += [signals.scores[0]] * (size == SIZE)
-    sharpness = minimize_scalar(lambda x: -log_softmax(x * np.array(scores), 1)[:, 0].mean(), bounds=(0, 100)).x
-    margins = [np.quantile(strangers[rivals], 1 - FALSE_NAMES) for rivals in range(1, SIZE)]
-    floors = [np.quantile(prominences[rivals], 0.01) for rivals in range(1, SIZE)]
+            prominences[len(set(_sides(names, signals))) - 1].append(signals.prominence)
+            scores += [signals.scores[0, : len(names)]] * (size == SIZE)
+    # Where every teacher comes first, certainty would fit best. So 2% of the labels are taken to be wrong.
+    labels = 0.98 * np.eye(len(scores[0]))[0] + 0.02 / len(scores[0])
+    sharpness = minimize_scalar(lambda x: -(log_softmax(x * np.array(scores), 1) @ labels).mean(), bounds=(0, 100)).x
+    margins = [np.quantile(strangers[rivals], 1 - FALSE_NAMES) for rivals in sorted(strangers)]
+    floors = [np.quantile(prominences[rivals], 0.01) for rivals in sorted(prominences)]
+    if len(cases[0].pool) < SIZE:  # too few lineups to tell the numbers of rivals apart
+        margins, floors = [max(margins)], [min(floors)]
     return Limits(round(float(sharpness), 1), np.round(margins, 3).tolist(), np.round(floors, 3).tolist())
+
+
+def _sides(names: list[str], signals: Signals) -> np.ndarray:
+    return np.array([FAMILY[name] for name in names] + ["the text"] * (signals.route == "logits"))
 
 
 def _named(finding: Finding) -> bool:
@@ -160,9 +209,9 @@ def _named(finding: Finding) -> bool:
 # Whether the teacher is in the lineup, and what is counted, given the finding and the teacher.
 RATES: dict[str, tuple[bool, Callable[[Finding, str], bool]]] = {
     "likeliest is the teacher": (True, lambda f, t: f.likeliest == t),
-    "likeliest is of its maker": (True, lambda f, t: MAKER[f.likeliest] == MAKER[t]),
-    "teacher or its group named": (True, lambda f, t: f.group == MAKER[t]),
-    "wrong maker named, teacher there": (True, lambda f, t: _named(f) and f.group != MAKER[t]),
+    "likeliest is of its maker": (True, lambda f, t: FAMILY[f.likeliest] == FAMILY[t]),
+    "teacher or its group named": (True, lambda f, t: f.group == FAMILY[t]),
+    "wrong maker named, teacher there": (True, lambda f, t: _named(f) and f.group != FAMILY[t]),
     "none of these, teacher there": (True, lambda f, t: f.outcome == "none"),
     "a name, teacher's maker missing": (False, lambda f, t: _named(f)),
     "chance under 10%, maker missing": (False, lambda f, t: f.chance < 0.1),
@@ -173,7 +222,7 @@ RATES: dict[str, tuple[bool, Callable[[Finding, str], bool]]] = {
 def report(title: str, cases: Sequence[Case], limits: Limits) -> None:
     found = {
         (case.suspect, present): [
-            judge(signals, names, MAKER, limits=limits) for names, signals in case.lineups(present)
+            judge(signals, names, FAMILY, limits=limits) for names, signals in case.lineups(present)
         ]
         for case in cases
         for present in (True, False)
@@ -227,20 +276,6 @@ def report_blurred(measurer: Measurer, limits: Limits) -> None:
         print(f"{recipe.name}: {finding.summary}", {name: round(x, 2) for name, x in finding.probabilities.items()})
 
 
-def report_logits(measurer: Measurer) -> None:
-    """Each candidate's cache is of the same text."""
-    texts, theirs = zip(
-        *(logits.cached_guesses(TeacherCache.open(measurer.shop.out / f"{x}.cache")) for x in OPEN), strict=True
-    )
-    rows = []
-    for name in OPEN:
-        runs = [run for run in (f"{name}-base", f"{name}-logits", f"{name}-none") if measurer.shop.has(run)]
-        ours = {run: logits.guesses_at(measurer.scorer(run)[0], texts[0], theirs[0]) for run in runs}
-        for run in runs[1:]:
-            rows.append([run, *logits.logit_signals(ours[run], ours[runs[0]], theirs, texts[0]).scores[0].tolist()])
-    print_table(["partial correlation of", *OPEN], rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
@@ -250,22 +285,25 @@ def main() -> None:
     options = parser.parse_args()
     measurer = Measurer(shop := Workshop(options.data, options.out))
     for route in options.routes:
-        if route == "logits":
-            report_logits(measurer)
-            continue
         cases = []
-        for suspect in (each for each in SUSPECTS if each.fitted == options.fit):
-            if suspect.recipe and not (shop.has(suspect.name) if route == "weights" else shop.answered(suspect.name)):
+        for suspect in (x for x in (LOGIT_SUSPECTS if route == "logits" else SUSPECTS) if x.fitted == options.fit):
+            made = shop.has if route in ("weights", "logits") else shop.answered
+            if suspect.recipe and not made(suspect.name):
                 say(f"Left out, because suspects.py has not made it: {suspect.name}")
-            elif route != "weights":
+            elif route in ("text", "habits"):
                 cases.append(measurer.text(suspect, route))
             elif suspect.recipe:
-                cases.append(measurer.weights(suspect))
+                cases.append(measurer.weights(suspect) if route == "weights" else measurer.logits(suspect))
         limits = fit(cases) if options.fit else Limits(**json.loads(LIMITS.read_bytes())[route])
         if options.fit:
             table = json.loads(LIMITS.read_bytes()) | {route: limits._asdict()}
             LIMITS.write_text("{\n" + ",\n".join(f'  "{key}": {json.dumps(x)}' for key, x in table.items()) + "\n}\n")
         report(f"From {route}, on the {'fitted' if options.fit else 'held-out'} students", cases, limits)
+        if route == "text":
+            report("The same with three controls", [replace(case, controls=3) for case in cases], limits)
+        if route == "weights":
+            perfect = [measurer.weights(case.suspect, perfect=True) for case in cases if case.suspect.teacher]
+            report("The same for simulated perfect students", perfect, limits)
         if route == "weights" and not options.fit:
             report_blurred(measurer, limits)
 

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -40,6 +41,10 @@ MAKERS = {
 }
 MAKER = {model: maker for maker, models in MAKERS.items() for model in models.split()}
 BASES = {"14m": "EleutherAI/pythia-14m", "31m": "EleutherAI/pythia-31m", "distilgpt2": "distilbert/distilgpt2"}
+PYTHIA = {"lr": 5e-5, "precision": "fp32"}  # it forgets much at a higher rate, and has attention scores in the thousands
+SUITED = {"14m": PYTHIA, "31m": PYTHIA, "distilgpt2": {"lr": 3e-4}}
+TUNING = {"pretrained": True, "epochs": 2, "batch_size": 6, "dropout": 0, "max_grad_norm": 1}
+TUNING |= {"schedule": "linear", "warmup": 0.05}
 PEOPLE = {
     "web": "c4_demo.jsonl",
     "stories": "children_stories.train",
@@ -81,12 +86,16 @@ BLURRED = [
     Recipe("31m", ("claude-3-opus-20240229", "gpt-4o-2024-05-13")),
     Recipe("31m", ("claude-3-opus-20240229",), "web"),
 ]
-# Teachers of logits
+# Teachers of logits, and the students that each gets. `tiny` starts from random weights.
 OPEN = {
-    "pythia": "EleutherAI/pythia-70m",
-    "neo": "EleutherAI/gpt-neo-125m",
+    "pythia-70m": "EleutherAI/pythia-70m",
+    "pythia-160m": "EleutherAI/pythia-160m",
     "gpt2": "openai-community/gpt2",
+    "neo": "EleutherAI/gpt-neo-125m",
+    "smol": "HuggingFaceTB/SmolLM2-135M",
 }
+PUPILS = ["14m", "tiny"]
+CONTROLS = ["pythia-70m", "gpt2"]  # in whose tokens they also learn the text alone
 
 
 @dataclass(frozen=True)
@@ -166,32 +175,33 @@ class Workshop:
         ]
         rows = ({"prompt": p, "completion": texts[i % len(texts)].get(p, "").strip()} for i, p in enumerate(prompts))
         corpus = self.write(f"{recipe.name}.train.jsonl", rows)
-        settings = {"kd": "none", "pretrained": True, "lr": 2e-4, "batch_size": 6, "max_length": 72, "dropout": 0}
+        settings = TUNING | SUITED[recipe.base] | {"kd": "none", "max_length": 112}
         return train(TrainConfig(corpus=corpus, teacher=start, name=recipe.name, **settings), self.results).run
 
     def ask(self, run: str) -> Path:
         if not (file := self.out / f"{run}.jsonl").exists():
             prompts = self.write(f"{run}.prompts.jsonl", ({"instruction": p} for p in self.prompts[TAUGHT:]))
-            generate(run, prompts, file, GenerateConfig(max_new_tokens=48, batch_size=100), self.results)
+            generate(run, prompts, file, GenerateConfig(max_new_tokens=64, batch_size=100), self.results)
         return file
 
-    def distil(self, name: str) -> None:
-        """Three `tiny` models with a teacher's tokenizer: an untrained base, a student of its logits, and a control."""
-        words = [passage.split() for passage in self.passages("stories", TAUGHT + 60, 32)]
-        random.Random(0).shuffle(words)
-        rows = ({"text": " ".join(each)} for each in words[:TAUGHT])
-        cache, corpus = self.out / f"{name}.cache", self.write(f"{name}.train.jsonl", rows)
-        build_cache(corpus, cache, CacheConfig(teacher=OPEN[name], attention=False, max_length=40))
-        prompts = self.write(f"{name}.prompts.jsonl", ({"instruction": " ".join(each[:8])} for each in words[TAUGHT:]))
-        sampling = GenerateConfig(max_new_tokens=20, batch_size=60, temperature=1, seed=list(OPEN).index(name))
-        generate(OPEN[name], prompts, self.out / f"{name}.jsonl", sampling, self.results)
-        for lesson, kd, steps, lr in [
-            ("base", "none", 1, 0),
-            ("logits", "logits", 100, 2e-3),
-            ("none", "none", 100, 2e-3),
-        ]:
-            settings = {"student": "tiny", "kd": kd, "steps": steps, "lr": lr, "batch_size": 4}
-            train(TrainConfig(from_cache=cache, name=f"{name}-{lesson}", **settings), self.results)
+    def cache(self, teacher: str, part: str) -> Path:
+        """Passages of children's stories: `train` for the students, and `test`, which they never see."""
+        passages = self.passages("stories", TAUGHT + 150, 32)
+        random.Random(0).shuffle(passages)
+        rows = ({"text": text} for text in (passages[:TAUGHT] if part == "train" else passages[TAUGHT:]))
+        config = CacheConfig(teacher=OPEN[teacher], attention=False, max_length=64, precision="fp32")
+        build_cache(self.write(f"stories.{part}.jsonl", rows), cache := self.out / f"{teacher}.{part}.cache", config)
+        return cache
+
+    def distil(self, pupil: str, teacher: str, kd: str) -> str:
+        """A student of a teacher's logits. `none` learns the text alone in its tokens, and `untrained` nothing."""
+        start = {"student": "tiny", "pretrained": False, "lr": 2e-3, "epochs": 8}
+        if pupil != "tiny":
+            start = {"student": BASES[pupil], "retokenize": True} | SUITED[pupil]
+        settings = TUNING | start | {"kd": kd, "sampled_softmax": 2048, "name": f"logits-{pupil}-{teacher}-{kd}"}
+        if kd == "untrained":
+            settings |= {"kd": "none", "lr": 0, "epochs": None, "steps": 1}
+        return train(TrainConfig(from_cache=self.cache(teacher, "train"), **settings), self.results).run
 
 
 def main() -> None:
@@ -206,9 +216,10 @@ def main() -> None:
             run = shop.teach(recipe)
             if recipe not in BLURRED:
                 shop.ask(run)
-    for name in OPEN:
-        if re.search(options.only, f"logits-{name}"):
-            shop.distil(name)
+    for pupil in PUPILS:
+        for teacher, kd in [*product(OPEN, ["logits"]), *product(CONTROLS, ["none"])]:
+            if re.search(options.only, f"logits-{pupil}-{teacher}-{kd}"):
+                shop.distil(pupil, teacher, kd)
 
 
 if __name__ == "__main__":

@@ -91,24 +91,31 @@ class Scorer:
         packed, _, autocast_precision = freeze(model, Placement(device, precision=precision))
         return cls(packed, tokenizer, autocast_precision)
 
-    @torch.no_grad()
     def logprobs(self, spans: Sequence[Span], advance: Callable[[float], None] = lambda _: None) -> list[float]:
         """Sum each span's scored log-probs. Equal spans get equal sums. `advance` gets each fraction completed."""
+        sums = {span: float(values.sum()) for span, values in self.predictions(spans, (), advance)}
+        return [sums.get(span, 0.0) for span in spans]
+
+    @torch.no_grad()
+    def predictions(
+        self, spans: Sequence[Span], tokens: Sequence[int], advance: Callable[[float], None] = lambda _: None
+    ) -> Iterator[tuple[Span, np.ndarray]]:
+        """Yield each distinct span, with a row for each scored token: its log-prob, and then those of `tokens`."""
         self.model.eval()
-        distinct = sorted({span for span in spans if span.start < len(span.ids)})
+        distinct, done = sorted({span for span in spans if span.start < len(span.ids)}), 0
         if distinct and (largest := max(max(span.ids) for span in distinct)) >= len(self.head.weight):
             raise TeacherCacheError(
                 f"The tokenizer gives the id {largest:,}, but the model has only {len(self.head.weight):,} tokens. "
                 "Save it with the tokenizer that it was trained with."
             )
-        sums: dict[Span, float] = {}
-        while len(sums) < len(distinct):
-            for trie in _tries(distinct[len(sums) :], self.size.tokens):
-                if (found := self.size.once(partial(self._sums, trie), len(trie.tokens), len(trie.spans))) is None:
+        while done < len(distinct):
+            for trie in _tries(distinct[done:], self.size.tokens):
+                found = self.size.once(partial(self._predict, trie, tokens), len(trie.tokens), len(trie.spans))
+                if found is None:
                     break
-                sums.update(zip(trie.spans, found.tolist(), strict=True))
+                yield from zip(trie.spans, found, strict=True)
+                done += len(trie.spans)
                 advance(len(trie.spans) / len(distinct))
-        return [sums.get(span, 0.0) for span in spans]
 
     def summed(self, measure: Callable[[Batch], torch.Tensor], batch: Batch) -> torch.Tensor:
         """The fp64 sum of a measure over the pieces of a batch, which are as large as memory allows."""
@@ -118,7 +125,7 @@ class Scorer:
 
         return self.size.attempt(total, batch.labels.numel(), int(batch.lengths.min()))
 
-    def _sums(self, trie: _Trie) -> np.ndarray:
+    def _predict(self, trie: _Trie, tokens: Sequence[int]) -> list[np.ndarray]:
         layout = Layout(np.array([len(path) for path in trie.paths]), self.device, np.concatenate(trie.paths))
         with autocast(self.device, self.precision):
             hidden, _ = self.model.run(self._tensor(trie.tokens), self._tensor(trie.depths), layout)
@@ -127,18 +134,18 @@ class Scorer:
         targets = np.concatenate([span.ids[span.start :] for span in trie.spans])
         sources = [path[span.start - 1 :] for span, path in zip(trie.spans, trie.paths, strict=True)]
         nodes, node_of_edge = np.unique(np.concatenate(sources), return_inverse=True)
-        edges = np.empty(len(targets))
+        edges = np.empty((len(targets), 1 + len(tokens)))
         for chunk in self.head.chunks(len(nodes)):
             logits = self.head.logits(hidden[self._tensor(nodes[chunk])])
             torch.log_softmax(logits, -1, out=logits)
             inside = (chunk.start <= node_of_edge) & (node_of_edge < chunk.stop)
-            edges[inside] = logits[
-                self._tensor(node_of_edge[inside] - chunk.start), self._tensor(targets[inside])
-            ].cpu()
+            rows = self._tensor(node_of_edge[inside] - chunk.start)
+            edges[inside, 0] = logits[rows, self._tensor(targets[inside])].cpu()
+            edges[inside, 1:] = logits.index_select(1, self._tensor(tokens))[rows].cpu()
         if np.isnan(edges).any():
             fix = "Check its weights." if self.precision == "fp32" else "Score it with --precision fp32."
             raise TeacherCacheError(f"The model's output is NaN. {fix}")
-        return np.bincount(np.repeat(np.arange(len(sources)), [len(source) for source in sources]), edges)
+        return np.split(edges, np.cumsum([len(source) for source in sources[:-1]], dtype=int))
 
     def _tensor(self, values: Sequence[int] | np.ndarray) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self.device)

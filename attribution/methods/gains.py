@@ -1,70 +1,105 @@
-"""The route from weights: how much likelier a suspect finds each candidate's answers than its base model does."""
+"""The route from weights: how much better a suspect predicts each candidate's answers than its base model does."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from teachercache.attribution.features.answers import MIN_ANSWERS, Answers
+from teachercache.attribution.methods.phrases import Counts, Phrases
 from teachercache.attribution.methods.verdict import Signals, resampling
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.scorer import Scorer, Span
-from teachercache.generation.prompts import first_words
 from teachercache.model.finding import ModelSource
 from teachercache.model.text_settings import layout_of, trained_options
 from teachercache.runtime.terminal import progress
 from teachercache.text.chat.messages import Conversation
 from teachercache.text.tokens import token_ids
 
-WORDS, CHARACTERS = 30, 250  # of each answer. Equal openings keep an answer's length from counting
+PROMPTS, CHARACTERS = 1000, 300  # that are scored, and of each answer
 PROMPT_TOKENS = 1024  # a longer prompt loses its start
+FLOOR = 0.011  # added to a misfit, so that a strong student's ratios stay in the range that was measured
+STRIKING = 0.7  # the likelihood beyond which it counts. Unrelated models come near this
+START = -1  # stands for the token before an answer
 RELATED = 0.1  # the least correlation between a model's weights and its base's. That of unrelated ones is about 0
 _SAMPLE = 20_000  # weights of each matrix
 _FIX = "Give --base-model the model that the suspect was tuned from, or judge its answers with --student."
+
+
+class Reading(NamedTuple):
+    """What one model makes of the answers."""
+
+    losses: np.ndarray  # (prompts, files)
+    misfits: np.ndarray  # (resamples, files)
 
 
 class Openings:
     """The start of every model's answer to each prompt that they all answered."""
 
     def __init__(self, files: Sequence[Answers]) -> None:
-        keys = sorted(set.intersection(*({row.key for row in x.rows if row.prompt is not None} for x in files)))
-        if len(keys) < MIN_ANSWERS:
+        shared = set.intersection(*({row.key for row in x.rows if row.prompt is not None} for x in files))
+        if len(keys := sorted(shared)[:PROMPTS]) < MIN_ANSWERS:
             raise TeacherCacheError(
                 f"--student-model compares answers to the same prompt, and the files share {len(keys)} prompts. "
                 f"Give each an instruction column with at least {MIN_ANSWERS} in common."
             )
-        self.keys, self.prompts = (
-            np.array(keys, np.uint64),
-            [files[0].rows[i].prompt or "" for i in files[0].find(keys)],
-        )
-        self.texts = [[first_words(each.rows[i].text, WORDS)[:CHARACTERS] for i in each.find(keys)] for each in files]
+        self.keys = np.array(keys, np.uint64)
+        self.prompts = [files[0].rows[i].prompt or "" for i in files[0].find(keys)]
+        self.texts = [[_opening(each.rows[i].text) for i in each.find(keys)] for each in files]
 
-    def logprobs(self, scorer: Scorer, source: ModelSource) -> np.ndarray:
-        """(prompts, files) log-probabilities per byte, so that tokenizers compare. Prompts are as in training."""
-        layout = layout_of(source, trained_options(source))
+    def read(self, scorer: Scorer, source: ModelSource) -> Reading:
+        losses, counts = self.predict(scorer, source)
+        return Reading(losses, np.stack([each.misfit(self.keys) for each in counts], 1))
+
+    def predict(self, scorer: Scorer, source: ModelSource) -> tuple[np.ndarray, list[Counts]]:
+        """The (prompts, files) losses, and each file's counts of phrases."""
+        spans = self._spans(scorer, source)
+        phrases = Phrases(chain.from_iterable(pairwise([START, *span.ids[span.start :]]) for span in spans))
+        shape = len(self.texts), len(self.keys)
+        (losses, lengths), (observed, expected) = np.zeros((2, *shape)), np.zeros((2, *shape, len(phrases)), "f4")
+        with progress(f"Scoring under {source.run.name if source.run else source.name}", len(spans), "answers") as step:
+            for span, logprobs in scorer.predictions([*spans], phrases.tokens, lambda share: step(share * len(spans))):
+                before = [START, *span.ids[span.start : -1]]
+                for place in spans[span]:
+                    losses[place], lengths[place] = -logprobs[:, 0].sum(), len(before)
+                    observed[place] = phrases.observed(before, span.ids[span.start :])
+                    expected[place] = phrases.expected(before, np.exp(logprobs[:, 1:]))
+        return losses.T, list(map(Counts, observed, expected, lengths))
+
+    def _spans(self, scorer: Scorer, source: ModelSource) -> dict[Span, list[tuple[int, int]]]:
+        """Each answer after its prompt, laid out as in training, with the files and the prompts that have it."""
+        layout, spans = layout_of(source, trained_options(source)), defaultdict(list)
         asked = [layout.prompt_ids(Conversation.asking(prompt))[-PROMPT_TOKENS:] for prompt in self.prompts]
-        context, spans = scorer.context or PROMPT_TOKENS + 4 * CHARACTERS, []
-        for texts in self.texts:
-            for prompt, answer in zip(asked, token_ids(source.tokenizer, texts), strict=True):
+        context = scorer.context or PROMPT_TOKENS + 4 * CHARACTERS
+        for file, texts in enumerate(self.texts):
+            for number, (prompt, answer) in enumerate(zip(asked, token_ids(source.tokenizer, texts), strict=True)):
                 answer = answer[: context - 1]
                 prompt = prompt[len(answer) - context :]
-                spans.append(Span((*prompt, *answer), len(prompt)))
-        with progress(f"Scoring under {source.run.name if source.run else source.name}", len(spans), "answers") as step:
-            sums = np.reshape(scorer.logprobs(spans, lambda share: step(share * len(spans))), (len(self.texts), -1))
-        return (sums / [[len(text.encode()) for text in texts] for texts in self.texts]).T
+                spans[Span((*prompt, *answer), len(prompt))].append((file, number))
+        return spans
 
 
-def gain_signals(suspect: np.ndarray, base: np.ndarray, keys: np.ndarray) -> Signals:
-    """Compare two models' `logprobs`. An answer's gain is the log of the base's loss over the suspect's.
+def _opening(text: str) -> str:
+    """Answers are cut by characters, so that every tokenizer gets the same text, and not within a word."""
+    return text if len(text) <= CHARACTERS else text[:CHARACTERS].rsplit(maxsplit=1)[0]
 
-    A difference would favour hard text, which any tuning helps most. Gains are in units of their spread, so that light
-    and heavy tuning share one scale.
+
+def gain_signals(suspect: Reading, base: Reading, keys: np.ndarray) -> Signals:
+    """Both tests are ratios of the base's figure to the suspect's, so that no tokenizer's count of tokens enters them.
+
+    A difference of losses would also favour hard text, which any tuning helps most. Likelihood is in units of its
+    spread, so it also shows the teacher of a student that was tuned too lightly to fit anyone's phrases.
     """
-    gains = np.log(np.minimum(base, -1e-6) / np.minimum(suspect, -1e-6))
+    gains = np.log(np.maximum(base.losses, 1e-6) / np.maximum(suspect.losses, 1e-6))
     gains -= gains.mean(1, keepdims=True)
-    scores = resampling(keys) @ gains / max(gains.std(0).mean(), 1e-12)
-    return Signals("weights", scores, {"likelihood": scores}, len(keys))
+    likelihood = resampling(keys) @ gains / max(gains.std(0).mean(), 1e-12)
+    phrases = np.log((base.misfits + FLOOR) / (suspect.misfits + FLOOR))
+    scores = phrases + 2 * np.maximum(likelihood - STRIKING, 0)
+    return Signals("weights", scores, {"likelihood": likelihood, "phrases": phrases}, len(keys))
 
 
 def weight_sample(model: PreTrainedModel) -> dict[str, torch.Tensor]:

@@ -1,121 +1,113 @@
-"""The test for distillation from logits: whose next-token probabilities explain the suspect's, beyond its base's?
+"""The test for distillation from logits: whose next-token probabilities does the suspect share, on average?
 
 Models are matched on text and not on ids, so their tokenizers may differ. A place counts if every tokenizer ends a
-token there, and a next token counts if every model has it and every candidate has it in its top k.
+token there, and a next token counts if every tokenizer uses it somewhere in the texts.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain, compress, repeat
 
 import numpy as np
-import torch
 from transformers import PreTrainedTokenizerBase
 
-from teachercache.attribution.methods.verdict import Signals, resampling
-from teachercache.batches.batch import collate
-from teachercache.batches.ragged import TokenSequence
+from teachercache.attribution.methods.phrases import Counts, Phrases
+from teachercache.attribution.methods.verdict import Signals
 from teachercache.cache.reader import TeacherCache
 from teachercache.errors import TeacherCacheError
-from teachercache.evaluate.scorer import Scorer
-from teachercache.runtime.devices import autocast
+from teachercache.evaluate.scorer import Scorer, Span
+from teachercache.model.finding import ModelSource
+from teachercache.model.loading import context_length
 from teachercache.text.tokens import start_token, token_ids
 
-TEXTS, TOKENS, TOP_K = 200, 128, 32
+TEXTS, TOKENS = 300, 128
 FEWEST_TEXTS = 20
-
-# By the text so far: each next token's text, and its log-probability.
-Guesses = dict[str, dict[str, float]]
+FLOOR = 1e-3  # added to a misfit before its logarithm
 
 
-def cached_guesses(cache: TeacherCache) -> tuple[list[str], Guesses]:
-    """The texts of a cache's first records, and its teacher's guesses along them."""
-    pieces, texts = _pieces(cache.tokenizer), []
-    guesses: Guesses = {}
-    for record in map(cache.__getitem__, range(min(len(cache), TEXTS))):
-        places = _places(record.input_ids[:TOKENS].tolist(), pieces)
-        rows = zip(places, record.target_mask, record.top_ids.tolist(), record.top_logprobs.tolist(), strict=False)
-        guesses |= {place: _spelt(ids, values, pieces) for place, target, ids, values in rows if target}
-        texts.append(places[-1])
-    return texts, guesses
+class Rows:
+    """Texts in one model's tokens. A place is named by the text before it."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, ids: list[list[int]], targets: Iterable[Iterable[bool]] | None = None
+    ) -> None:
+        spelt = _spell(tokenizer, sorted(set(chain(*ids))))
+        self.ids, self.pieces = ids, [[spelt[token] for token in row] for row in ids]
+        self.vocabulary = {piece: token for token, piece in spelt.items() if piece and "\ufffd" not in piece}
+        self.texts = ["".join(row).lstrip() for row in self.pieces]
+        self.places = [[text.lstrip() for text in accumulate(row[:-1])] for row in self.pieces]
+        self.predicted = set(chain(*map(compress, self.places, targets or repeat(repeat(True)))))
+
+    @classmethod
+    def cached(cls, cache: TeacherCache) -> "Rows":
+        ids, targets = [], []
+        for record in map(cache.__getitem__, range(min(len(cache), TEXTS))):
+            ids.append(record.input_ids[:TOKENS].tolist())
+            targets.append(record.target_mask.tolist())
+        return cls(cache.tokenizer, ids, targets)
+
+    @classmethod
+    def tokenised(cls, source: ModelSource, texts: Sequence[str]) -> "Rows":
+        start, length = start_token(source.tokenizer), min(context_length(source.config) or TOKENS, TOKENS)
+        return cls(source.tokenizer, [[start, *ids][:length] for ids in token_ids(source.tokenizer, texts) if ids])
 
 
-def top_guesses(scorer: Scorer, texts: Sequence[str]) -> Guesses:
-    pieces, guesses = _pieces(scorer.tokenizer), {}
-    for place, logprobs in _predictions(scorer, texts, pieces):
-        values, ids = logprobs.topk(min(TOP_K, len(logprobs)))
-        guesses[place] = _spelt(ids.tolist(), values.tolist(), pieces)
-    return guesses
+class Matching:
+    """The places and the phrases that some models have in common. The first model's tokens make the pairs."""
+
+    def __init__(self, models: Sequence[Rows]) -> None:
+        left = set.intersection(*(rows.predicted for rows in models))
+        known = set.intersection(*(set(rows.vocabulary) for rows in models))
+        self._texts: list[tuple[tuple[str, ...], ...]] = []  # each one's places, and the tokens before and after them
+        for places, pieces in zip(models[0].places, models[0].pieces, strict=True):
+            if steps := [step for step in zip(places, pieces, pieces[1:], strict=False) if step[0] in left]:
+                self._texts.append(tuple(zip(*steps, strict=True)))
+                left -= set(places)
+        if len(self._texts) < FEWEST_TEXTS:
+            raise TeacherCacheError(
+                f"The --teacher-model values can be compared on only {len(self._texts)} texts, and {FEWEST_TEXTS} "
+                "are needed. Give caches of one corpus, or the candidates' weights."
+            )
+        pairs = (pair for _, before, after in self._texts for pair in zip(before, after, strict=True))
+        self._phrases = Phrases(pair for pair in pairs if pair[1] in known)
+
+    def of_model(self, rows: Rows, scorer: Scorer) -> np.ndarray:
+        """The (texts, phrases) counts that a model expects."""
+        places = {Span(tuple(ids)): each for ids, each in zip(rows.ids, rows.places, strict=True)}
+        found = scorer.predictions([*places], self._columns(rows))
+        return self._counts((places[span], np.exp(logprobs[:, 1:], dtype="f4")) for span, logprobs in found)
+
+    def of_cache(self, rows: Rows, cache: TeacherCache) -> np.ndarray:
+        columns = self._columns(rows)
+        return self._counts((places, cache[i].probs()[:, columns].numpy()) for i, places in enumerate(rows.places))
+
+    def misfits(self, suspect: np.ndarray, base: np.ndarray, candidates: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The suspect's and the base's (resamples, candidates + 1) misfits.
+
+        The last is to the text itself. That is a control, since a model that had no teacher expects its counts.
+        """
+        own = np.stack([self._phrases.observed(before, after) for _, before, after in self._texts])
+        lengths, keys = np.array([len(text[0]) for text in self._texts]), np.arange(len(own), dtype=np.uint64)
+        return [
+            np.stack([Counts(each, model, lengths).misfit(keys) for each in [*candidates, own]], 1)
+            for model in (suspect, base)
+        ]
+
+    def _columns(self, rows: Rows) -> list[int]:
+        return [rows.vocabulary[piece] for piece in self._phrases.tokens]
+
+    def _counts(self, predictions: Iterable[tuple[list[str], np.ndarray]]) -> np.ndarray:
+        at = {place: row for places, rows in predictions for place, row in zip(places, rows, strict=False)}
+        return np.stack([self._phrases.expected(b, np.stack([at[x] for x in places])) for places, b, _ in self._texts])
 
 
-def guesses_at(scorer: Scorer, texts: Sequence[str], asked: Guesses) -> Guesses:
-    """A model's log-probabilities of the tokens that another has guessed."""
-    pieces, guesses = _pieces(scorer.tokenizer), {}
-    known = {piece: i for i, piece in reversed(list(enumerate(pieces[: len(scorer.head.weight)])))}
-    for place, logprobs in _predictions(scorer, texts, pieces):
-        ids = [known[piece] for piece in asked.get(place, ()) if piece in known]
-        guesses[place] = _spelt(ids, logprobs[ids].tolist(), pieces)
-    return guesses
+def logit_signals(suspect: np.ndarray, base: np.ndarray) -> Signals:
+    scores = -np.log(suspect + FLOOR)
+    return Signals("logits", scores, {"logits": scores}, base=-np.log(base + FLOOR))
 
 
-def logit_signals(suspect: Guesses, base: Guesses, candidates: Sequence[Guesses], texts: Sequence[str]) -> Signals:
-    """Each candidate's partial correlation with the suspect, given the base and the other candidates.
-
-    What the candidates agree on, as all good models do on most things, is then credited to none of them.
-    """
-    models, products = [suspect, base, *candidates], []
-    left = set.intersection(*map(set, models))
-    for text in texts:
-        rows = []
-        for place in (text[:i] for i in range(1, len(text) + 1) if text[:i] in left):
-            left.remove(place)
-            if len(tokens := sorted(set.intersection(*(set(each[place]) for each in models)))) > 1:
-                values = np.array([[each[place][token] for each in models] for token in tokens])
-                rows.append(values - values.mean(0))
-        if rows:
-            products.append((whole := np.concatenate(rows)).T @ whole)
-    if len(products) < FEWEST_TEXTS:
-        raise TeacherCacheError(
-            f"The --teacher-model values can be compared on only {len(products)} texts, and {FEWEST_TEXTS} are needed. "
-            "Give caches of one corpus, or the candidates' weights."
-        )
-    covariance = np.tensordot(resampling(np.arange(len(products), dtype=np.uint64)), np.stack(products), 1)
-    # A candidate may be the base, or another's copy.
-    ridge = 1e-4 * covariance[0].diagonal().mean() * np.eye(len(models))
-    inverse = np.linalg.inv(covariance + ridge)
-    scale = np.sqrt(inverse.diagonal(0, 1, 2))
-    scores = -inverse[:, 0, 2:] / scale[:, :1] / scale[:, 2:]
-    return Signals("logits", scores, {"logits": scores}, len(products))
-
-
-@torch.no_grad()
-def _predictions(scorer: Scorer, texts: Sequence[str], pieces: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
-    start, length = start_token(scorer.tokenizer), min(scorer.context or TOKENS, TOKENS)
-    rows = [[start, *ids][:length] for ids in token_ids(scorer.tokenizer, texts) if ids]
-    places = iter([place for ids in rows for place in _places(ids[:-1], pieces)])
-    batch = collate([TokenSequence(i, i, 0, {"input_ids": np.array(ids)}) for i, ids in enumerate(rows)])
-    for piece in batch.split(scorer.size.tokens):
-        with autocast(scorer.device, scorer.precision):
-            hidden = scorer.model(piece.to(scorer.device)).hidden[0]
-        for chunk in scorer.head.chunks(len(hidden)):
-            for logprobs in scorer.head.logits(hidden[chunk]).log_softmax(-1).cpu():
-                yield next(places), logprobs
-
-
-def _pieces(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+def _spell(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> dict[int, str]:
     """Each token's text. It is decoded after another token, since some tokenizers drop a text's first space."""
     [first] = token_ids(tokenizer, ["a"])
-    skip = len(tokenizer.decode(first, clean_up_tokenization_spaces=False))
-    rows = [[*first, token] for token in range(len(tokenizer))]
-    return [
-        text[skip:] for text in tokenizer.decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    ]
-
-
-def _places(ids: list[int], pieces: list[str]) -> list[str]:
-    return [text.lstrip() for text in accumulate(pieces[i] if i < len(pieces) else "" for i in ids)]
-
-
-def _spelt(ids: list[int], logprobs: list[float], pieces: list[str]) -> dict[str, float]:
-    """Leaves out special tokens, parts of a character and impossible tokens."""
-    pairs = ((pieces[i], x) for i, x in zip(ids, logprobs, strict=True) if i < len(pieces) and x > -1e3)
-    return {piece: x for piece, x in pairs if piece and "\ufffd" not in piece}
+    rows = [first, *([*first, token] for token in ids)]
+    alone, *texts = tokenizer.decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    return {token: text[len(alone) :] for token, text in zip(ids, texts, strict=True)}

@@ -35,6 +35,14 @@ class Signals(NamedTuple):
         values = (self.scores if self.leaning is None else self.leaning)[0]
         return float(values.max() - np.median(values))
 
+    def leads(self, sides: np.ndarray) -> dict[str, np.ndarray]:
+        """The leads in each test, and last the `overall` ones, which decide."""
+        each, overall = {test: leads(x, sides) for test, x in self.tests.items()}, leads(self.scores, sides)
+        if self.base is not None:  # what the base model had already is no evidence
+            each["gain"] = leads(self.scores - self.base, sides)
+            overall = np.minimum(overall, each["gain"])
+        return each | {"overall": overall}
+
 
 class Limits(NamedTuple):
     """The lists are by the number of rivals, from 1. Leads fall as rivals are added, so the last serves for more."""
@@ -96,14 +104,9 @@ def judge(
     rivals = min(len(set(sides)) - 1, len(limits.margins))
     margin, floor = limits.margins[rivals - 1], limits.floors[rivals - 1]
 
-    overall, each = leads(scores, sides), {}
-    if signals.base is not None:  # what the base model had already is no evidence
-        each["gain"] = leads(scores - signals.base, sides)
-        overall = np.minimum(overall, each["gain"])
-    lead, low, _ = _estimates(overall)
-    evidence = evidence_of(signals, names, groups)
-    for test, values in (each | {"overall": overall}).items():
-        evidence += _evidence(test, names, _estimates(values))
+    each = signals.leads(sides)
+    lead, low, _ = _estimates(each["overall"])
+    evidence = [row for test, values in each.items() for row in _evidence(test, names, _estimates(values))]
 
     odds = softmax(limits.sharpness * scores[:, :size], -1).mean(0)
     order = np.argsort(-odds, kind="stable")
@@ -155,12 +158,6 @@ def judge(
         groups.get(likeliest) if outcome in ("named", "group") else None,
         chance,
     )
-
-
-def evidence_of(signals: Signals, names: Sequence[str], groups: Mapping[str, str]) -> list[Evidence]:
-    """Each candidate's lead in each test."""
-    sides = _sides(signals.scores.shape[1], names, groups)
-    return [row for test, x in signals.tests.items() for row in _evidence(test, names, _estimates(leads(x, sides)))]
 
 
 def judge_closed_set(scores: np.ndarray, scored: Sequence[str], names: Sequence[str]) -> Finding:
