@@ -74,9 +74,13 @@ def _test_logits(models: Sequence[ModelSource | TeacherCache], openings: Opening
 
 
 def _firmer(by_answers: Finding, by_logits: Finding) -> Finding:
-    """The test of logits decides if it gives a name that is no likelier to be chance. Both show their evidence."""
+    """The finding whose lead is less likely to be chance, with the evidence of both.
+
+    A test of logits that covers only some of the candidates decides only if it gives a name.
+    """
     assert by_answers.chance is not None and by_logits.chance is not None
-    decides = by_logits.outcome in ("named", "group") and by_logits.chance <= by_answers.chance
+    whole = by_logits.outcome == "undecided" and by_logits.probabilities.keys() == by_answers.probabilities.keys()
+    decides = (whole or by_logits.outcome in ("named", "group")) and by_logits.chance <= by_answers.chance
     first, other = (by_logits, by_answers) if decides else (by_answers, by_logits)
     return replace(
         first,

@@ -193,8 +193,8 @@ def fit(cases: Sequence[Case]) -> Limits:
     sharpness = minimize_scalar(lambda x: -(log_softmax(x * np.array(scores), 1) @ labels).mean(), bounds=(0, 100)).x
     margins = [np.quantile(strangers[rivals], 1 - FALSE_NAMES) for rivals in sorted(strangers)]
     floors = [np.quantile(prominences[rivals], 0.01) for rivals in sorted(prominences)]
-    if len(cases[0].pool) < SIZE:  # too few lineups to tell the numbers of rivals apart
-        margins, floors = [max(margins)], [min(floors)]
+    if len(cases[0].pool) < SIZE:  # too few lineups to tell the numbers of rivals apart, or to rule a teacher out
+        margins, floors = [max(margins)], [0.0]
     return Limits(round(float(sharpness), 1), np.round(margins, 3).tolist(), np.round(floors, 3).tolist())
 
 

@@ -41,7 +41,7 @@ MAKERS = {
 }
 MAKER = {model: maker for maker, models in MAKERS.items() for model in models.split()}
 BASES = {"14m": "EleutherAI/pythia-14m", "31m": "EleutherAI/pythia-31m", "distilgpt2": "distilbert/distilgpt2"}
-PYTHIA = {"lr": 5e-5, "precision": "fp32"}  # it forgets much at a higher rate, and has attention scores in the thousands
+PYTHIA = {"lr": 5e-5, "precision": "fp32"}  # it forgets at a higher rate, and its attention scores are huge
 SUITED = {"14m": PYTHIA, "31m": PYTHIA, "distilgpt2": {"lr": 3e-4}}
 TUNING = {"pretrained": True, "epochs": 2, "batch_size": 6, "dropout": 0, "max_grad_norm": 1}
 TUNING |= {"schedule": "linear", "warmup": 0.05}

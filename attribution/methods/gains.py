@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from teachercache.attribution.features.answers import MIN_ANSWERS, Answers
-from teachercache.attribution.methods.phrases import Counts, Phrases
+from teachercache.attribution.methods.phrases import Phrases, Usage
 from teachercache.attribution.methods.verdict import Signals, resampling
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.scorer import Scorer, Span
@@ -55,7 +55,7 @@ class Openings:
         losses, counts = self.predict(scorer, source)
         return Reading(losses, np.stack([each.misfit(self.keys) for each in counts], 1))
 
-    def predict(self, scorer: Scorer, source: ModelSource) -> tuple[np.ndarray, list[Counts]]:
+    def predict(self, scorer: Scorer, source: ModelSource) -> tuple[np.ndarray, list[Usage]]:
         """The (prompts, files) losses, and each file's counts of phrases."""
         spans = self._spans(scorer, source)
         phrases = Phrases(chain.from_iterable(pairwise([START, *span.ids[span.start :]]) for span in spans))
@@ -68,7 +68,7 @@ class Openings:
                     losses[place], lengths[place] = -logprobs[:, 0].sum(), len(before)
                     observed[place] = phrases.observed(before, span.ids[span.start :])
                     expected[place] = phrases.expected(before, np.exp(logprobs[:, 1:]))
-        return losses.T, list(map(Counts, observed, expected, lengths))
+        return losses.T, list(map(Usage, observed, expected, lengths))
 
     def _spans(self, scorer: Scorer, source: ModelSource) -> dict[Span, list[tuple[int, int]]]:
         """Each answer after its prompt, laid out as in training, with the files and the prompts that have it."""

@@ -10,7 +10,7 @@ from itertools import accumulate, chain, compress, repeat
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from teachercache.attribution.methods.phrases import Counts, Phrases
+from teachercache.attribution.methods.phrases import Phrases, Usage
 from teachercache.attribution.methods.verdict import Signals
 from teachercache.cache.reader import TeacherCache
 from teachercache.errors import TeacherCacheError
@@ -88,7 +88,7 @@ class Matching:
         own = np.stack([self._phrases.observed(before, after) for _, before, after in self._texts])
         lengths, keys = np.array([len(text[0]) for text in self._texts]), np.arange(len(own), dtype=np.uint64)
         return [
-            np.stack([Counts(each, model, lengths).misfit(keys) for each in [*candidates, own]], 1)
+            np.stack([Usage(each, model, lengths).misfit(keys) for each in [*candidates, own]], 1)
             for model in (suspect, base)
         ]
 

@@ -46,7 +46,7 @@ class Phrases(Generic[Token]):
         return self.expected(before, columns[:, None] == np.arange(len(self.tokens)))
 
 
-class Counts(NamedTuple):
+class Usage(NamedTuple):
     """A writer's phrases, and those that a model expects in the same places."""
 
     observed: np.ndarray  # (texts, phrases)

@@ -11,7 +11,7 @@ from teachercache.attribution import AttributeConfig, attribute
 from teachercache.attribution.features.answers import read_answers
 from teachercache.attribution.methods.gains import Openings
 from teachercache.attribution.methods.logits import Matching, Rows
-from teachercache.attribution.methods.phrases import RARE, Counts, Phrases
+from teachercache.attribution.methods.phrases import RARE, Phrases, Usage
 from teachercache.evaluate.scorer import Scorer
 from teachercache.model.finding import ModelSource
 
@@ -76,7 +76,7 @@ def test_a_pair_is_expected_only_after_its_first_token():
 def test_a_misfit_measures_the_rates_and_not_the_noise():
     rng, keys, lengths = np.random.default_rng(0), np.arange(400, dtype=np.uint64), np.full(400, 50)
     observed = rng.poisson(0.5, (400, 1000)).astype("f4")
-    right, wrong = (Counts(observed, np.full_like(observed, rate), lengths).misfit(keys)[0] for rate in (0.5, 0.6))
+    right, wrong = (Usage(observed, np.full_like(observed, rate), lengths).misfit(keys)[0] for rate in (0.5, 0.6))
     assert wrong == pytest.approx(1000 * 0.002**2 / (0.011 + RARE), rel=0.15) and right < wrong / 30
 
 
@@ -101,6 +101,6 @@ def test_a_student_of_logits_is_named_and_one_of_the_text_alone_is_not(base, can
     models = [f"a={teachers['a']}", "b=cache", f"c={teachers['c']}"]
     config = AttributeConfig(student_model=suspect, base_model=base, teacher_model=models, limit=20)
     result = attribute(None, candidates, config)
-    assert result.verdict == teacher and result.summary.startswith("By the test of logits") == bool(teacher)
+    assert result.verdict == teacher and (teacher is None or result.summary.startswith("By the test of logits"))
     assert {row.test for row in result.evidence} - {"gain"} == {"likelihood", "phrases", "logits", "overall"}
     assert set(result.probabilities) == set(candidates)
