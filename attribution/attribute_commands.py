@@ -57,7 +57,7 @@ def _print_evidence(finding: "Finding") -> None:
     ]
     print_table(["candidate", "probability", *tests, "95% interval"], rows)
     margin = f"above {finding.margin:g}, with its interval" if finding.margin else "whose interval is"
-    print(f"\nA name needs an overall lead {margin} above 0.")
+    print(f"\nEach test shows a lead over the best rival. A name needs an overall lead {margin} above 0.")
 
 
 @app.command("attribute-study")

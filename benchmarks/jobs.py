@@ -103,8 +103,10 @@ def chat(corpus: list[str], work: Path, distillkit: Path | None, plot: Path | No
     if TRL in pairs:
         theirs, own = (STUDENTS * pairs[TRL][1].rate / pairs[TRL][0].rate, STUDENTS + build[1].rate / build[0].rate)
         print(f"The build costs {own - STUDENTS:.2f} epochs. {STUDENTS} students are {theirs / own:.2f} times as fast.")
-    useful = peak[1].rate * _flops_a_token(job)
-    print(f"Useful work: {useful / 1e9:,.0f} GFLOPS, or {useful / peak[0].rate:.0%} of what matmuls reached.")
+    training = 3 * peak[1].rate * _flops_a_token(job.student, job.cache)
+    building = build[0].rate * _flops_a_token(job.config.teacher, job.cache)
+    for name, useful in [("Training", training), ("The build", building)]:
+        print(f"{name}: {useful / 1e9:,.0f} useful GFLOPS, or {useful / peak[0].rate:.0%} of what matmuls reached.")
 
 
 def small(corpus: list[str], work: Path) -> None:
@@ -172,16 +174,16 @@ def _report(pairs: dict[str, tuple[Timing, Timing]], plot: Path | None) -> None:
     sys.stdout.flush()
 
 
-def _flops_a_token(job: Job) -> float:
-    """The student's matmul FLOPs, forward and backward, without masked attention or logits with no target."""
-    config, cache = load_config(job.student), TeacherCache.open(job.cache)
+def _flops_a_token(model: str, rows: Path) -> float:
+    """The matmul FLOPs of a forward pass, without masked attention or logits with no target."""
+    config, cache = load_config(model), TeacherCache.open(rows)
     lengths, width = torch.cat([batch.lengths for batch in cache.loader()]), config.hidden_size
     shared = config.num_key_value_heads / config.num_attention_heads
     layer = (
         (2 + 2 * shared) * width + 3 * config.intermediate_size + float((lengths * (lengths + 1)).sum() / lengths.sum())
     )
     head = config.vocab_size * cache.manifest.rows.targets / cache.manifest.tokens
-    return 6 * width * (config.num_hidden_layers * layer + head)
+    return 2 * width * (config.num_hidden_layers * layer + head)
 
 
 def _llama(width: int, neurons: int, layers: int, heads: int, key_heads: int) -> LlamaConfig:

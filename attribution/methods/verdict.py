@@ -14,6 +14,7 @@ from teachercache.evaluate.intervals import interval, keyed_weights
 
 FALSE_NAMES = 0.01  # the share of suspects without their teacher in the lineup whose lead passes the margin
 TAIL = 1.3  # the Weibull shape of such leads: a tenth of them pass 0.6 of the margin
+LEAST_CHANCE = 0.001  # the trials are too few to support a lower one
 SURE = 0.9  # the share of its group's probability that one member needs, to be named alone
 SHORTLIST = 0.95  # the probability that the shortlist holds
 RESAMPLES = 50
@@ -112,7 +113,7 @@ def judge(
     order = np.argsort(-odds, kind="stable")
     best, likeliest = order[0], names[order[0]]
     shortlist = [names[i] for i in order[: np.searchsorted(odds[order].cumsum(), SHORTLIST) + 1]]
-    chance = FALSE_NAMES ** ((max(float(lead[best]), 0) / margin) ** TAIL)
+    chance = max(FALSE_NAMES ** ((max(float(lead[best]), 0) / margin) ** TAIL), LEAST_CHANCE)
     members = [i for i in order if sides[i] == sides[best]]
 
     first = f"If the teacher is among these, it is likeliest {likeliest} ({percent(odds[best])})."

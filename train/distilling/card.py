@@ -60,7 +60,7 @@ def model_card(
     facts = [
         f"{role}: {_short(source.name)}, licence {licences[role] or 'not stated'}" for role, source in parents.items()
     ]
-    facts += [f"Data: {', '.join(map(_short, corpus))}", f"Trained on: {tokens:,} tokens"]
+    facts += [f"Data: {', '.join(map(_short, corpus))}", f"Trained on: about {tokens:,} tokens"]
     return "\n".join(
         [
             f"---\n{header.to_yaml()}\n---\n",

@@ -18,7 +18,7 @@ from teachercache.model.fingerprints import weights_fingerprint
 from teachercache.results.jobs import Job, resuming
 from teachercache.results.out_folder import NEW_FOLDER, OutFolder
 from teachercache.runtime.launch import launched
-from teachercache.runtime.terminal import count, duration, say
+from teachercache.runtime.terminal import count, duration, say, silenced
 from teachercache.train.distilling.budget import MAX_EPOCHS, VALIDATIONS
 from teachercache.train.distilling.card import model_card, score_rows
 from teachercache.train.distilling.distil_options import DEFAULT_SIZE, DistilConfig
@@ -89,7 +89,8 @@ def _distil(
     loading = config.model_dump(include={"device", "allow_pickle"})
 
     say(f"\n[1/5] Holding out {count(plan.held_out, 'row')} (tc cache build --limit)")
-    held_out = material.build(plan.precision, skip=0, limit=plan.held_out, tail="exact")
+    with silenced():  # planning has built it
+        held_out = material.build(plan.precision, skip=0, limit=plan.held_out, tail="exact")
 
     if isinstance(start, StudentShape):
         say("\n[2/5] Cutting the student from the teacher (tc shrink)")
@@ -170,12 +171,16 @@ def _plan(job: Job[DistilConfig], material: Material, start: ModelSource | Stude
                 "Make room, choose another folder, or lower --minutes."
             )
         job.claim(plan=json.dumps(asdict(plan)))
+    repeats = f" ({plan.epochs:.1f} epochs)" if plan.epochs > 1.05 else ""
     say(
-        f"This will take about {duration(plan.seconds)} and {decimal(plan.bytes)} of disk, "
-        f"for {count(plan.steps, 'step')} on {count(plan.tokens, 'token')} ({plan.epochs:.1f} epochs)."
+        f"This will take about {duration(plan.seconds)} and {decimal(plan.bytes)} of disk, for "
+        f"{count(plan.steps, 'step')} on {count(plan.tokens, 'token')}{repeats}. The teacher runs in {plan.precision}."
     )
     if plan.epochs == MAX_EPOCHS:
         say("That ends early, since more epochs would add little. More text would use the time better.")
     elif plan.seconds > 75 * job.config.minutes:
-        say(f"Warning: --minutes {job.config.minutes:g} leaves no time for training. Raise it for a useful student.")
+        say(
+            f"Warning: --minutes {job.config.minutes:g} leaves no time for training, and the other steps overrun it. "
+            f"For a useful student, give {math.ceil(plan.seconds / 15)} or more."
+        )
     return plan

@@ -16,7 +16,6 @@ from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import config_fingerprint, weights_fingerprint
 from teachercache.model.text_settings import layout_of
 from teachercache.model.weights.placement import Placement
-from teachercache.runtime.devices import choose_device, has_fast_bf16
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import silenced
 from teachercache.text.corpus import Corpus
@@ -29,6 +28,7 @@ from teachercache.train.distilling.budget import (
     rows_in_a_step,
 )
 from teachercache.train.distilling.distil_options import DistilConfig
+from teachercache.train.distilling.precision import choose_precision
 from teachercache.train.shrinking.shapes import StudentShape, student_config
 from teachercache.train.timing import time_steps
 from teachercache.train.train_options import TrainConfig
@@ -109,11 +109,13 @@ def make_plan(
     sample, tokens = material.sample, int(material.sample.lengths.sum())
     row_tokens, length = tokens / sample.drawn, tokens / len(sample)
     held_out = max(min(math.ceil(HELD_OUT_TOKENS / row_tokens), int(HELD_OUT_SHARE * sample.usable)), 1)
-    precision = "bf16" if has_fast_bf16(choose_device(config.device)) else "fp32"
     with silenced():
+        precision = choose_precision(material.teacher, sample, config)
+        recipe = RECIPE | {"precision": "auto" if precision == "bf16" else "fp32"}  # a student is often of its family
         trial = estimate_cache(material.corpus, material.cache_config(precision, limit=sample.drawn))
         cache = material.build(precision, skip=0, limit=held_out, tail="exact")
-        training, student_bytes = _time_training(material, student, config, cache, rows_in_a_step(STEP_TOKENS, length))
+        timed = recipe | {"from_cache": cache, "batch_size": rows_in_a_step(STEP_TOKENS, length)}
+        training, student_bytes = _time_training(material, student, config, timed)
     caching, cuts = trial.seconds / trial.tokens, isinstance(student, StudentShape)
     scoring = (VALIDATIONS + 3) * held_out * row_tokens * caching
     speeds = Speeds(caching, training, SHOWCASE_SECONDS + scoring + 2 * material.reading_seconds)
@@ -136,7 +138,7 @@ def make_plan(
         budget.cut_tokens,
         budget.batch_size,
         budget.steps,
-        RECIPE,
+        recipe,
         precision,
         round(budget.steps * budget.batch_size * length),
         budget.epochs,
@@ -146,16 +148,14 @@ def make_plan(
 
 
 def _time_training(
-    material: Material, student: ModelSource | StudentShape, config: DistilConfig, cache: Path, batch_size: int
+    material: Material, student: ModelSource | StudentShape, config: DistilConfig, recipe: dict[str, Any]
 ) -> tuple[float, int]:
     """Time the student, which also shows that it fits the teacher. One that is not cut yet has random weights."""
-    options = RECIPE | config.model_dump(include={"device", "allow_pickle", "retokenize"})
+    options = recipe | config.model_dump(include={"device", "allow_pickle", "retokenize"})
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(student, StudentShape):
             student_config(material.teacher.config, student, range(student.layers)).save_pretrained(scratch)
             options |= {"student": scratch, "pretrained": False}
         else:
             options["student"] = student.name
-        return time_steps(
-            TrainConfig(from_cache=cache, tail="sampled", batch_size=batch_size, **options), TRIAL_SECONDS
-        )
+        return time_steps(TrainConfig(tail="sampled", **options), TRIAL_SECONDS)

@@ -13,8 +13,9 @@ import chats
 import tiny
 from teachercache import TeacherCache, TeacherCacheError, sql
 from teachercache.evaluate import EvalConfig, evaluate
+from teachercache.model.finding import ModelSource
 from teachercache.train import DistilConfig, distil
-from teachercache.train.distilling import budget, planning
+from teachercache.train.distilling import budget, planning, precision
 from teachercache.train.distilling.budget import Speeds, divide
 from teachercache.train.run.step import Learner
 
@@ -30,6 +31,18 @@ def fixed_speeds(monkeypatch):
 
 def rows(cache):
     return {record.source_row for record in TeacherCache.open(cache)}
+
+
+@pytest.mark.parametrize(("sharpness", "expected"), [(1, "bf16"), (1000, "fp32")])
+def test_a_teacher_that_bf16_would_change_runs_in_fp32(monkeypatch, sharpness, expected):
+    monkeypatch.setattr(precision, "has_fast_bf16", lambda _: True)
+    model = tiny.load(tiny.save("teacher"))
+    for block in model.transformer.h:  # keys with a large common part, which changes nothing until they are rounded
+        block.attn.c_attn.bias.data.view(3, -1)[1] += sharpness - 1
+    model.save_pretrained("teacher")
+    corpus, config = [str(tiny.write_lines(Path("a.txt"), tiny.LINES))], DistilConfig(device="cpu")
+    material = planning.Material(ModelSource("teacher"), corpus, config, "results")
+    assert precision.choose_precision(material.teacher, material.sample, config) == expected
 
 
 def test_a_student_is_cut_trained_scored_and_written_and_a_second_one_reuses_the_cache(tc, capsys):
