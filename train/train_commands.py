@@ -86,7 +86,7 @@ def _train(config: TrainConfig, results: Path) -> dict[str, Any]:
 
     keep_large_blocks()
     result = training.train(config, results)
-    step = result.best_step or result.steps
+    step = result.steps if result.best_step is None else result.best_step
     losses = sql(_LOSSES, results, [result.run, step]).to_pylist() if launched().rank == 0 else []
     return {"result": asdict(result), "losses": {f"{row['name']} at step {step:,}": row["value"] for row in losses}}
 

@@ -181,6 +181,11 @@ class _Progress(Options):
     validate_every: int | None = option(
         None, "In steps. Default: a tenth of the run, at most 1000.", Role.MONITORING, ge=1
     )
+    validate_on_start: bool = option(
+        False,
+        "Also validate before the first step, and publish the untrained student if nothing beats it.",
+        absent=False,
+    )
     patience: int | None = option(None, "Stop after this many validations without a new best.", ge=1)
     checkpoint_every: int | None = option(None, "In steps. Default: every ten minutes.", Role.RUNTIME, ge=1)
     save_dtype: Literal["fp32", "bf16", "fp16"] = option(

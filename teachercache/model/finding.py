@@ -13,7 +13,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.model.loading import NoSuchModelError, load_config, load_model, load_tokenizer
 from teachercache.options import Options
 from teachercache.results.model_hashes import check_model
-from teachercache.results.run_folder import RunFolder, find_folder, name_of, run_folders
+from teachercache.results.run_folder import RunFolder, find_folder, name_of, published_step, run_folders
 from teachercache.runtime.terminal import warn
 
 Config = TypeVar("Config", bound=Options)
@@ -67,7 +67,7 @@ def find_model(model: str, results: str | Path, revision: str | None = None, all
             warn(f"{model!r} is both a run and a folder. Using the run; for the folder, give ./{model}.")
         if record["status"] != "finished":
             raise TeacherCacheError(_why_no_model(known, record))
-        folder, step = str((known.path / "model").absolute()), record["best_step"] or record["step"]
+        folder, step = str((known.path / "model").absolute()), published_step(record)
         return ModelSource(folder, None, allow_pickle, known, json.loads(record["config"]), step)
     if Path(model).expanduser().exists():
         return ModelSource(locate(model), revision, allow_pickle)

@@ -183,6 +183,11 @@ class RunFolder:
         return self.path / table / f"{stem}.parquet"
 
 
+def published_step(record: Mapping[str, Any]) -> int:
+    """The step of the model that a run's row stands for. The best may be 0."""
+    return record["step"] if record["best_step"] is None else record["best_step"]
+
+
 class MetricLog:
     """Rewrites the newest file of metrics about once a second. Starting after a step forgets all later ones."""
 
@@ -191,7 +196,8 @@ class MetricLog:
         for file in reversed(folder.files("metrics")):
             if file.stem.isdecimal() and file.stem > self._stem:
                 file.unlink()
-        self._rows = [row for row in folder.read("metrics", self._stem) if row["step"] <= after_step]
+        stored = folder.read("metrics", self._stem) if after_step else []  # a fresh start validates step 0 again
+        self._rows = [row for row in stored if row["step"] <= after_step]
         self.flush()
 
     @property

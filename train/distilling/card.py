@@ -10,6 +10,8 @@ from huggingface_hub import ModelCard, ModelCardData, hf_hub_download
 from teachercache import __version__
 from teachercache.model.finding import ModelSource
 from teachercache.options import flag
+from teachercache.runtime.devices import choose_device, describe_hardware
+from teachercache.runtime.terminal import count
 from teachercache.train.distilling.distil_options import DistilConfig
 from teachercache.train.distilling.showcase import Showcase
 
@@ -61,6 +63,13 @@ def model_card(
         f"{role}: {_short(source.name)}, licence {licences[role] or 'not stated'}" for role, source in parents.items()
     ]
     facts += [f"Data: {', '.join(map(_short, corpus))}", f"Trained on: about {tokens:,} tokens"]
+    hardware = describe_hardware(device := choose_device(config.device))
+    where = (
+        f"{hardware['cpu']}, with {count(hardware['threads'], 'thread')}"
+        if device.type == "cpu"
+        else hardware["device"]
+    )
+    facts.append(f"Speed measured on: {where}")
     return "\n".join(
         [
             f"---\n{header.to_yaml()}\n---\n",

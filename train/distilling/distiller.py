@@ -23,6 +23,7 @@ from teachercache.train.distilling.budget import MAX_EPOCHS, VALIDATIONS
 from teachercache.train.distilling.card import model_card, score_rows
 from teachercache.train.distilling.distil_options import DEFAULT_SIZE, DistilConfig
 from teachercache.train.distilling.planning import DistilPlan, Material, make_plan
+from teachercache.train.distilling.rate import choose_rate
 from teachercache.train.distilling.showcase import Showcase, sample_prompts, showcase
 from teachercache.train.run.training import train
 from teachercache.train.shrinking.shapes import StudentShape, plan_shape
@@ -113,7 +114,9 @@ def _distil(
     }
     own = config.model_dump(include={"seed", "save_dtype", "retokenize"})
     data = {"from_cache": caches, "validation": held_out, "student": student, "name": run}
-    trained = train(TrainConfig(**plan.recipe, **schedule, **own, **data, **loading), results)
+    training, begun = TrainConfig(**plan.recipe, **schedule, **own, **data, **loading), job.folder.record()
+    rate = json.loads(begun["config"])["lr"] if begun else choose_rate(training, plan.held_out)
+    trained = train(training.model_copy(update={"lr": rate}), results)
 
     say("\n[5/5] Scoring the student against the teacher (tc eval --from-cache)")
     cache = TeacherCache.open(held_out)

@@ -30,7 +30,7 @@ from teachercache.train.distilling.budget import (
 from teachercache.train.distilling.distil_options import DistilConfig
 from teachercache.train.distilling.precision import choose_precision
 from teachercache.train.shrinking.shapes import StudentShape, student_config
-from teachercache.train.timing import time_steps
+from teachercache.train.trials import time_steps
 from teachercache.train.train_options import TrainConfig
 
 HELD_OUT_TOKENS, HELD_OUT_SHARE = 4096, 0.1  # the most, of the rows
@@ -39,7 +39,7 @@ TRIAL_SECONDS = 4.0
 SHOWCASE_SECONDS = 10.0  # loading and saving models, and their sample outputs
 # Chosen on validation KL; docs/distil.md has what each adds.
 RECIPE: dict[str, Any] = {"pretrained": True, "alpha_ce": 0, "alpha_logits": 1, "dropout": 0, "max_grad_norm": 1}
-RECIPE |= {"lr": 2e-4, "schedule": "linear", "warmup": 0.05}
+RECIPE |= {"lr": 2e-4, "schedule": "linear", "warmup": 0.05, "validate_on_start": True}
 
 
 @dataclass(frozen=True)
@@ -117,8 +117,9 @@ def make_plan(
         timed = recipe | {"from_cache": cache, "batch_size": rows_in_a_step(STEP_TOKENS, length)}
         training, student_bytes = _time_training(material, student, config, timed)
     caching, cuts = trial.seconds / trial.tokens, isinstance(student, StudentShape)
-    scoring = (VALIDATIONS + 3) * held_out * row_tokens * caching
-    speeds = Speeds(caching, training, SHOWCASE_SECONDS + scoring + 2 * material.reading_seconds)
+    scoring = (VALIDATIONS + 4) * held_out * row_tokens * caching
+    trying = 2 * STEP_TOKENS * training  # the rate
+    speeds = Speeds(caching, training, SHOWCASE_SECONDS + scoring + trying + 2 * material.reading_seconds)
     spent = time.monotonic() - started
     for reusable in ("*", "smooth"):  # a long job cannot use an earlier student's sampled tails
         caches = material.earlier_caches(precision, held_out, reusable)

@@ -24,7 +24,7 @@ class Contrast(NamedTuple):
 def contrasts(study: StudyResults, methods: Sequence[str]) -> list[Contrast]:
     """Each method against each earlier one of another mode, at the same size."""
     found = []
-    for benchmark in study.pairs:
+    for benchmark in study.pairs if len({run.kd for run in study.runs.values()}) > 1 else ():
         groups: dict[int, dict[str, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
         modes = {}
         for name, correct in study.answers(benchmark).items():

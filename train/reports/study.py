@@ -14,6 +14,7 @@ from teachercache.cache.store.folder import Folder
 from teachercache.cache.store.manifest import MANIFEST, Manifest, read_manifest
 from teachercache.errors import TeacherCacheError
 from teachercache.options import Role
+from teachercache.results.run_folder import published_step
 from teachercache.results.views import sql
 from teachercache.train.train_options import ResolvedConfig, TrainConfig
 
@@ -138,7 +139,7 @@ def _run(row: dict[str, Any]) -> Run:
     config = defaults | TrainConfig.absent() | json.loads(row["config"])
     ignored = {"kd", "sentences", "seed", *ResolvedConfig.names(_INCIDENTAL | _UNUSED[row["kd"]])}
     options = {key: str(x) if isinstance(x, list) else x for key, x in config.items() if key not in ignored}
-    step, cache = row["best_step"] or row["step"], config.get("cache") or _cache_settings(config["from_cache"])
+    step, cache = published_step(row), config.get("cache") or _cache_settings(config["from_cache"])
     return Run(row["run"], row["kd"], row["sentences"], row["seed"], step, options, cache)
 
 

@@ -47,6 +47,10 @@ class State:
     best_loss: float | None = None
     stale: int = 0  # validations since the best
 
+    @property
+    def published_step(self) -> int:
+        return self.step if self.best_step is None else self.best_step
+
 
 class Checkpoints:
     """Every rank calls each method, since a sharded student needs them all."""
@@ -101,7 +105,7 @@ class Checkpoints:
             return
         if state.best_step is None:
             self._save_model(self._folder("best", state.step), state)
-        self._publish_copy(state.best_step or state.step, dtype)
+        self._publish_copy(state.published_step, dtype)
 
     @on_main_rank
     def keep_result(self, state: State) -> None:

@@ -55,7 +55,7 @@ class Loop:
         try:
             self._train(config.steps)
             self._publish()
-            rows = self.data.train.trained_rows(state.best_step or state.step, config)
+            rows = self.data.train.trained_rows(state.published_step, config)
             record_sentences(self.folder, rows, self.learner.ranks)
         except BaseException as error:
             with suppress(OSError):  # a full disk must not hide the first fault
@@ -66,6 +66,8 @@ class Loop:
 
     def _train(self, steps: int) -> None:
         config, state, feed, held_out = self.config, self.state, self.data.train, self.data.validation
+        if held_out and config.validate_on_start and not state.step:
+            self._validate(held_out)
         batches, saved = feed.from_step(state.step, config), time.monotonic()
         with progress("Training", steps, "steps", state.step) as advance, deferred_signals() as interrupted:
             while not self._ended(steps):
@@ -89,9 +91,11 @@ class Loop:
             self._report({"train_logit_kl": self.learner.true_kl()})
         if state.step < steps:
             announce(f"Stopped early at step {state.step}: the validation loss was best at step {state.best_step}.")
+        if state.best_step == 0:
+            announce("Warning: no step beat the start on validation, so the student is published untrained.")
 
     def _publish(self) -> None:
-        config, step = self.config, self.state.best_step or self.state.step
+        config, step = self.config, self.state.published_step
         self.checkpoints.publish(self.state, config.save_dtype)
         rounded = config.save_dtype != "fp32" or (self.learner.engine.sharded and config.precision != "fp32")
         if rounded and step > config.extended_from:

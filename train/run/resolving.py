@@ -35,8 +35,10 @@ def check_together(config: TrainConfig) -> None:
         )
     config.check_sampled_softmax()
     check_installed(config.tracker)
-    if not config.validation and (config.patience or config.validate_every):
-        raise TeacherCacheError("--patience and --validate-every need held-out text. Give it with --validation.")
+    if not config.validation and (config.patience or config.validate_every or config.validate_on_start):
+        raise TeacherCacheError(
+            "--patience, --validate-every and --validate-on-start need held-out text. Give it with --validation."
+        )
     if config.eval_every and not _scores_pairs(config):
         raise TeacherCacheError("--eval-every needs pairs to score. Give --blimp, --zorro, --linzen or --pairs.")
     if config.retokenize and not (config.student and config.pretrained):

@@ -17,7 +17,7 @@ from teachercache.runtime.devices import choose_device
 from teachercache.runtime.terminal import say
 from teachercache.train.run.resolving import resolve
 from teachercache.train.sweeps.cells import Cell
-from teachercache.train.timing import time_steps
+from teachercache.train.trials import time_steps
 from teachercache.train.train_options import ResolvedConfig
 
 TRIAL_SENTENCES, TRIAL_SECONDS = 128, 2.0

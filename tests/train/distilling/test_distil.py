@@ -15,7 +15,7 @@ from teachercache import TeacherCache, TeacherCacheError, sql
 from teachercache.evaluate import EvalConfig, evaluate
 from teachercache.model.finding import ModelSource
 from teachercache.train import DistilConfig, distil
-from teachercache.train.distilling import budget, planning, precision
+from teachercache.train.distilling import budget, planning, precision, rate
 from teachercache.train.distilling.budget import Speeds, divide
 from teachercache.train.run.step import Learner
 
@@ -62,6 +62,7 @@ def test_a_student_is_cut_trained_scored_and_written_and_a_second_one_reuses_the
     card = ModelCard.load("student/README.md")
     assert card.data.license == "mit" and "tc distil teacher a.txt --out student --size 0.8 --minutes 1.0" in card.text
     assert f"{result['student']['kl']:.3f}" in card.text and str(Path.cwd()) not in card.text
+    assert "Speed measured on: " in card.text
 
     with pytest.raises(TeacherCacheError, match="holds the student of other inputs"):
         distil(teacher, corpus, "student", DistilConfig(size=0.9))
@@ -84,6 +85,7 @@ def test_a_stopped_job_goes_on_with_its_plan(teacher, corpus, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         distil(teacher, corpus, "student", config)
     monkeypatch.setattr(planning, "divide", lambda *_: pytest.fail("planned again"))
+    monkeypatch.setattr(rate, "first_step", lambda *_: pytest.fail("tried rates again"))
     [cut] = Path("results/runs").glob("*/cut")
     for file in cut / "config.json", cut / "shrink.json":
         file.write_bytes((sound := file.read_bytes())[:40])
@@ -92,6 +94,20 @@ def test_a_stopped_job_goes_on_with_its_plan(teacher, corpus, monkeypatch):
         file.write_bytes(sound)
     distil(teacher, corpus, "student", config)
     assert Path("student/model.safetensors").read_bytes() == Path("unbroken/model.safetensors").read_bytes()
+
+
+def test_a_rate_that_would_wreck_the_student_is_lowered(teacher, corpus, monkeypatch, capsys):
+    monkeypatch.setattr(planning, "RECIPE", planning.RECIPE | {"lr": 0.032})
+    distil(teacher, corpus, "student", DistilConfig(size=0.9))
+    [row] = sql("SELECT (config->>'lr')::DOUBLE AS lr, best_step FROM runs").to_pylist()
+    assert row["lr"] <= 0.008 and row["best_step"] > 0 and "rate of 0.032 takes the KL" in capsys.readouterr().err
+
+
+def test_a_student_is_never_worse_than_its_cut(teacher, corpus, monkeypatch):
+    monkeypatch.setattr(planning, "RECIPE", planning.RECIPE | {"lr": 1.6})
+    result = distil(teacher, corpus, "student", DistilConfig(size=0.9))
+    cut = evaluate(Path("results/runs", result.run, "cut"), EvalConfig(from_cache=result.held_out))
+    assert result.student.kl == pytest.approx(cut.agreement["kl"])
 
 
 def test_conversations_train_a_given_student_and_no_row_is_cut():

@@ -129,6 +129,24 @@ def test_early_stopping_publishes_the_best_model(run, held_out):
     assert torch.equal(weights(result), weights(run("short", steps=result.best_step, **options)))
 
 
+@pytest.mark.parametrize("lr", [1e-3, 30])
+def test_a_student_that_training_makes_worse_is_published_untrained(run, caches, capsys, lr):
+    options = {"validation": caches["exact"], "validate_on_start": True, "validate_every": 4, "seed": 1}
+    result, untrained = run(lr=lr, **options), run("untrained", lr=0, steps=1, seed=1)
+    first, last = metric("run", "val_loss")
+    assert (first < last) == (lr == 30) == ("published untrained" in capsys.readouterr().err)
+    assert result.best_step == (0 if lr == 30 else 4) == evaluate("run", EvalConfig(from_cache=caches["exact"])).step
+    assert torch.equal(weights(result), weights(untrained)) == (lr == 30)
+
+
+def test_a_run_that_starts_again_has_one_validation_of_its_start(run, held_out, monkeypatch):
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(Learner, "step", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        run(validation=held_out, validate_on_start=True, validate_every=4)
+    run(validation=held_out, validate_on_start=True, validate_every=4)
+    assert len(metric("run", "val_loss")) == 2
+
+
 def test_a_validation_cache_measures_terms_that_the_run_does_not_train_on(run, caches):
     run(kd="none", validation=caches["exact"], steps=1, seed=1)
     assert metric("run", "val_loss") == pytest.approx(metric("run", "val_ce"))
