@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from teachercache.attribution.attribute_options import AttributeConfig
 from teachercache.attribution.features.answers import Lineup
-from teachercache.attribution.methods.gains import Openings, check_base, gain_signals, weight_sample
+from teachercache.attribution.methods.gains import Openings, Reading, check_base, gain_signals, weight_sample
 from teachercache.attribution.methods.logits import TEXTS, Matching, Rows, logit_signals
 from teachercache.attribution.methods.scores import teacher_models
 from teachercache.attribution.methods.verdict import Finding, Signals, judge
@@ -50,27 +52,47 @@ def weigh(lineup: Lineup, config: AttributeConfig, results: str | Path) -> Weigh
             "--student-model and --base-model have the same weights. Give the model that the suspect was tuned from."
         )
 
-    by_logits = _test_logits([*sources, *teachers.values()], openings, config.device) if teachers else None
-    suspect, base = (openings.read(_scorer(source, config.device), source) for source in sources)
-    signals = gain_signals(suspect, base, openings.keys)
+    test = _LogitTest([*sources, *teachers.values()], openings) if teachers else None
+
+    def read(source: ModelSource) -> Reading:
+        scorer = _scorer(source, config.device)
+        if test:
+            test.add(scorer)
+        return openings.read(scorer, source)
+
+    signals = gain_signals(read(sources[0]), read(sources[1]), openings.keys)
     finding = judge(signals, lineup.names, lineup.groups)
-    if by_logits:
-        finding = _firmer(finding, judge(by_logits, list(teachers), lineup.groups))
+    if test:
+        for teacher in teachers.values():
+            test.add(teacher if isinstance(teacher, TeacherCache) else _scorer(teacher, config.device))
+        finding = _firmer(finding, judge(test.signals(), list(teachers), lineup.groups))
     return Weighing(signals, finding, fingerprints)
 
 
-def _test_logits(models: Sequence[ModelSource | TeacherCache], openings: Openings, device: str) -> Signals:
-    """Compare the suspect, its base and the candidates. A cache has predictions only for its own texts."""
-    cached = {i: Rows.cached(model) for i, model in enumerate(models) if isinstance(model, TeacherCache)}
-    answers = (f"{prompt}\n{x}" for prompt, *row in zip(openings.prompts, *openings.texts, strict=True) for x in row)
-    texts = cached[min(cached)].texts if cached else list(islice(answers, TEXTS))
-    rows = [Rows.tokenised(x, texts) if isinstance(x, ModelSource) else cached[i] for i, x in enumerate(models)]
-    matching = Matching(rows)
-    suspect, base, *candidates = (
-        matching.of_model(own, _scorer(x, device)) if isinstance(x, ModelSource) else matching.of_cache(own, x)
-        for own, x in zip(rows, models, strict=True)
-    )
-    return logit_signals(*matching.misfits(suspect, base, candidates))
+class _LogitTest:
+    """The suspect, its base and the candidates on the same texts. A cache has predictions only for its own."""
+
+    def __init__(self, models: Sequence[ModelSource | TeacherCache], openings: Openings) -> None:
+        cached = {i: Rows.cached(model) for i, model in enumerate(models) if isinstance(model, TeacherCache)}
+        rows = zip(openings.prompts, *openings.texts, strict=True)
+        answers = (f"{prompt}\n{answer}" for prompt, *row in rows for answer in row)
+        texts = cached[min(cached)].texts if cached else list(islice(answers, TEXTS))
+        self._rows = [
+            Rows.tokenised(x, texts) if isinstance(x, ModelSource) else cached[i] for i, x in enumerate(models)
+        ]
+        self._matching = Matching(self._rows)
+        self._counts: list[np.ndarray] = []
+
+    def add(self, model: Scorer | TeacherCache) -> None:
+        """Count what the next of the models expects."""
+        rows, matching = self._rows[len(self._counts)], self._matching
+        self._counts.append(
+            matching.of_model(rows, model) if isinstance(model, Scorer) else matching.of_cache(rows, model)
+        )
+
+    def signals(self) -> Signals:
+        suspect, base, *candidates = self._counts
+        return logit_signals(*self._matching.misfits(suspect, base, candidates))
 
 
 def _firmer(by_answers: Finding, by_logits: Finding) -> Finding:

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
-from suspects import BASES, BLURRED, CONTROLS, FITTED, HELD_OUT, MAKER, OPEN, PAPER, PUPILS, TAUGHT, Recipe, Workshop
+from suspects import BASES, BLURRED, DISTILLED, FITTED, HELD_OUT, MAKER, OPEN, PAPER, TAUGHT, Recipe, Workshop
 
 from teachercache import TeacherCache
 from teachercache.attribution.attribute_options import AttributeConfig
@@ -74,9 +74,7 @@ SUSPECTS = [
 ]
 LOGIT_SUSPECTS = [
     Suspect(f"logits-{pupil}-{x}-{kd}", x if kd == "logits" else None, f"{x}-{kd}", pupil == "14m", Recipe(pupil, (x,)))
-    for pupil in PUPILS
-    for kd, teachers in [("logits", OPEN), ("none", CONTROLS)]
-    for x in teachers
+    for pupil, x, kd in DISTILLED
 ]
 
 
@@ -161,7 +159,8 @@ class Measurer:
 
     def logits(self, suspect: Suspect) -> Case:
         """Every candidate has a cache of the same passages, which no student saw."""
-        _, pupil, tokens = suspect.name.rsplit("-", 1)[0].split("-", 2)
+        assert suspect.recipe
+        pupil, [tokens] = suspect.recipe.base, suspect.recipe.sources
 
         def measure() -> Sequence[np.ndarray]:
             base = BASES.get(pupil) or self.shop.distil(pupil, tokens, "untrained")

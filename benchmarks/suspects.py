@@ -96,6 +96,7 @@ OPEN = {
 }
 PUPILS = ["14m", "tiny"]
 CONTROLS = ["pythia-70m", "gpt2"]  # in whose tokens they also learn the text alone
+DISTILLED = [(x, *each) for x in PUPILS for each in [*product(OPEN, ["logits"]), *product(CONTROLS, ["none"])]]
 
 
 @dataclass(frozen=True)
@@ -216,10 +217,9 @@ def main() -> None:
             run = shop.teach(recipe)
             if recipe not in BLURRED:
                 shop.ask(run)
-    for pupil in PUPILS:
-        for teacher, kd in [*product(OPEN, ["logits"]), *product(CONTROLS, ["none"])]:
-            if re.search(options.only, f"logits-{pupil}-{teacher}-{kd}"):
-                shop.distil(pupil, teacher, kd)
+    for pupil, teacher, kd in DISTILLED:
+        if re.search(options.only, f"logits-{pupil}-{teacher}-{kd}"):
+            shop.distil(pupil, teacher, kd)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,9 @@ from teachercache import CacheConfig, PackedModel, TeacherCache, build_cache, sq
 from teachercache.batches.hidden_codes import pack, unpack
 from teachercache.cache.whitening import Whitening
 from teachercache.model.head import Head
-from teachercache.train import LossConfig, distillation_loss
+from teachercache.runtime.ranks import Ranks
+from teachercache.train import LossConfig, TrainConfig, distillation_loss
+from teachercache.train.run.feed import Feed
 from teachercache.train.sweeps.cells import read_cells
 
 ERRORS = {2: 0.4, 4: 0.12, 8: 0.012}  # relative, as for a normal variable
@@ -84,6 +86,13 @@ def test_a_run_warns_when_it_outlasts_its_sample(caches, capsys, form, options, 
     run(caches[form], steps=None, sentences=6, **options)
     said = capsys.readouterr().err
     assert re.search(advice, said) if advice else "Warning" not in said
+
+
+@pytest.mark.parametrize("tail", ["auto", "smooth", "sampled", "bucket"])
+def test_hidden_states_are_read_only_for_a_tail_that_needs_them(caches, tail):
+    cache = TeacherCache.open(caches["smooth"])
+    [batch] = next(Feed([cache], len(cache), None, Ranks("cpu")).from_step(0, TrainConfig(tail=tail)))
+    assert (batch.hidden_codes is not None) == (tail in ("auto", "smooth"))
 
 
 def test_a_run_says_which_metrics_are_estimates_and_gives_the_true_kl(caches, capsys):
