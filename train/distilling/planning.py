@@ -30,8 +30,8 @@ from teachercache.train.distilling.budget import (
 from teachercache.train.distilling.distil_options import DistilConfig
 from teachercache.train.distilling.precision import choose_precision
 from teachercache.train.shrinking.shapes import StudentShape, student_config
-from teachercache.train.trials import time_steps
 from teachercache.train.train_options import TrainConfig
+from teachercache.train.trials import time_steps
 
 HELD_OUT_TOKENS, HELD_OUT_SHARE = 4096, 0.1  # the most, of the rows
 SAMPLE_TOKENS = 2**16  # from which the length of a row is judged

@@ -1,4 +1,4 @@
-"""A learning rate that the student can bear. The recipe's suits most models, but wrecks some, such as a small Pythia."""
+"""A learning rate that the student can bear. The recipe's suits most models, but wrecks a small Pythia."""
 
 import math
 

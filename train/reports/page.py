@@ -38,7 +38,10 @@ def report(
     compared: dict[tuple[int, str, str], dict[str, Contrast]] = {}
     for each in differences:
         compared.setdefault(each[:3], {})[each.benchmark] = each
-    _make_room(page, every, bool(differences))
+    tables: dict[str, tuple[Sequence[str], Sequence[Sequence[Any]]]] = {_NEEDS: (Need._fields, needs)}
+    tables |= {_DIFFERENCES: (Contrast._fields, differences)} if differences else {}
+    tables |= {f"{chart.stem}.csv": _table(chart) for chart in every if chart.points}
+    _make_room(page, every, {*tables, *(f"{stem}.png" for stem in images)})
     levels: dict[tuple[str, float, str], dict[str, Need]] = {}
     for need in needs:
         levels.setdefault(need[:3], {})[need.method] = need
@@ -56,27 +59,21 @@ def report(
         unscored=[name for name in study.runs if name not in scored],
         seeds=min((point.runs for point in every[0].points), default=0),
     )
-    for chart in (chart for chart in every if chart.points):  # after the page, which says that they are ours
-        write_image(out / f"{chart.stem}.png", images[chart.stem])
-        write_table(out / f"{chart.stem}.csv", ["panel", "method", chart.x, *Point._fields[3:]], _rows(chart))
-    write_table(out / _NEEDS, Need._fields, needs)
-    if differences:
-        write_table(out / _DIFFERENCES, Contrast._fields, differences)
+    for stem, image in images.items():  # after the page, which says that they are ours
+        write_image(out / f"{stem}.png", image)
+    for name, table in tables.items():
+        write_table(out / name, *table)
     missing = {chart.title: chart.needs for chart in every if not chart.points}
     return Report(page, [out / f"{stem}.png" for stem in images], missing, [need._asdict() for need in needs])
 
 
-def _make_room(page: Path, every: Sequence[Chart], differences: bool) -> None:
-    """Remove the figures that an earlier page links to. Refuse to write over any other file."""
+def _make_room(page: Path, every: Sequence[Chart], wanted: set[str]) -> None:
+    """Remove the files of an earlier page that are not wanted again. Refuse to write over any other file."""
     check_replaceable(page)
     earlier = page.read_bytes() if page.exists() else b""
-    ours, wanted = {_NEEDS} if b"Distilling logits and attention" in earlier else set(), {_NEEDS}
-    ours |= {_DIFFERENCES} if f'href="{_DIFFERENCES}"'.encode() in earlier else set()
-    wanted |= {_DIFFERENCES} if differences else set()
-    for chart in every:
-        files = {f"{chart.stem}.png", f"{chart.stem}.csv"}
-        ours |= files if f'href="{chart.stem}.csv"'.encode() in earlier else set()
-        wanted |= files if chart.points else set()
+    marks = {_NEEDS: "Distilling logits and attention", _DIFFERENCES: f'href="{_DIFFERENCES}"'}  # in a file's page
+    marks |= {f"{chart.stem}.{kind}": f'href="{chart.stem}.csv"' for chart in every for kind in ("png", "csv")}
+    ours = {name for name, mark in marks.items() if mark.encode() in earlier}
     for file in map(page.with_name, sorted(wanted - ours)):
         if file.exists():
             raise TeacherCacheError(f"{file} exists, and `tc report` did not write it. Choose another --out.")
@@ -84,6 +81,6 @@ def _make_room(page: Path, every: Sequence[Chart], differences: bool) -> None:
         page.with_name(name).unlink(missing_ok=True)
 
 
-def _rows(chart: Chart) -> list[Sequence[Any]]:
+def _table(chart: Chart) -> tuple[list[str], list[Sequence[Any]]]:
     teachers = [(x.panel, f"teacher: {x.run}", None, x.value, None, None, 1) for x in chart.teachers]
-    return [*sorted(chart.points, key=lambda point: point[:3]), *teachers]
+    return ["panel", "method", chart.x, *Point._fields[3:]], [*sorted(chart.points, key=lambda x: x[:3]), *teachers]

@@ -17,8 +17,8 @@ from teachercache.runtime.devices import choose_device
 from teachercache.runtime.terminal import say
 from teachercache.train.run.resolving import resolve
 from teachercache.train.sweeps.cells import Cell
-from teachercache.train.trials import time_steps
 from teachercache.train.train_options import ResolvedConfig
+from teachercache.train.trials import time_steps
 
 TRIAL_SENTENCES, TRIAL_SECONDS = 128, 2.0
 FORWARD_SHARE = 1 / 3  # of a training step, for a token that is only validated or scored
