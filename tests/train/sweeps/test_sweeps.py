@@ -131,7 +131,8 @@ def test_the_shipped_files_hold_their_studies(monkeypatch):
     cells = {path.stem: read_cells(path, Path("results")) for path in EXAMPLES.glob("*.toml")}
     assert {name: len(found) for name, found in cells.items()} == {
         "smoke": 9,
-        "two-cores": 32,
+        "tuning": 12,
+        "two-cores": 18,
         "paper": 75,
     }
     assert {(cell.train.sentences == 5_000_000, cell.train.steps) for cell in cells["paper"]} == {
