@@ -60,7 +60,7 @@ def run(options: argparse.Namespace, work: Path, arm: str) -> tuple[float, ...]:
     tiny = GPT2Config(vocab_size=cache.teacher.vocab_size, n_embd=128, n_layer=2, n_head=4)
     student = PackedModel(load_model(options.student, dtype=torch.float32) if options.student else fresh_model(tiny))
     optimizer, cpu = torch.optim.AdamW(student.parameters(), options.lr, fused=True), choose_device("cpu")
-    loss = LossConfig(sampled_softmax=options.sampled_softmax)
+    loss = LossConfig(sampled_softmax=options.sampled_softmax or None)
     prepare, kls, seconds, steps = low_rank(cache) if arm == "low-rank" else lambda batch: batch, [], 0.0, 0
     for epoch in range(max(options.epochs)):
         for batch in map(prepare, cache.loader(epoch=epoch)):
@@ -81,8 +81,10 @@ def run(options: argparse.Namespace, work: Path, arm: str) -> tuple[float, ...]:
                 [whole] = held_out.loader(len(held_out))
                 kls.append(float(distillation_loss(student.eval()(whole), whole).logit_kl))
             say(f"{arm}, epoch {epoch + 1}: {kls[-1]:.3f}")
-    unused = cache.head.weight.shape[1] - RANK if arm == "low-rank" else 0
-    return cache.info()["bytes_per_token"] - unused, seconds / steps, *kls
+    size = (info := cache.info())["bytes_per_token"]
+    if arm == "low-rank":  # its cache holds every dimension
+        size -= info["arrays"]["hidden_codes"]["bytes_per_token"] * (1 - RANK / cache.head.weight.shape[1])
+    return size, seconds / steps, *kls
 
 
 def main() -> None:
@@ -95,7 +97,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=300)
     parser.add_argument("--held-out", type=int, default=200)
     parser.add_argument("--lr", type=float, default=1e-3)
-    parser.add_argument("--sampled-softmax", type=int)
+    parser.add_argument("--sampled-softmax", type=int, default=2048, help="0 for the whole softmax")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the caches")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -131,7 +131,7 @@ def test_the_shipped_files_hold_their_studies(monkeypatch):
     cells = {path.stem: read_cells(path, Path("results")) for path in EXAMPLES.glob("*.toml")}
     assert {name: len(found) for name, found in cells.items()} == {
         "smoke": 9,
-        "tuning": 12,
+        "tuning": 24,
         "two-cores": 18,
         "paper": 75,
     }
