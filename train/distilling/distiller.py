@@ -130,7 +130,8 @@ def _distil(
     )
     if not published:
         parent = None if isinstance(start, StudentShape) else start
-        card = model_card(source, parent, corpus, config, plan.tokens, score_rows(theirs, ours))
+        tokens = plan.tokens * (trained.best_step or 0) // plan.steps
+        card = model_card(source, parent, corpus, config, tokens, score_rows(theirs, ours))
         with out.publishing({"run": run}) as draft:
             shutil.copytree(trained.model, draft)
             (draft / "README.md").write_text(card, encoding="utf-8")

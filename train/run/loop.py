@@ -92,7 +92,10 @@ class Loop:
         if state.step < steps:
             announce(f"Stopped early at step {state.step}: the validation loss was best at step {state.best_step}.")
         if state.best_step == 0:
-            announce("Warning: no step beat the start on validation, so the student is published untrained.")
+            announce(
+                "Warning: no step beat the start on validation, so the student is published untrained. "
+                "Train for longer, or at a lower learning rate."
+            )
 
     def _publish(self) -> None:
         config, step = self.config, self.state.published_step

@@ -108,6 +108,7 @@ def test_a_student_is_never_worse_than_its_cut(teacher, corpus, monkeypatch):
     result = distil(teacher, corpus, "student", DistilConfig(size=0.9))
     cut = evaluate(Path("results/runs", result.run, "cut"), EvalConfig(from_cache=result.held_out))
     assert result.student.kl == pytest.approx(cut.agreement["kl"])
+    assert "Trained on: about 0 tokens" in ModelCard.load("student/README.md").text
 
 
 def test_conversations_train_a_given_student_and_no_row_is_cut():
