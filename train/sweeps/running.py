@@ -27,7 +27,7 @@ from teachercache.train.run.resolving import check_together
 from teachercache.train.run.training import train
 from teachercache.train.sweeps.cells import Cell, read_cells
 from teachercache.train.sweeps.estimates import Cost, estimate
-from teachercache.train.sweeps.workers import run_workers
+from teachercache.train.sweeps.workers import Share, run_workers
 
 Config = TypeVar("Config", bound=Options)
 _BUSY = "Another process is working on it."
@@ -51,14 +51,15 @@ class _TeacherScoring(NamedTuple):
 def sweep(
     file: str | Path, results: str | Path = "results", shard: str = "0/1", devices: Sequence[str] = ()
 ) -> list[Outcome]:
-    """Run the unfinished cells of this shard. With several `devices`, each gets a process and a share of them."""
+    """Run the unfinished cells of this shard. With several `devices`, a process on each takes them in turn."""
     index, shards = parse_shard(shard)
     cells = _checked(Path(file), Path(results), devices)
     if len(devices) > 1:
         return [Outcome(**row) for row in run_workers(devices, file, results, index, shards)]
     on = partial(_on, devices[0] if devices else None)
     every: list[Cell | _TeacherScoring] = [*cells, *_teachers(cells)]
-    jobs = every[index::shards]
+    share = Share.of_process(index, shards)
+    jobs = every[share.first :: share.stride]
     faults = {job.name: _attempt(job.name, _check_cell, job, results) for job in jobs if isinstance(job, Cell)}
     built: dict[str, Outcome] = {}
 
@@ -73,6 +74,8 @@ def sweep(
 
     outcomes = []
     for number, job in enumerate(jobs, 1):
+        if not share.claim(number):
+            continue
         say(f"\n[{number}/{len(jobs)}] {job.name}")
         if isinstance(job, Cell):
             outcomes.append(faults[job.name] if faults[job.name].error else _attempt(job.name, run, job))

@@ -1,4 +1,4 @@
-"""A sweep on several devices: a process for each, with a share of the cells."""
+"""A sweep on several devices: a process for each, which takes the next cell when it is free."""
 
 import json
 import os
@@ -8,9 +8,32 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 from teachercache.runtime.terminal import say
+
+_SHARE = "TEACHERCACHE_SWEEP_SHARE"  # set for workers
+
+
+class Share(NamedTuple):
+    """The jobs that a process may take. Cells differ widely in cost, so workers hold their parent's in common."""
+
+    first: int
+    stride: int
+    claims: str | None = None  # a folder with a file for each job that a worker has taken
+
+    @classmethod
+    def of_process(cls, index: int, shards: int) -> "Share":
+        return cls(*json.loads(os.environ[_SHARE])) if _SHARE in os.environ else cls(index, shards)
+
+    def claim(self, job: int) -> bool:
+        try:
+            if self.claims:
+                Path(self.claims, str(job)).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
 
 
 def run_workers(
@@ -23,8 +46,9 @@ def run_workers(
     workers = {}
     rows: list[dict[str, Any]] = []
     with ExitStack() as stack:
+        environment[_SHARE] = json.dumps(Share(index, shards, stack.enter_context(TemporaryDirectory())))
         relays = stack.enter_context(ThreadPoolExecutor(len(devices)))
-        for i, device in enumerate(devices):
+        for i, device in enumerate(devices):  # a worker's --shard gives it parts of each cache to build
             options = [f"--shard={index + i * shards}/{shards * len(devices)}", f"--devices={device}", "--json"]
             command = [sys.executable, "-m", "teachercache", "sweep", f"--results={results}", *options, "--", str(file)]
             label = device if devices.count(device) == 1 else f"{device} #{i + 1}"

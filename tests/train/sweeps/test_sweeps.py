@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -74,7 +75,8 @@ def test_cells_split_without_gap_or_overlap(write, small_parts, split, capsys):
     )
     assert len({outcome.name for outcome in done}) == len(done) == 5 and not any(outcome.error for outcome in done)
     assert sql("SELECT count(DISTINCT run) AS n FROM scores")["n"].to_pylist() == [5]
-    assert ("cpu #2: [2/2] s,kd=logits,sentences=40" in capsys.readouterr().err) == (split == "devices")
+    taken = re.findall(r"^cpu #[12]: \[(\d)/5\]", capsys.readouterr().err, re.MULTILINE)
+    assert sorted(taken) == (list("12345") if split == "devices" else [])  # either worker may take any job
 
 
 def test_a_dry_run_lists_the_cells_and_writes_nothing(tc, write, monkeypatch):
