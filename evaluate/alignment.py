@@ -1,9 +1,7 @@
 """How closely a student matches its teacher on sentences that neither trained on (Figure S2 of Yamakoshi et al.)."""
 
-import heapq
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -32,8 +30,8 @@ ITEMS_PER_TASK = 3
 class AlignmentJob:
     """Measures a student's alignment. The teacher is loaded on construction, so a wrong one fails before any work."""
 
-    def __init__(self, blimp: Benchmark, config: EvalConfig, subject: Subject) -> None:
-        self._config, self._subject, self._pairs = config, subject, sample(blimp)
+    def __init__(self, benchmark: Benchmark, config: EvalConfig, subject: Subject) -> None:
+        self._config, self._subject, self._pairs = config, subject, sample(benchmark)
         self._name = config.teacher or subject.source.options.get("teacher") or DEFAULT_TEACHER
         revision = (
             subject.source.options.get("revision") if self._name == subject.source.options.get("teacher") else None
@@ -77,12 +75,11 @@ class AlignmentJob:
 
 def sample(benchmark: Benchmark) -> list[Pair]:
     """Sample a few pairs of each task, at the same random indices for every task and every model."""
-    tasks = groupby(benchmark.read(), lambda pair: pair.task)
-    return [pair for _, pairs in tasks for pair in heapq.nsmallest(ITEMS_PER_TASK, pairs, _lot)]
-
-
-def _lot(pair: Pair) -> int:
-    return int(draw(Use.ALIGNMENT_ITEMS, pair.item)[0])
+    drawn: dict[str, list[tuple[int, Pair]]] = {}
+    for pair in benchmark.read():
+        lot = int(draw(Use.ALIGNMENT_ITEMS, pair.item)[0])
+        drawn[pair.task] = sorted([*drawn.get(pair.task, ()), (lot, pair)])[:ITEMS_PER_TASK]
+    return [pair for task in drawn.values() for _, pair in task]
 
 
 @torch.no_grad()

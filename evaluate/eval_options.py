@@ -64,7 +64,7 @@ class _Measures(Options):
     window: int | None = option(
         None, "Positions in the window that slides over a long text. Default: up to 1024.", ge=2
     )
-    alignment: bool = option(False, "Measure similarity to the teacher on three items of each BLiMP task.")
+    alignment: bool = option(False, "Measure similarity to the teacher on three pairs a task of one benchmark.")
     teacher: Location | None = option(
         None, f"Measure alignment with this model. Default: the run's teacher, or {DEFAULT_TEACHER}.", Role.MODEL
     )

@@ -41,21 +41,30 @@ class Comparison:
 
 def evaluate(model: str | Path, config: EvalConfig, results: str | Path = "results") -> Evaluation:
     """Score a run, a folder or a Hub id. What is stored already is not computed again."""
-    benchmarks, aligns = find_benchmarks(config, config.encoding), config.alignment or config.teacher is not None
-    if aligns and config.blimp is None:
-        raise TeacherCacheError("Alignment is measured on BLiMP's sentences. Give their folder with --blimp.")
-    if not benchmarks and config.perplexity is None and config.from_cache is None:
-        raise TeacherCacheError(
-            "Nothing to score. Give --blimp, --zorro, --linzen, --pairs, --perplexity or --from-cache."
-        )
+    check_measures(config)
+    benchmarks = find_benchmarks(config, config.encoding)
     subject = Subject(str(model), config, results, config.name, config.revision)
     perplexity = None if config.perplexity is None else PerplexityJob(config.perplexity, config, subject)
-    alignment = AlignmentJob(benchmarks[0], with_inputs_found(config, results), subject) if aligns else None
+    alignment = AlignmentJob(benchmarks[0], with_inputs_found(config, results), subject) if _aligns(config) else None
     agreement = None if config.from_cache is None else AgreementJob(config.from_cache, subject)
     with _scored(subject, benchmarks, config) as jobs:
         measures = [job.run() if job else None for job in (perplexity, alignment, agreement)]
     scores = [score for job in jobs for score in accuracies(subject, job, results)]
     return Evaluation(subject.folder.name, subject.step, config.convention, scores, *measures)
+
+
+def check_measures(config: EvalConfig) -> None:
+    """Refuse a config that no model could be scored with. It reads no file."""
+    if config.pairs or any(folder is not None for folder in (config.blimp, config.zorro, config.linzen)):
+        return
+    if _aligns(config):
+        raise TeacherCacheError(
+            "Alignment is measured on the good sentences of minimal pairs. Give --blimp, --zorro, --linzen or --pairs."
+        )
+    if config.perplexity is None and config.from_cache is None:
+        raise TeacherCacheError(
+            "Nothing to score. Give --blimp, --zorro, --linzen, --pairs, --perplexity or --from-cache."
+        )
 
 
 def compare(
@@ -82,6 +91,10 @@ def compare(
             f"{config.convention}. Give --blimp, --zorro, --linzen or --pairs to score both now."
         )
     return Comparison(first.folder.name, second.folder.name, config.convention, rows)
+
+
+def _aligns(config: EvalConfig) -> bool:
+    return config.alignment or config.teacher is not None
 
 
 @contextmanager

@@ -84,6 +84,15 @@ def test_a_teacher_is_aligned_with_itself_on_three_items_a_task(teacher):
     assert row["sentences"] == 6 and abs(row["logit_kl"]) < 1e-4 and row["attention_loss"] < 1e-4
 
 
+def test_alignment_takes_three_of_each_task_of_a_users_pairs_in_any_order(teacher):
+    rows = [
+        json.dumps({"task": "ab"[number % 2], "sentence_good": line, "sentence_bad": line[::-1]})
+        for number, line in enumerate(tiny.LINES[:20])
+    ]
+    config = EvalConfig(pairs=[tiny.write_lines(Path("own.jsonl"), rows)], teacher=teacher)
+    assert evaluate(teacher, config).alignment["sentences"] == 6
+
+
 def test_alignment_needs_the_same_tokens(teacher):
     tokenizer = tiny.tokenizer()
     tokenizer.save_pretrained(shutil.copytree(teacher, "swapped"))

@@ -60,10 +60,13 @@ scored AS (SELECT *, data_hash || window_size AS text FROM perplexities JOIN cho
 SELECT run, perplexity AS value, texts_in_training / texts AS seen FROM scored
 WHERE text = (SELECT text FROM scored GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 1) ORDER BY run
 """
-_ALIGNMENTS = f"""{_CHOSEN}
-SELECT run, name, value FROM (
+_ALIGNMENTS = f"""{_CHOSEN},
+aligned AS (
     FROM alignments JOIN chosen USING (run, step)
     JOIN (SELECT run, config->>'teacher' AS teacher FROM runs) USING (run, teacher)
+)
+SELECT run, name, value FROM (
+    FROM aligned WHERE sentences = (SELECT sentences FROM aligned GROUP BY 1 ORDER BY count(*) DESC, 1 DESC LIMIT 1)
     QUALIFY row_number() OVER (PARTITION BY run ORDER BY convention DESC) = 1
 ) UNPIVOT (value FOR name IN (attention_loss, averaged_attention_loss, logit_kl)) ORDER BY ALL
 """

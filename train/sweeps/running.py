@@ -13,7 +13,7 @@ from teachercache.cache.store.parts import missing_parts
 from teachercache.cache.stored import is_cache
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.evaluate.eval_options import EvalConfig
-from teachercache.evaluate.evaluation import evaluate
+from teachercache.evaluate.evaluation import check_measures, evaluate
 from teachercache.evaluate.pairs.benchmarks import find_benchmarks
 from teachercache.model.finding import find_input, with_inputs_found
 from teachercache.model.loading import load_config
@@ -131,6 +131,8 @@ def _checked(file: Path, results: Path, devices: Sequence[str]) -> list[Cell]:
 def _check_cell(cell: Cell, results: str | Path) -> None:
     """Catch errors early that would otherwise appear only after the cache is built, or hours into the sweep."""
     check_together(cell.train)
+    if cell.eval:
+        check_measures(cell.eval)
     if cell.train.student is not None and cell.train.student != "tiny":
         load_config(find_input(cell.train.student, results, cell.name))
 

@@ -37,9 +37,10 @@ def store(name, right, step=2, pairs=10, seen=None, cache=None, **options):
             )
             folder.write("metrics", "0", [{"step": i, "name": "ce", "value": 9 - i} for i in (1, 2, 3)])
             distances = dict.fromkeys(["logit_kl", "attention_loss", "averaged_attention_loss"], 1 / right)
-            folder.write(
-                "alignments", "a", [{"step": step, "teacher": "teacher", "convention": "minicons", **distances}]
-            )
+            row = {"step": step, "teacher": "teacher", "convention": "minicons", "sentences": 201, **distances}
+            folder.write("alignments", "b", [row])
+            if config.kd == "both":  # on another benchmark too, which no other run has
+                folder.write("alignments", "a", [row | {"sentences": 300, "logit_kl": 99.0}])
         else:
             folder.write("models", "model", [{"step": step, "model": name}])
         rows = [
@@ -78,6 +79,7 @@ def test_a_whole_study_gives_every_figure_with_the_right_numbers():
     places = [(row["panel"], row["method"], int(row["sentences"])) for row in table("figure-2") if row["sentences"]]
     assert places == sorted(places)
     assert {row["α"] for row in table("figure-s1")} == {"0.1", "10.0", ""}
+    assert [float(row["value"]) for row in table("figure-s2") if row["method"] == "both"] == pytest.approx([1 / 7] * 3)
     assert {row["panel"] for row in table("figure-s3")} == {"a", "<b>$x"}
     assert {row["panel"] for row in table("figure-s4")} == {"p"}
 

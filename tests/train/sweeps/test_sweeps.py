@@ -55,6 +55,13 @@ def test_a_cell_that_cannot_start_fails_before_its_cache_is_built(write):
     assert not Path("results/caches").exists()
 
 
+@pytest.mark.parametrize(("key", "message"), [("alignment = true", "minimal pairs"), ("limit = 2", "Nothing to score")])
+def test_a_cell_that_cannot_be_scored_fails_before_it_trains(write, key, message):
+    file = write("")
+    file.write_text(file.read_text().split("pairs =")[0] + key)
+    assert message in sweep(file)[0].error and not Path("results/caches").exists()
+
+
 def test_a_file_as_windows_saves_it_gives_the_same_cells_or_names_the_cause(write):
     file, results = write(), Path("results")
     text, cells = file.read_text(), read_cells(file, results)
@@ -126,6 +133,15 @@ def test_a_fault_is_refused_before_any_work(write, rest, message):
     with pytest.raises(TeacherCacheError, match=message):
         sweep(write(rest))
     assert not Path("results").exists()
+
+
+def test_the_smoke_study_runs_and_its_report_draws_five_figures(tc, teacher):
+    text = (EXAMPLES / "smoke.toml").read_text().replace("openai-community/gpt2", str(teacher))
+    Path("smoke.toml").write_text(text.replace("steps = 100", "steps = 1").replace("sampled_softmax", "#"))
+    assert [outcome.error for outcome in sweep("smoke.toml")] == [None] * 10
+    assert tc("report", "--out", "report") == (0, "report/index.html\n", "")
+    drawn = {path.stem for path in Path("report").glob("*.png")}
+    assert drawn == {"figure-2", "figure-3", "figure-s1", "figure-s2", "learning-curves"}
 
 
 def test_the_shipped_files_hold_their_studies(monkeypatch):
