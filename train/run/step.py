@@ -32,6 +32,7 @@ from teachercache.train.train_options import LossConfig, ResolvedConfig
 SAVE_MEMORY = "Try --gradient-checkpointing, --lora or --fsdp, or build the cache with a lower --max-length."
 TOO_LARGE = "The student and its optimiser do not fit the device. Use --lora, or --fsdp on several ranks."
 VALIDATION_BATCH = 256  # sequences; split by the token budget like any other
+STEPS_PER_KL_BATCH, MOST_KL_BATCHES = 10, 16  # so that the true KL costs little beside the run
 PendingMetrics = Callable[[], dict[str, float]]  # calling it waits for the device
 
 
@@ -198,9 +199,10 @@ class Learner:
         return {f"val_{name}": value for name, value in self._measure(batches, feed, measured, counts).items()}
 
     def true_kl(self) -> float:
-        """The KL over the whole vocabulary, on one batch of each source of the training data."""
+        """The KL over the whole vocabulary, on a sample of each source of the training data."""
         config = self._config.model_copy(update={"kd": "logits", "tail": "auto"})
-        batches = [next(iter(x)) for x in self._feed.loaders(config.batch_size, 0, logits=True, attention=False)]
+        rows = config.batch_size * min(math.ceil(config.steps / STEPS_PER_KL_BATCH), MOST_KL_BATCHES)
+        batches = [next(iter(x)) for x in self._feed.loaders(rows, 0, logits=True, attention=False)]
         self.student.eval()
         return self._measure(batches, self._feed, config, self._count(batches))["logit_kl"]
 

@@ -110,6 +110,13 @@ def test_a_run_says_which_metrics_are_estimates_and_gives_the_true_kl(caches, ca
     assert metric("sampled", "logit_kl") != pytest.approx(metric("true", "logit_kl"), rel=1e-3)
 
 
+def test_a_longer_run_gives_its_true_kl_on_more_rows(caches):
+    still = {"lr": 0, "dropout": 0, "sentences": 8}
+    run(caches["smooth"], "whole", **still, steps=1, batch_size=8)
+    run(caches["smooth"], "sampled", **still, steps=11, batch_size=4, tail="sampled")
+    assert metric("sampled", "train_logit_kl") == pytest.approx(metric("whole", "logit_kl"), rel=1e-4)
+
+
 def test_a_sweep_chooses_a_smooth_tail_for_long_runs_and_keeps_the_caches_it_has(corpus):
     def chosen(grid):
         Path("s.toml").write_text(f'corpus = "{corpus}"\ncache.attention = false\n[[grid]]\n{grid}')
