@@ -1,6 +1,6 @@
 """Running a sweep. Each build, run and score resumes by itself, so a sweep keeps no state of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -45,7 +45,7 @@ class Outcome:
 
 class _TeacherScoring(NamedTuple):
     name: str
-    scoring: EvalConfig
+    scorings: list[EvalConfig]
 
 
 def sweep(
@@ -80,7 +80,7 @@ def sweep(
         if isinstance(job, Cell):
             outcomes.append(faults[job.name] if faults[job.name].error else _attempt(job.name, run, job))
         else:
-            outcomes.append(_attempt(job.name, _score_teacher, job.name, on(job.scoring), results))
+            outcomes.append(_attempt(job.name, _score_teacher, job.name, map(on, job.scorings), results))
     return outcomes
 
 
@@ -95,19 +95,20 @@ def estimate_sweep(file: str | Path, results: str | Path = "results", shard: str
     return estimate(cells, Path(results))
 
 
-def _score_teacher(name: str, scoring: EvalConfig, results: str | Path) -> None:
-    evaluate(find_input(name, results), scoring, results)
+def _score_teacher(name: str, scorings: Iterable[EvalConfig], results: str | Path) -> None:
+    for scoring in scorings:
+        evaluate(find_input(name, results), scoring, results)
 
 
 def _teachers(cells: Sequence[Cell]) -> list[_TeacherScoring]:
-    """List the teacher evaluations: one for each teacher and each eval config that its students use."""
-    teachers = {}
+    """List each teacher with the eval configs of its students. It is one job, since its scores share a lock."""
+    teachers: dict[str, dict[str, EvalConfig]] = {}
     for cache, scoring in ((cell.cache, cell.eval) for cell in cells if cell.eval):
         own = {"alignment": False, "teacher": None, "revision": cache.revision, "allow_pickle": cache.allow_pickle}
         own |= cache.model_dump(include={"chat_template", "template_var"})  # which its students are saved with
-        teacher = _TeacherScoring(cache.teacher, scoring.model_copy(update=own))
-        teachers[str(teacher)] = teacher
-    return list(teachers.values())
+        scoring = scoring.model_copy(update=own)
+        teachers.setdefault(cache.teacher, {})[str(scoring)] = scoring
+    return [_TeacherScoring(name, list(scorings.values())) for name, scorings in teachers.items()]
 
 
 def _checked(file: Path, results: Path, devices: Sequence[str]) -> list[Cell]:

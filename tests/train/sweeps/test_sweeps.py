@@ -86,6 +86,13 @@ def test_cells_split_without_gap_or_overlap(write, small_parts, split, capsys):
     assert sorted(taken) == (list("12345") if split == "devices" else [])  # either worker may take any job
 
 
+def test_a_teacher_is_one_job_however_many_ways_it_is_scored(write, teacher):
+    done = sweep(write('[[grid]]\neval.convention = ["minicons", "paper"]'))
+    assert [outcome.name for outcome in done[2:]] == [str(teacher)]
+    scored = sql("SELECT DISTINCT convention FROM scores WHERE run = ?", parameters=[str(teacher)])
+    assert sorted(scored["convention"].to_pylist()) == ["minicons", "paper"]
+
+
 def test_a_dry_run_lists_the_cells_and_writes_nothing(tc, write, monkeypatch):
     monkeypatch.setattr(estimates, "TRIAL_SECONDS", 0)
     cache, short, long = tc("sweep", write("[[grid]]\nsteps = [1000, 3000]"), "--dry-run", "--json").json
