@@ -48,7 +48,7 @@ class _Verdict(Options):
     method: Method = option("combined", "How to score. All but combined assume the teacher is a candidate.")
     base: Location | None = option(None, "The answers of the model that the student started as.", Role.DATA)
     group: list[str] | None = option(
-        None, "GROUP=NAME,NAME puts candidates of one maker or family together. Repeatable.", absent=None
+        None, "GROUP=NAME,NAME puts candidates of one maker or family together. Repeatable."
     )
     control: list[str] | None = option(
         None, "NAME=FILE gives the answers of a model that is known not to be the teacher. Repeatable.", Role.DATA

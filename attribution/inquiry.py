@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +15,7 @@ from teachercache.attribution.methods.similarity import compare, profile
 from teachercache.attribution.methods.verdict import Finding, Signals, judge, judge_closed_set
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.intervals import keyed_weights
-from teachercache.results.jobs import Job, resuming
+from teachercache.results.jobs import Job
 from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.terminal import say
 
@@ -59,8 +58,7 @@ def inquire(
         "the answers": lineup.fingerprint,
         "the known teachers": truth,
     } | ({"the weights": weighing.fingerprints} if weighing else {})
-    set_up = partial(Job, results, command, config.name, inputs=inputs)
-    job = resuming(set_up, config, results, config.name, command, "jobs")
+    job = Job(results, command, config.name, config, inputs)
     folder, config = job.folder, job.config
     inquiry = Inquiry(lineup, folder, tagger.tag(list(lineup.roles), results) if tagger else {})
     for method in methods:

@@ -16,8 +16,8 @@ from teachercache.evaluate.pairs.summary import Difference, Score, accuracies, d
 from teachercache.evaluate.perplexity import PerplexityJob
 from teachercache.evaluate.subject import Subject
 from teachercache.model.finding import with_inputs_found
-from teachercache.results.run_folder import BusyError
 from teachercache.runtime.terminal import say
+from teachercache.storage.work import BusyError
 
 
 @dataclass(frozen=True)

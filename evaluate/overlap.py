@@ -11,9 +11,9 @@ from safetensors import SafetensorError
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.evaluate.subject import Subject
 from teachercache.results.run_folder import RunFolder
-from teachercache.results.seals import BLANK, check_seal, seal
 from teachercache.runtime.files import staged
 from teachercache.runtime.ranks import Ranks
+from teachercache.storage.seals import BLANK, check_seal, seal
 from teachercache.text.tokens import start_token
 
 _FILE = "sentences.safetensors"

@@ -44,7 +44,7 @@ class PerplexityJob:
         reading = config.model_dump(include=TextOptions.model_fields.keys() - {"text_column"})
         reading["text_column"] = config.text_column if config.given("text_column") else None
         sliding = {"long_rows": "split", "max_length": self._window + 1, "overlap": self._window // 2}
-        scored = {"targets": "assistant", "layout_version": 2}
+        scored = {"targets": "assistant"}
         self._options = trained_options(subject.source, **reading | sliding | scored)
         self._sample: set[int] | None = None
         if config.perplexity_texts:

@@ -14,9 +14,10 @@ from teachercache.evaluate.scorer import Scorer
 from teachercache.model.finding import find_model, locate
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint, weights_fingerprint
 from teachercache.model.weights.placement import Placement
-from teachercache.options import Inputs, Options, check_same_inputs
+from teachercache.options import Options
 from teachercache.results.run_folder import RunFolder, fits_as_name
 from teachercache.runtime.hashes import fingerprint
+from teachercache.storage.work import Inputs, check_same_inputs
 
 
 class Subject:

@@ -14,7 +14,8 @@ import re
 from pathlib import Path
 
 from teachercache import CacheConfig, build_cache
-from teachercache.attribution import AttributeConfig, GenerateConfig, StudyConfig, attribute, generate, study
+from teachercache.attribution import AttributeConfig, StudyConfig, attribute, study
+from teachercache.generation import GenerateConfig, generate
 from teachercache.train import TrainConfig, train
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

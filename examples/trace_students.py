@@ -12,7 +12,8 @@ from pathlib import Path
 
 import duckdb
 
-from teachercache.attribution import GenerateConfig, StudyConfig, generate, study
+from teachercache.attribution import StudyConfig, study
+from teachercache.generation import GenerateConfig, generate
 from teachercache.train import TrainConfig, train
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -24,7 +24,7 @@ settings.register_profile("thorough", settings.get_profile("seeded"), max_exampl
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the tensors are too small to share, and the tests run two at a time
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the same for the processes that they start
-_user_cache = tempfile.TemporaryDirectory()  # for receipts. Models stay where they are
+_user_cache = tempfile.TemporaryDirectory()  # for what commands keep in the user's cache. Models stay where they are
 os.environ.update(HF_HOME=HF_HOME, XDG_CACHE_HOME=_user_cache.name)
 os.fsync = os.fstat  # only a power cut could tell, and a slow disk would double the time of the tests
 gc.freeze()  # or each full collection walks all that was imported

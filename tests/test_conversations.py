@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 import chats
 import tiny
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, repair_cache, sql
-from teachercache.attribution import GenerateConfig, generate
 from teachercache.evaluate import EvalConfig, evaluate
+from teachercache.generation import GenerateConfig, generate
 from teachercache.train import TrainConfig, train
 
 ROWS = [{"messages": chats.turns("Fruit?", "A pear.", f"And {i}?", "A fig.")} for i in range(8)]

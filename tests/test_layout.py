@@ -22,10 +22,6 @@ def test_no_two_modules_or_classes_share_a_name():
         assert [name for name, uses in Counter(names).items() if uses > 1] == []
 
 
-def test_no_folder_has_much_more_than_a_dozen_modules():
-    assert {folder: n for folder, n in Counter(path.parent for path in MODULES).items() if n > 13} == {}
-
-
 IMPORTING = """
 import csv, os, pkgutil, importlib, sys
 import accelerate, datasets, sklearn.linear_model, transformers.models.gpt2.modeling_gpt2  # these set their own

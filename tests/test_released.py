@@ -9,9 +9,9 @@ import torch
 
 import tiny
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, repair_cache, sql
-from teachercache.attribution import GenerateConfig, generate
 from teachercache.cache.store import manifest
 from teachercache.evaluate import EvalConfig, evaluate
+from teachercache.generation import GenerateConfig, generate
 from teachercache.results import run_folder
 from teachercache.train import TrainConfig, train
 from teachercache.train.run import checkpoint_files

@@ -22,13 +22,12 @@ class LossConfig(Options):
     """The loss: alpha-ce · CE + alpha-logits · T² · divergence + alpha-attention · attention loss"""
 
     kd: Literal["none", "logits", "attention", "both"] = option("logits", "What to distil.", Role.STEP_TIME)
-    alpha_ce: float = option(1.0, "The weight of the cross-entropy. 0 gives pure distillation.", absent=1.0, ge=0)
+    alpha_ce: float = option(1.0, "The weight of the cross-entropy. 0 gives pure distillation.", ge=0)
     alpha_logits: float = option(10.0, "The weight of the divergence.", Role.LOGITS, ge=0)
     divergence: Literal["forward", "reverse", "jsd"] = option(
         "forward",
         "The forward KL, the reverse KL or Jensen-Shannon. The last two need an exact cache or a live teacher.",
         Role.LOGITS | Role.STEP_TIME,
-        absent="forward",
     )
     alpha_attention: float = option(1.0, "The weight of the attention loss.", Role.ATTENTION, ge=0)
     temperature: float = option(1.0, "T, which divides both models' logits in the KL.", Role.LOGITS, gt=0)
@@ -42,7 +41,6 @@ class LossConfig(Options):
         "Run the student's head only on the tokens that the targets name and about N others, such as 2048. Much "
         "faster for a small student; the training losses are then estimates.",
         Role.STEP_TIME,
-        absent=None,
         ge=64,
     )
     kl_average: Literal["tokens", "sentences"] = option(
@@ -88,18 +86,14 @@ class LossConfig(Options):
 class HiddenOptions(Options):
     """Hidden states"""
 
-    alpha_hidden: float = option(
-        0.0, "The weight of the last hidden state's loss. Needs an exact cache.", absent=0.0, ge=0
-    )
+    alpha_hidden: float = option(0.0, "The weight of the last hidden state's loss. Needs an exact cache.", ge=0)
 
 
 class _Inputs(Options):
     """The data and the student"""
 
     from_cache: OneOrMore = option(None, "Train from this cache. Repeatable.", Role.DATA | Role.STEP_TIME)
-    mix: str | None = option(
-        None, "The caches' shares of the rows, as in 3,1. Default: an epoch has each row once.", absent=None
-    )
+    mix: str | None = option(None, "The caches' shares of the rows, as in 3,1. Default: an epoch has each row once.")
     corpus: Locations | None = option(None, "Train on this text, with a live teacher. Repeatable.", Role.DATA)
     teacher: Location | None = option(None, f"With --corpus. Default: {DEFAULT_TEACHER}.", Role.MODEL)
     sentences: int | None = option(None, "Train on N rows. A larger N keeps the rows that a smaller one uses.", ge=1)
@@ -109,14 +103,11 @@ class _Inputs(Options):
         Role.MODEL | Role.STEP_TIME,
     )
     pretrained: bool = option(False, "Start from the student's weights instead of fresh ones.")
-    retokenize: bool = option(
-        False, "Give a pretrained student that has another tokenizer the teacher's.", absent=False
-    )
+    retokenize: bool = option(False, "Give a pretrained student that has another tokenizer the teacher's.")
     lora: int | None = option(
         None,
         "Train LoRA adapters of this rank on a pretrained student, and publish it merged.",
         Role.STEP_TIME,
-        absent=None,
         ge=1,
     )
     local_copy: Location | None = option(
@@ -130,17 +121,17 @@ class OptimizerOptions(Options):
     """Optimisation"""
 
     optimizer: Literal["adamw", "muon"] = option(
-        "adamw", "muon trains the hidden matrices with Muon, and the rest with AdamW.", Role.STEP_TIME, absent="adamw"
+        "adamw", "muon trains the hidden matrices with Muon, and the rest with AdamW.", Role.STEP_TIME
     )
     lr: float = option(2e-4, "The learning rate at its peak.", ge=0)
     schedule: Literal["constant", "cosine", "linear", "wsd"] = option(
-        "constant", "The rate after the warm-up. wsd holds it, then lowers it linearly to 0.", absent="constant"
+        "constant", "The rate after the warm-up. wsd holds it, then lowers it linearly to 0."
     )
     warmup: float = option(0.01, "The share of the steps over which the rate rises from 0.", ge=0, le=1)
-    cooldown: float = option(0.2, "The share of the steps over which wsd lowers the rate.", absent=0.2, gt=0, le=1)
+    cooldown: float = option(0.2, "The share of the steps over which wsd lowers the rate.", gt=0, le=1)
     weight_decay: float = option(0.01, "The decoupled weight decay.", ge=0)
     weight_decay_on: Literal["all", "matrices"] = option(
-        "all", "Which weights decay. matrices spares norms and biases.", absent="all"
+        "all", "Which weights decay. matrices spares norms and biases."
     )
     max_grad_norm: float | None = option(None, "Clip the gradient to this norm.", gt=0)
 
@@ -184,13 +175,10 @@ class _Progress(Options):
     validate_on_start: bool = option(
         False,
         "Also validate before the first step, and publish the untrained student if nothing beats it.",
-        absent=False,
     )
     patience: int | None = option(None, "Stop after this many validations without a new best.", ge=1)
     checkpoint_every: int | None = option(None, "In steps. Default: every ten minutes.", Role.RUNTIME, ge=1)
-    save_dtype: Literal["fp32", "bf16", "fp16"] = option(
-        "fp32", "The precision of the published model's weights.", absent="fp32"
-    )
+    save_dtype: Literal["fp32", "bf16", "fp16"] = option("fp32", "The precision of the published model's weights.")
     tracker: Literal["tensorboard", "wandb", "mlflow"] | None = option(
         None, "Also send the metrics to this tracker.", Role.RUNTIME
     )

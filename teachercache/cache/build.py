@@ -4,7 +4,6 @@ import re
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -22,10 +21,10 @@ from teachercache.cache.store.teacher_files import HEAD_FILE, TEACHER_FOLDER
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import with_inputs_found
 from teachercache.model.text_settings import generation_config_for, load_generation_config
-from teachercache.options import Inputs, check_same_inputs
 from teachercache.runtime.hashes import digest
 from teachercache.runtime.launch import launched
 from teachercache.runtime.terminal import announce, count, duration, progress, say
+from teachercache.storage.work import Inputs, check_same_inputs
 
 
 def build_cache(
@@ -45,27 +44,16 @@ def build_cache(
     return TeacherCache.open(out, allow_incomplete=shards > 1)
 
 
-def options_for(destination: Destination, config: CacheConfig) -> CacheConfig:
-    """The options with which a build there would go on."""
+def check_destination(destination: Destination, config: CacheConfig) -> None:
+    """Refuse a folder that this build could not go on in, before any weights are downloaded."""
     destination.check_ours()
-    if not destination.folder.exists(MANIFEST):
-        return config
-    manifest = read_manifest(destination.folder, MANIFEST, Manifest)
-    check_same_kind(destination.folder.location, manifest, config.endpoint)
-    return config.continuing(manifest.options)
+    if destination.folder.exists(MANIFEST):
+        manifest = read_manifest(destination.folder, MANIFEST, Manifest)
+        check_same_kind(destination.folder.location, manifest, config.endpoint)
 
 
 def plan_for(destination: Destination, corpus: Sources, config: CacheConfig) -> Plan:
-    """Plan a build. A cache that an earlier release began goes on without the options that were added since."""
-    config, lost = options_for(destination, config), not destination.folder.exists(MANIFEST)
-    released = config.continuing({})
-    if lost and released != config and destination.folder.store.whole_folders("parts", MANIFEST) - {"zarr.json"}:
-        with suppress(TeacherCacheError):  # only the parts know what they were built with, so try the older way
-            plan = plan_build(corpus, released)
-            if len(missing_parts(destination.folder, plan.manifest)) < plan.manifest.parts and not _foreign_parts(
-                destination, plan
-            ):
-                return plan
+    check_destination(destination, config)
     return plan_build(corpus, config)
 
 
@@ -103,6 +91,8 @@ def adopt(
     names, then, now = [source.name for source in plan.manifest.sources], manifest.teacher, plan.manifest.teacher
     if then.name == now.name and then.revision and now.revision not in (None, then.revision):
         fix += f" It was built from another commit of {then.name}: pass --revision {then.revision} to load that."
+    if manifest.upgrade_step:
+        fix += f" {manifest.upgrade_step}"
     if same_teacher(manifest, plan.manifest):
         plan.manifest.fingerprints.teacher_weights = manifest.fingerprints.teacher_weights
     elif manifest.served:
@@ -121,9 +111,8 @@ def write_shared(destination: Destination, plan: Plan) -> None:
         write_group(root / "parts")
         plan.source.config.save_pretrained(root / TEACHER_FOLDER)
         plan.source.tokenizer.save_pretrained(root / TEACHER_FOLDER)
-        if plan.manifest.format_version > 1:
-            settings = load_generation_config(plan.source.name, plan.source.revision)
-            generation_config_for(plan.corpus.layout, settings).save_pretrained(root / TEACHER_FOLDER)
+        settings = load_generation_config(plan.source.name, plan.source.revision)
+        generation_config_for(plan.corpus.layout, settings).save_pretrained(root / TEACHER_FOLDER)
         files = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()}
     if head := plan.teacher_pass.stored_head():
         tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})

@@ -23,16 +23,13 @@ class _Targets(Options):
         None,
         "Keep the last hidden state in 2, 4 or 8 bits. It gives a smooth tail, which stays faithful over many epochs. "
         f"Default: {DEFAULT_BITS} with attention maps, else 0.",
-        absent=0,
         ge=0,
         le=8,
     )
     attention: bool = option(True, "Keep attention maps. They grow with the square of a row's length.")
     layers: str | None = option(None, "Keep the attention maps of these layers only, from 0, as in 0,5,11.")
     limit: int | None = option(None, "Cache a seeded sample of this many rows.", ge=1)
-    skip: int = option(
-        0, "Leave out the rows that --limit N would take: to hold them out, or to add more.", absent=0, ge=0
-    )
+    skip: int = option(0, "Leave out the rows that --limit N would take: to hold them out, or to add more.", ge=0)
     seed: Seed = option(0, "Fixes the shuffle, the sample of rows and the sample of tail tokens.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "auto", "The precision of the teacher's layers; its head is always fp32. auto follows the checkpoint."

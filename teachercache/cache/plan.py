@@ -12,7 +12,6 @@ from teachercache.batches.ragged import triangle
 from teachercache.cache.build_options import DEFAULT_BITS, CacheConfig
 from teachercache.cache.served_caches import served_options
 from teachercache.cache.store.manifest import (
-    FORMAT_VERSION,
     Fingerprints,
     Manifest,
     Served,
@@ -77,7 +76,6 @@ def plan_with(teacher: Teacher, source: ModelSource, corpus: Corpus, config: Cac
     config = config.model_copy(update=text | targets | {"precision": teacher.precision})
     teacher_pass = TeacherPass(teacher, config)
     manifest = Manifest(
-        format_version=FORMAT_VERSION if config.layout_version > 1 or config.hidden_bits else 1,
         written_by=f"teachercache {__version__}",
         options=config.identity(),
         teacher=TeacherSummary(
@@ -90,8 +88,7 @@ def plan_with(teacher: Teacher, source: ModelSource, corpus: Corpus, config: Cac
             logit_softcap=head.softcap if head else None,
         ),
         fingerprints=Fingerprints(
-            # Format 1 knew only a model's parameters, which come first.
-            teacher_weights=teacher.fingerprint if config.layout_version > 1 else teacher.fingerprint.split("+")[0],
+            teacher_weights=teacher.fingerprint,
             teacher_config=config_fingerprint(source.name, source.revision),
             tokenizer=tokenizer_fingerprint(source.tokenizer),
             tokens=corpus.fingerprint,
@@ -160,7 +157,7 @@ def _check_top_k(top_k: int, vocab_size: int) -> None:
 def _hidden_bits(config: CacheConfig) -> int:
     """Beside attention maps a hidden state adds little to a cache's size, so there it is kept unless declined."""
     if (bits := config.hidden_bits) is None:
-        return DEFAULT_BITS if config.attention and not config.exact and config.layout_version > 1 else 0
+        return DEFAULT_BITS if config.attention and not config.exact else 0
     if bits and bits not in SPACING:
         raise TeacherCacheError(f"--hidden-bits {bits}: choose 2, 4 or 8, or 0 to keep no hidden state.")
     if bits and config.exact:

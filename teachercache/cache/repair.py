@@ -25,7 +25,7 @@ def repair_cache(location: str | Path, config: RepairConfig | None = None) -> di
     corpus = config.corpus or [_found(source.name, location) for source in manifest.sources]
     teacher = config.teacher or _found(manifest.teacher.name, location)
     say(f"Repairing from the teacher {teacher} and the corpus {', '.join(corpus)}.")
-    options = CacheConfig.absent() | manifest.options | config.model_dump(exclude={"corpus"}) | {"teacher": teacher}
+    options = manifest.options | config.model_dump(exclude={"corpus"}) | {"teacher": teacher}
     revision = manifest.teacher.revision if teacher == manifest.teacher.name else None
     options |= {"layers": options["layers"] or None, "revision": revision}
     try:

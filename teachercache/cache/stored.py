@@ -13,7 +13,6 @@ from teachercache.cache.store.local_copy import LocalCopy
 from teachercache.cache.store.manifest import MANIFEST, REMAKE_MANIFEST, Manifest, read_manifest
 from teachercache.cache.store.parts import Part, missing_parts, part_faults, part_name
 from teachercache.errors import TeacherCacheError
-from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import progress
 
 
@@ -112,9 +111,7 @@ class StoredCache:
 def _check_options(folder: Folder, manifest: Manifest) -> None:
     """Refuse options that no build stores, since a repair and a run act on them."""
     with suppress(TeacherCacheError):
-        if fingerprint(CacheConfig(**CacheConfig.absent() | manifest.options).identity()) == fingerprint(
-            manifest.options
-        ):
+        if manifest.options.items() <= CacheConfig(**manifest.options).identity().items():
             return
     fault = "claims what no cache can hold (its options are not those of a build)"
     raise folder.damaged(MANIFEST, fault, REMAKE_MANIFEST)

@@ -42,32 +42,24 @@ def build(
     check_corpus(corpus)
     if dry_run:
         return _print_estimate(corpus, out, config, results, json)
-    from teachercache.cache.stored import StoredCache
-    from teachercache.results.receipts import Receipt
-
-    whole_and_local = shard == "0/1" and "://" not in out
-    folder = Path(out).expanduser()
-    receipt = Receipt(out, [config], corpus, results, lambda _: [folder]) if whole_and_local else None
-    if receipt and receipt.result():
-        say(f"Nothing to do: {out} is already built.")
-        return _print_info(StoredCache.open(out), json)
     from teachercache.cache.build import build_cache
 
     cache = build_cache(corpus, out, config, shard, results)
-    if receipt:
-        receipt.keep(True)
     if launched().rank == 0:
         _print_info(cache, json)
 
 
 def _print_estimate(corpus: list[str], out: str, config: CacheConfig, results: Path, json: bool) -> None:
-    from teachercache.cache.build import options_for
+    from teachercache.cache.build import check_destination
     from teachercache.cache.sizing import estimate_cache
     from teachercache.cache.store.destination import Destination
     from teachercache.model.finding import with_inputs_found
 
     config = with_inputs_found(config, results)
-    estimate, free = estimate_cache(corpus, options_for(place := Destination(out), config)), place.free_bytes()
+    destination = Destination(out)
+    check_destination(destination, config)
+    estimate = estimate_cache(corpus, config)
+    free = destination.free_bytes()
     if json:
         print_json(asdict(estimate) | {"free_bytes": free})
         return

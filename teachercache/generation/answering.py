@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 from teachercache.errors import TeacherCacheError
 from teachercache.generation.generate_options import GenerateConfig
 from teachercache.generation.prompts import Prompt, Reply, read_prompts
-from teachercache.results.jobs import Job, resuming
+from teachercache.results.jobs import Job
 from teachercache.results.run_folder import FLUSH_SECONDS, RunFolder
 from teachercache.runtime.files import staged
 from teachercache.runtime.hashes import fingerprint
@@ -60,8 +59,7 @@ def generate(
     config, out = config or GenerateConfig(), Path(out).expanduser()
     if out.suffix.lower() != ".jsonl":
         raise TeacherCacheError(f"--out {out}: answers are written as JSON Lines. End the name in .jsonl.")
-    set_up = partial(_set_up, str(model), None if prompts is None else str(prompts), out, results=results)
-    folder, job, writer, segments = resuming(set_up, config, results, config.name, "generate", "jobs")
+    folder, job, writer, segments = _set_up(str(model), None if prompts is None else str(prompts), out, config, results)
     total = sum(map(len, segments))
     _check_ours(out, _lines(folder, job.config))
     with folder.locked():
@@ -177,12 +175,11 @@ def _lines(folder: RunFolder, config: GenerateConfig) -> Iterator[bytes]:
     for file in folder.files(_TABLE):
         for row in folder.read(_TABLE, file.stem):
             answer = {"instruction": row["instruction"], "output": row["output"]}
-            if config.layout_version > 1:
-                answer |= {key: row[key] for key in ("reasoning", "finish_reason") if row[key]}
-                if row["prompt"]:
-                    answer |= json.loads(row["prompt"])
-                    turn = Message("assistant", row["output"], row["reasoning"] or "")
-                    answer["messages"].append((with_calls_parsed(turn) if "tools" in answer else turn).as_dict())
+            answer |= {key: row[key] for key in ("reasoning", "finish_reason") if row[key]}
+            if row["prompt"]:
+                answer |= json.loads(row["prompt"])
+                turn = Message("assistant", row["output"], row["reasoning"] or "")
+                answer["messages"].append((with_calls_parsed(turn) if "tools" in answer else turn).as_dict())
             yield json.dumps(answer, ensure_ascii=False).encode() + b"\n"
 
 

@@ -47,11 +47,9 @@ class _Local(TeacherMemoryOptions, DeviceOptions):
 class _Endpoint(EndpointOptions):
     """A model on a server"""
 
-    omit_field: list[str] | None = option(
-        None, "Leave a field out of each request, such as seed or top_p. Repeatable.", absent=None
-    )
+    omit_field: list[str] | None = option(None, "Leave a field out of each request, such as seed or top_p. Repeatable.")
     add_field: list[str] | None = option(
-        None, "Add a field to each request, as NAME=VALUE with a value in JSON or text. Repeatable.", absent=None
+        None, "Add a field to each request, as NAME=VALUE with a value in JSON or text. Repeatable."
     )
 
 

@@ -37,7 +37,6 @@ class LocalModel:
     def __init__(self, model: str, config: GenerateConfig, results: str | Path) -> None:
         source = find_model(model, results, config.revision, config.allow_pickle)
         given = config.model_dump(include={"chat_template", "template_var"})
-        given["layout_version"] = min(trained_options(source).layout_version, config.layout_version)
         self._config, self._layout = config, layout_of(source, trained_options(source, **given))
         self._context, self._tokenizer = self._layout.context, self._layout.tokenizer
         self._model = load_to_generate(source, Placement(config.device, config.max_memory, config.precision))
@@ -50,8 +49,7 @@ class LocalModel:
             max_new_tokens=config.max_new_tokens,
         )
         self.identity = [weights_fingerprint(self._model), tokenizer_fingerprint(self._tokenizer)]
-        if config.layout_version > 1:
-            self.identity.append(str([self._tokenizer.chat_template, self._ends]))
+        self.identity.append(str([self._tokenizer.chat_template, self._ends]))
 
     def check(self, prompts: Mapping[int, Prompt]) -> None:
         for key, ids in self._encode(prompts).items():
@@ -115,8 +113,6 @@ class LocalModel:
     def _reply(self, prompt: list[int], new: list[int]) -> Reply:
         tokenizer, end = self._tokenizer, next((i for i, token in enumerate(new) if token in self._ends), None)
         ending = "length" if end is None else "stop"
-        if self._config.layout_version == 1:
-            return Reply(tokenizer.decode(new[:end], skip_special_tokens=True), "", ending)
         reasoning, text = split_reasoning(tokenizer.decode(new[:end]), tokenizer.decode(prompt[-8:]))
         # Special tokens are dropped only now, since they may be what marks the reasoning.
         for token in set(new[:end]):

@@ -68,7 +68,7 @@ def read_prompts(location: str | None, config: GenerateConfig, out: Path | None 
             if config.preset
             else "Give a table of prompts, or a --preset."
         )
-    sources = find_sources(location, config.layout_version == 1 and not config.preset)
+    sources = find_sources(location)
     sources = [x for x in sources if not (out and isinstance(x, Path) and x.resolve() == out.resolve())]
     if not sources:
         raise TeacherCacheError(f"--out {out} is the file of the prompts. Choose another.")
@@ -103,15 +103,15 @@ def _rows(table: _Table, config: GenerateConfig, *columns: str) -> Iterator[Row]
 
 
 def _own(table: _Table, config: GenerateConfig) -> Iterator[Prompt]:
-    released, fix = config.layout_version == 1, "Name the column with --prompt-column."
-    columns = [config.prompt_column] if config.prompt_column else _COLUMNS if released else (*MESSAGES, *_COLUMNS)
+    fix = "Name the column with --prompt-column."
+    columns = [config.prompt_column] if config.prompt_column else (*MESSAGES, *_COLUMNS)
     for source in table.sources:
         for row in read_rows(source, [*columns, *CONTEXT], config.encoding):
             cells = Cells(row, set())
             column = (
                 "text" if is_lines(source) else next(filter(row.find, columns), config.prompt_column or _COLUMNS[0])
             )
-            if released or is_lines(source) or not row.find(column):
+            if is_lines(source) or not row.find(column):
                 yield Prompt(row.text(column, fix), row.place)
                 continue
             try:

@@ -12,7 +12,6 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from teachercache.errors import TeacherCacheError
 from teachercache.model.loading import NoSuchModelError, load_config, load_model, load_tokenizer
 from teachercache.options import Options
-from teachercache.results.model_hashes import check_model
 from teachercache.results.run_folder import RunFolder, find_folder, name_of, published_step, run_folders
 from teachercache.runtime.terminal import warn
 
@@ -55,7 +54,7 @@ class ModelSource:
     @cached_property
     def _checked_name(self) -> str:
         if self.run:
-            check_model(self.run)
+            self.run.check_model()
         return self.name
 
 

@@ -27,7 +27,7 @@ def layout_of(source: ModelSource, options: TextOptions) -> TextLayout:
         tokenizer.chat_template = _with_variable(tokenizer.chat_template, assignment)
     generation, start = load_generation_config(source.name, source.revision), _token_ids("bos_token_id", config)
     unused = tokenizer.bos_token is None and "bos_token" not in str(tokenizer.chat_template)
-    if options.layout_version > 1 and unused and start and start[0] in tokenizer.get_added_vocab().values():
+    if unused and start and start[0] in tokenizer.get_added_vocab().values():
         tokenizer.bos_token = tokenizer.convert_ids_to_tokens(start[0])  # as for Qwen, whose EOS ends a turn
     return layout_from(tokenizer, config, generation, options)
 
@@ -41,7 +41,7 @@ def layout_from(
 
 def trained_options(source: ModelSource, **given: object) -> TextOptions:
     """The options under which a run's model saw text, and otherwise the defaults; with those that are `given`."""
-    stored = TextOptions.absent() | source.options if source.run else {}
+    stored = source.options if source.run else {}
     names = TextOptions.names(Role.LAYOUT) - {"chat_template", "template_var", "whole_files"}  # its tokenizer has those
     return TextOptions(**{name: stored[name] for name in names & stored.keys()} | given)
 

@@ -4,46 +4,33 @@ import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from teachercache.errors import TeacherCacheError
-from teachercache.options import Inputs, Options, check_same_inputs
+from teachercache.options import Options
 from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.hashes import fingerprint
+from teachercache.storage.work import Inputs, changes, check_same_inputs
 
 Config = TypeVar("Config", bound=Options)
 
 
-class _Work(Protocol):
-    @property
-    def folder(self) -> RunFolder: ...
+def unnamed_folder(results: str | Path, prefix: str, inputs: Inputs, holds: Callable[[RunFolder], bool]) -> RunFolder:
+    """The folder of work that was given no name: the one that `holds` it already, or a new one named for its inputs.
 
-
-Work = TypeVar("Work", bound=_Work)
-
-
-def resuming(
-    set_up: Callable[[Config], Work], config: Config, results: str | Path, name: str | None, prefix: str, table: str
-) -> Work:
-    """Set some work up. If an earlier release began it, it goes on without the options that were added since.
-
-    Unnamed work is named `prefix` and a hash. `table` is the one whose row holds its config.
+    The hash of the inputs alone would lose the work whenever a release adds an option.
     """
-    unnamed = [path.name for path in Path(results).expanduser().glob(f"runs/{prefix}-????????")]
-    stored: dict[str, Config] = {}
-    for each in unnamed if name is None else [name]:
-        with suppress(TeacherCacheError):  # other work's damage
-            for row in RunFolder(results, each).read(table, table.removesuffix("s")):
-                stored[each] = config.continuing(json.loads(row["config"]))
-    for then in {each.model_dump_json(): each for each in stored.values() if each != config}.values():
-        with suppress(TeacherCacheError):  # this command needs what that release lacked
-            if stored.get((work := set_up(then)).folder.name) == then:
-                return work
-    return set_up(config)
+    named = RunFolder(results, f"{prefix}-{fingerprint(inputs)[:8]}")
+    if not named.path.exists():
+        for path in sorted(named.path.parent.glob(f"{prefix}-????????")):
+            with suppress(TeacherCacheError):  # other work's damage
+                if holds(folder := RunFolder(results, path.name)):
+                    return folder
+    return named
 
 
 class Job(Generic[Config]):
-    """A generation, an attribution or a study.
+    """A distillation, a generation, an attribution or a study.
 
     `inputs` add to the config's identity. Those whose keys start with "the " are fingerprints.
     """
@@ -51,8 +38,13 @@ class Job(Generic[Config]):
     def __init__(
         self, results: str | Path, command: str, name: str | None, config: Config, inputs: Mapping[str, Any]
     ) -> None:
-        self.config, self._command, self._inputs = config, command, config.identity() | dict(inputs)
-        self.folder = RunFolder(results, f"{command}-{fingerprint(self._inputs)[:8]}" if name is None else name)
+        self.config = config
+        self._command = command
+        self._inputs = config.identity() | dict(inputs)
+        self._now = _split(command, self._inputs)
+        self.folder = (
+            unnamed_folder(results, command, self._now, self._holds) if name is None else RunFolder(results, name)
+        )
         self._check()
 
     def claim(self, **details: str) -> None:
@@ -61,11 +53,20 @@ class Job(Generic[Config]):
         row = {"inputs": json.dumps(self._inputs), "config": json.dumps(self.config.model_dump() | details)}
         self.folder.write("jobs", "job", [row | {"command": self._command}])
 
+    def _holds(self, folder: RunFolder) -> bool:
+        then = _stored_inputs(folder)
+        return then is not None and not changes(type(self.config), then, self._now)
+
     def _check(self) -> None:
-        work, fix = f"What is stored as {self.folder.name!r}", "Restore them, or choose another --name."
-        for row in self.folder.read("jobs", "job"):
-            then, now = _split(row["command"], json.loads(row["inputs"])), _split(self._command, self._inputs)
-            check_same_inputs(work, type(self.config), then, now, fix)
+        if then := _stored_inputs(self.folder):
+            fix = "Restore them, or choose another --name."
+            check_same_inputs(f"What is stored as {self.folder.name!r}", type(self.config), then, self._now, fix)
+
+
+def _stored_inputs(folder: RunFolder) -> Inputs | None:
+    for row in folder.read("jobs", "job"):
+        return _split(row["command"], json.loads(row["config"]) | json.loads(row["inputs"]))
+    return None
 
 
 def _split(command: str, inputs: Mapping[str, Any]) -> Inputs:

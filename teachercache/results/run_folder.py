@@ -19,16 +19,15 @@ from teachercache.errors import TeacherCacheError
 from teachercache.results.schemas import SCHEMAS, SCORES, TEXTS
 from teachercache.results.table_files import DESCRIPTIONS, START_AGAIN, is_sound, read_file, table_files, write_file
 from teachercache.runtime.files import staged
+from teachercache.storage.migrations import migrate_row
+from teachercache.storage.work import DamagedWorkError, locked, read_record, write_record
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SEGMENT_STEPS = 4096  # steps of metrics in a file
 FLUSH_SECONDS = 1.0
 _MARKER = ".teachercache"  # says whose a folder is before it has any table
 _FAILURE = "failure.txt"
-
-
-class BusyError(TeacherCacheError):
-    """Another process holds a run's lock."""
+_MODEL_RECORD = "model-hashes.json"
 
 
 def check_version(results: Path) -> None:
@@ -96,13 +95,8 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / _MARKER).touch()
         (self._results / f"format-{FORMAT_VERSION}").touch()
-        try:
-            lock = FileLock(self.path / ".lock", timeout=-1 if wait else 0).acquire()
-        except Timeout:
-            raise BusyError(
-                f"Another process is writing the run {self.name!r}. Wait for it, or choose another --name."
-            ) from None
-        with lock:
+        busy = f"Another process is writing the run {self.name!r}. Wait for it, or choose another --name."
+        with locked(self.path / ".lock", busy, wait):
             self.check_described()
             yield
 
@@ -135,7 +129,7 @@ class RunFolder:
     def read(self, table: str, stem: str) -> list[dict[str, Any]]:
         if not (file := self._file(table, stem)).exists():
             return []
-        rows = read_file(file).to_pylist()
+        rows = [migrate_row(table, row) for row in read_file(file).to_pylist()]
         return [row | {"run": self.name} if "run" in row else row for row in rows]
 
     def write(self, table: str, stem: str, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -150,6 +144,26 @@ class RunFolder:
     def scored_model(self) -> dict[str, Any] | None:
         """Its row of the `models` view, where the folder holds the scores of a model that was trained elsewhere."""
         return next(iter(self.read("models", "model")), None)
+
+    def record_model(self) -> None:
+        """Store the hashes of the finished model. Its scores go by the run's name, so it must not change."""
+        write_record(self.path / _MODEL_RECORD, {}, self.path / "model")
+
+    def check_model(self) -> None:
+        """Refuse a model that is gone, or that differs from any hashes that its run recorded."""
+        model = self.path / "model"
+        again = f"move {self.path} out of the results to train it again"
+        if not (model / "config.json").exists():
+            lost = model / "config.json" if model.exists() else model
+            raise TeacherCacheError(f"The run {self.name!r} has finished, but {lost} is gone. Restore it, or {again}.")
+        try:
+            if (self.path / _MODEL_RECORD).exists():
+                read_record(self.path / _MODEL_RECORD, model)
+        except DamagedWorkError as error:
+            raise TeacherCacheError(
+                f"{error}. Restore it, or {again}. If you changed it on purpose, copy {model} elsewhere and give that "
+                "folder."
+            ) from None
 
     def is_ours(self) -> bool:
         """False for a folder that only lies among the runs, as TensorBoard's do under `--results .`."""

@@ -32,7 +32,6 @@ _TABLES = {
 }
 SCORES = ("pair_scores", "perplexities", "alignments", "agreements")  # of a row of `runs` or `models`
 TEXTS = ("generations", "texts", "verdicts")  # of a row of `jobs`
-WIDENED = {"generations", "evidence", "verdicts"}  # files of format 1 lack their last columns
 
 
 def _schema(columns: str) -> pa.Schema:

@@ -6,9 +6,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from teachercache.errors import TeacherCacheError, gist
-from teachercache.results.schemas import SCHEMAS, WIDENED
-from teachercache.results.seals import BLANK, check_seal, is_sealed, seal
+from teachercache.results.schemas import SCHEMAS
 from teachercache.runtime.files import staged
+from teachercache.storage.migrations import WIDENED_TABLES
+from teachercache.storage.seals import BLANK, check_seal, is_sealed, seal
 
 # Each of these files says what a folder's other files were made from, so nothing can stand in for it.
 DESCRIPTIONS = {"runs": "run", "models": "model", "jobs": "job"}
@@ -61,7 +62,7 @@ def is_sound(file: Path) -> bool:
 def _open(file: Path, data: bytes) -> pq.ParquetFile:
     parquet, table = pq.ParquetFile(pa.BufferReader(data)), file.parent.name
     found, expected = parquet.schema_arrow.names, SCHEMAS[table].names
-    if not set(found) <= set(expected) or (table not in WIDENED and found != expected):
+    if not set(found) <= set(expected) or (table not in WIDENED_TABLES and found != expected):
         raise ValueError(f"its columns are not those of {table}")
     return parquet
 

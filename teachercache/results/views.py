@@ -10,9 +10,10 @@ import pyarrow as pa
 
 from teachercache.errors import TeacherCacheError
 from teachercache.results.run_folder import check_version
-from teachercache.results.schemas import SCHEMAS, WIDENED
+from teachercache.results.schemas import SCHEMAS
 from teachercache.results.survey import Survey, survey
 from teachercache.runtime.terminal import warn
+from teachercache.storage.migrations import WIDENED_TABLES
 
 _ATTEMPTS = 5
 _WARNINGS = 10  # the most that one query gives
@@ -70,7 +71,7 @@ def _connect(found: Survey, tables: set[str]) -> duckdb.DuckDBPyConnection:
         if files := [_literal(file) for file in found.files[table]]:
             types = dict(zip(rows.columns, rows.types, strict=True))
             rows = connection.read_parquet(
-                files, filename=True, hive_partitioning=False, union_by_name=table in WIDENED
+                files, filename=True, hive_partitioning=False, union_by_name=table in WIDENED_TABLES
             )
             columns = {x: f'"{x}"' if x in rows.columns else f'NULL::{kind} AS "{x}"' for x, kind in types.items()}
             rows = rows.select(", ".join(_RUN if name == "run" else column for name, column in columns.items()))

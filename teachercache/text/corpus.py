@@ -53,11 +53,9 @@ class Corpus:
         seed: int = 0,
         skip: int = 0,
     ) -> None:
-        self._options = options = (
-            layout.resolved(False).options if layout.options.layout_version == 1 else layout.options
-        )
+        self._options = options = layout.options
         self._name, self._forms = ", ".join(map(str, locations)), FormReader(options)
-        how = {"released": options.layout_version == 1, "whole_files": options.whole_files}
+        how = {"whole_files": options.whole_files}
         self._sources = [source for location in locations for source in find_sources(location, **how)]
         _warn_of_mixed_splits(self._sources)
         _warn_of_carriage_returns([] if options.whole_files else self._sources, options.encoding)
@@ -122,7 +120,7 @@ class Corpus:
         ]
         if sampled:
             lines = [f"{self._name}: {count(self.usable, 'row')} of about {tokens / self.drawn:,.0f} tokens."]
-        if lost > WARN_LOST and options.layout_version > 1:
+        if lost > WARN_LOST:
             lines.append(f"Warning: about {lost:.0%} of the tokens to predict are lost to the cut. {cut_fix}.")
         if self._first_skipped:
             lines.append(f"The first malformed row is {self._first_skipped}.")
@@ -161,8 +159,6 @@ class Corpus:
 
     def _hashed(self, content: Content) -> str:
         """What stands for a row in the hash of its file."""
-        if isinstance(content, Conversation) and self._options.layout_version == 1:
-            return "".join(f"{message.content}\0" for message in content.messages)
         return f"None\0{content}\0" if isinstance(content, str) else as_json(content)
 
     def _spool(self, order: np.ndarray, seed: int) -> None:

@@ -63,7 +63,8 @@ class FormReader:
             raise TeacherCacheError(
                 "Give --text-column, or --messages-column, or --prompt-column and --completion-column, but only one."
             )
-        self._options, self._named, self._current = options, any(named), options.layout_version > 1
+        self._options = options
+        self._named = any(named)
         self._text, self._prompt = options.text_column or "text", options.prompt_column or "prompt"
         self._completion = options.completion_column or "completion"
         self.long = options.whole_files  # whether any row was of a form that is seldom a single sentence
@@ -81,7 +82,7 @@ class FormReader:
             yield Row(source, "line", 1, {}), read_whole(source, options.encoding)
             return
         columns = [self._text, self._prompt, self._completion]
-        if self._current and not options.text_column:
+        if not options.text_column:
             columns += [options.messages_column, *CONTEXT] if options.messages_column else _COLUMNS
         for row in read_rows(source, columns, options.encoding):
             if plain:
@@ -102,7 +103,7 @@ class FormReader:
             if not row.find(options.messages_column):
                 row.text(options.messages_column, _COLUMN_FIX)  # raises, and lists the columns
             return self._conversation(cells, cells.messages(options.messages_column))
-        if self._current and not self._named and not cells.has(self._text):
+        if not self._named and not cells.has(self._text):
             if cells.has(self._completion) and row.find(self._prompt):
                 return self._pair(cells, self._prompt, self._completion)
             if column := next(filter(cells.has, MESSAGES), None):
@@ -117,16 +118,9 @@ class FormReader:
                 return ""
         if not self._named and not row.find(self._text) and row.find(self._completion):
             return self._pair(cells, self._prompt, self._completion)
-        if not self._current and not row.find(self._text) and (column := next(filter(row.find, MESSAGES), None)):
-            raise TeacherCacheError(
-                f"{row.place}: {column!r} holds conversations, which the layout of older caches and runs does not "
-                "read. Build a new cache of them, and give that."
-            )
         return cells.text(self._text)
 
     def _pair(self, cells: "Cells", prompt: str, completion: str) -> Conversation:
-        if not self._current:
-            return Conversation((Message("user", cells.text(prompt)), Message("assistant", cells.text(completion))))
         asked, answers = cells.prompt(prompt), cells.messages(completion, "assistant")
         self.long |= any(isinstance(cells.get(column), list) for column in (prompt, completion))
         if asked and answers and asked[-1].role == answers[0].role == "assistant":

@@ -19,5 +19,5 @@ class RowCounts(BaseModel):
     no_target: int = 0
     malformed: int = 0  # also those that were not drawn, where reading them showed it
     conversations: int = 0
-    targets: int = 0  # tokens. Caches of format 1 did not count them
+    targets: int = 0  # tokens, or 0 where they were not counted
     targets_lost: int = 0  # by the cut, roughly

@@ -9,10 +9,8 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from teachercache.errors import TeacherCacheError
-from teachercache.options import flag
 from teachercache.text.chat.messages import Conversation, MalformedError, Message
 from teachercache.text.chat.template import ChatTemplate
-from teachercache.text.first_layout import first_pair, first_prompt
 from teachercache.text.forms import Content, TokenIds
 from teachercache.text.text_options import LONG_ROWS, TextOptions
 from teachercache.text.tokens import Encoded, Piece, leading_ids, start_token, token_ids, windows
@@ -37,13 +35,6 @@ class TextLayout:
     def resolved(self, long: bool) -> TextLayout:
         """The same with --max-length settled, given whether the corpus has rows of a long form."""
         options = self.options
-        if options.layout_version == 1:
-            later = options.absent().items()
-            for name in (x for x, value in later if x in TextOptions.model_fields and getattr(options, x) != value):
-                raise TeacherCacheError(
-                    f"{flag(name)} does not go with --layout-version 1, which older caches and runs keep. "
-                    "Start a new cache or run."
-                )
         length = options.max_length
         if "max_length" not in options.model_fields_set and (long or options.long_rows == "split"):
             length = min(self.context or LONG_ROWS, LONG_ROWS)
@@ -60,13 +51,11 @@ class TextLayout:
     @cached_property
     def stop_ids(self) -> list[int]:
         """Every token on which generation ends."""
-        own = self.tokenizer.convert_tokens_to_ids(self.template.stops) if self.options.layout_version > 1 else []
+        own = self.tokenizer.convert_tokens_to_ids(self.template.stops)
         return [x for x in dict.fromkeys([*self.model_stops, self.tokenizer.eos_token_id, *own]) if x is not None]
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
         """The tokens that stand before an answer to this conversation."""
-        if self.options.layout_version == 1 and conversation == Conversation.asking(conversation.messages[0].content):
-            return first_prompt(self.tokenizer, conversation.messages[0].content, self.options)
         return self._chat_ids(self.template.prompt(conversation), None)[0]
 
     def encode(self, contents: Sequence[Content]) -> list[Encoded | MalformedError]:
@@ -76,8 +65,6 @@ class TextLayout:
         for content in contents:
             if isinstance(content, str):
                 encoded.append(self._plain(*next(texts)))
-            elif isinstance(content, Conversation) and self.options.layout_version == 1:
-                encoded.append(first_pair(self.tokenizer, content, self.options))
             else:
                 try:
                     encoded.append(
@@ -101,7 +88,7 @@ class TextLayout:
         return len(self.tokenizer)
 
     def _plain(self, ids: list[int], total: int) -> Encoded:
-        if ids[:1] != self._start or self.options.layout_version == 1:
+        if ids[:1] != self._start:
             ids, total = self._start + ids, total + len(self._start)
         return self._fit(Piece(ids, [range(1, len(ids))]), total - len(ids))
 

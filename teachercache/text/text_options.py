@@ -19,18 +19,10 @@ class TemplateOptions(EncodingOptions):
     """Reading text"""
 
     chat_template: Location | None = option(
-        None, "Use this chat template: a .jinja file, or a model that has it.", Role.LAYOUT, absent=None
+        None, "Use this chat template: a .jinja file, or a model that has it.", Role.LAYOUT
     )
     template_var: list[str] | None = option(
-        None, "Set a variable of the chat template, as in enable_thinking=false. Repeatable.", Role.LAYOUT, absent=None
-    )
-    layout_version: int = option(
-        2,
-        "1 reads and tokenises rows as caches of format 1 do. Older work keeps it.",
-        Role.LAYOUT,
-        absent=1,
-        ge=1,
-        le=2,
+        None, "Set a variable of the chat template, as in enable_thinking=false. Repeatable.", Role.LAYOUT
     )
 
 
@@ -41,7 +33,7 @@ class TextOptions(TemplateOptions):
     prompt_column: str | None = option(None, "The column of prompts. Default: prompt.", Role.COLUMN)
     completion_column: str | None = option(None, "The column of completions. Default: completion.", Role.COLUMN)
     messages_column: str | None = option(
-        None, "The column of conversations. Default: messages or conversations.", Role.COLUMN, absent=None
+        None, "The column of conversations. Default: messages or conversations.", Role.COLUMN
     )
     separator: str = option("\n", "Joins the turns if the tokenizer has no chat template.", Role.LAYOUT)
     max_length: int = option(
@@ -56,21 +48,16 @@ class TextOptions(TemplateOptions):
         True, "Start with BOS, unless a chat template decides. Without it no first token is predicted.", Role.LAYOUT
     )
     long_rows: Literal["cut", "split"] = option(
-        "cut", "Drop what is past --max-length, or split the row into windows.", Role.LAYOUT, absent="cut"
+        "cut", "Drop what is past --max-length, or split the row into windows.", Role.LAYOUT
     )
-    overlap: int = option(
-        0, "Tokens of the window before that a window repeats as context.", Role.LAYOUT, absent=0, ge=0
-    )
-    whole_files: bool = option(False, "Take each text file as one document, not one a line.", Role.LAYOUT, absent=False)
+    overlap: int = option(0, "Tokens of the window before that a window repeats as context.", Role.LAYOUT, ge=0)
+    whole_files: bool = option(False, "Take each text file as one document, not one a line.", Role.LAYOUT)
     targets: Literal["assistant", "last", "all"] = option(
         "assistant",
         "What is predicted in a conversation: each assistant turn, the last one, or every token.",
         Role.LAYOUT,
-        absent="assistant",
     )
-    skip_malformed: bool = option(
-        False, "Skip and count rows that cannot be used, instead of stopping.", Role.LAYOUT, absent=False
-    )
+    skip_malformed: bool = option(False, "Skip and count rows that cannot be used, instead of stopping.", Role.LAYOUT)
 
 
 def parse_variable(assignment: str, flag: str = "--template-var") -> tuple[str, Any]:

@@ -64,7 +64,7 @@ def metric(run, name):
 
 
 def test_caches_of_any_k_tail_and_format_train_as_one_corpus(caches, held_out, teacher, tc):
-    build_cache(held_out, "old", CacheConfig(teacher=teacher, top_k=3, samples=0, attention=False, layout_version=1))
+    build_cache(held_out, "old", CacheConfig(teacher=teacher, top_k=3, samples=0, attention=False))
     sources = {"a": caches["exact"], "b": "old", "c": caches["sampled"]}
     assert TeacherCache.open("old").info()["format_version"] == 1
     still = ["--lr", 0, "--dropout", 0, "--seed", 1, "--precision", "fp32"]

@@ -11,8 +11,7 @@ from transformers import TopPLogitsWarper
 import tiny
 import writers
 from teachercache import TeacherCacheError, sql
-from teachercache.attribution import GenerateConfig, generate
-from teachercache.generation import next_tokens
+from teachercache.generation import GenerateConfig, generate, next_tokens
 from teachercache.generation.batching import with_slots
 from teachercache.generation.local import LocalModel
 from teachercache.generation.prompts import read_prompts

@@ -83,7 +83,7 @@ def test_a_cache_knows_its_adapter_again_beside_its_base_and_notices_a_change(co
 def test_a_cache_of_format_1_keeps_the_fingerprint_of_the_parameters_alone(corpus, teacher):
     adapt(teacher)
     shutil.copytree(teacher, "tuned", dirs_exist_ok=True)
-    cache = build_cache(corpus, "cache", CacheConfig(teacher="tuned", limit=3, layout_version=1))
+    cache = build_cache(corpus, "cache", CacheConfig(teacher="tuned", limit=3))
     assert cache.manifest.fingerprints.teacher_weights == weights_fingerprint(tiny.load("tuned"))
 
 

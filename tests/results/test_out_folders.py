@@ -9,8 +9,8 @@ import pytest
 
 import tiny
 from teachercache import TeacherCacheError, sql
-from teachercache.results.out_folder import OutFolder
 from teachercache.results.run_folder import RunFolder
+from teachercache.storage.out_folder import OutFolder
 from teachercache.train import DistilConfig, ShrinkConfig, distil, shrink
 
 

@@ -8,8 +8,8 @@ import torch
 import tiny
 from accelerators import memory_for
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache
-from teachercache.attribution import GenerateConfig, generate
 from teachercache.evaluate import EvalConfig, evaluate
+from teachercache.generation import GenerateConfig, generate
 from teachercache.runtime import memory
 from teachercache.runtime.memory import PassSize
 

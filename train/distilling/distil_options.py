@@ -13,15 +13,13 @@ class _Dials(Options):
     """The student and the time"""
 
     size: float | None = option(
-        None, f"The student's share of the teacher's parameters. Default: {DEFAULT_SIZE}.", absent=None, gt=0, le=1
+        None, f"The student's share of the teacher's parameters. Default: {DEFAULT_SIZE}.", gt=0, le=1
     )
     student: Location | None = option(None, "Train this model instead of cutting one from the teacher.", Role.MODEL)
-    retokenize: bool = option(False, "Give a --student that has another tokenizer the teacher's.", absent=False)
-    minutes: float = option(30.0, "How long the whole job may take.", absent=30.0, gt=0, le=10**6)
+    retokenize: bool = option(False, "Give a --student that has another tokenizer the teacher's.")
+    minutes: float = option(30.0, "How long the whole job may take.", gt=0, le=10**6)
     seed: Seed = option(0, "Fixes the order of training. The held-out rows stay the same.")
-    save_dtype: Literal["fp32", "bf16", "fp16"] = option(
-        "fp32", "The precision of the student's weights.", absent="fp32"
-    )
+    save_dtype: Literal["fp32", "bf16", "fp16"] = option("fp32", "The precision of the student's weights.")
     name: str | None = option(None, "The run's name. Default: made from its options and inputs.", Role.RUNTIME)
 
 
@@ -29,7 +27,7 @@ class _Windows(TextOptions):
     """Reading text"""
 
     long_rows: Literal["cut", "split"] = option(
-        "split", "Drop what is past --max-length, or split the row into windows.", Role.LAYOUT, absent="split"
+        "split", "Drop what is past --max-length, or split the row into windows.", Role.LAYOUT
     )
 
 

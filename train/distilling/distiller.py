@@ -6,7 +6,6 @@ import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 
 from rich.filesize import decimal
@@ -15,10 +14,10 @@ from teachercache.cache.reader import TeacherCache
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource, find_input, find_model, locate
 from teachercache.model.fingerprints import weights_fingerprint
-from teachercache.results.jobs import Job, resuming
-from teachercache.results.out_folder import NEW_FOLDER, OutFolder
+from teachercache.results.jobs import Job
 from teachercache.runtime.launch import launched
 from teachercache.runtime.terminal import count, duration, say, silenced
+from teachercache.storage.out_folder import NEW_FOLDER, OutFolder
 from teachercache.train.distilling.budget import MAX_EPOCHS, VALIDATIONS
 from teachercache.train.distilling.card import model_card, score_rows
 from teachercache.train.distilling.distil_options import DEFAULT_SIZE, DistilConfig
@@ -78,9 +77,7 @@ def _distil(
     inputs = material.fingerprints | {
         "the student": None if isinstance(start, StudentShape) else weights_fingerprint(start.load())
     }
-    job = resuming(
-        partial(Job, results, "distil", config.name, inputs=inputs), config, results, config.name, "distil", "jobs"
-    )
+    job = Job(results, "distil", config.name, config, inputs)
     run, published = job.folder.name, out.record()
     if published and not out.has_weights_of(job.folder.path / "model"):
         raise TeacherCacheError(
@@ -97,7 +94,7 @@ def _distil(
         say("\n[2/5] Cutting the student from the teacher (tc shrink)")
         cut = {"size": config.size or DEFAULT_SIZE, "calibration_tokens": plan.cut_tokens, "skip": plan.held_out}
         cutting = ShrinkConfig(revision=source.revision, **cut, **material.text, **loading)
-        OutFolder(job.folder.path / "cut", "shrink").record(unedited=True)
+        OutFolder(job.folder.path / "cut", "shrink").record()
         student = shrink(source.name, corpus, job.folder.path / "cut", cutting, results).folder
     else:
         say(f"\n[2/5] Starting from {config.student}")
@@ -133,7 +130,7 @@ def _distil(
         tokens = plan.tokens * (trained.best_step or 0) // plan.steps
         card = model_card(source, parent, corpus, config, tokens, score_rows(theirs, ours))
         with out.publishing({"run": run}) as draft:
-            shutil.copytree(trained.model, draft)
+            shutil.copytree(trained.model, draft, dirs_exist_ok=True)
             (draft / "README.md").write_text(card, encoding="utf-8")
     texts = [cache.tokenizer.decode(ids, skip_special_tokens=True) for ids in prompts]
     return DistilResult(run, out.path, held_out, theirs, ours, texts)

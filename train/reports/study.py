@@ -16,6 +16,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.options import Role
 from teachercache.results.run_folder import published_step
 from teachercache.results.views import sql
+from teachercache.storage.migrations import migrate_row
 from teachercache.train.train_options import ResolvedConfig, TrainConfig
 
 MODES = {"none": "no distillation", "logits": "logits", "attention": "attention", "both": "both"}
@@ -139,7 +140,7 @@ class StudyResults:
 
 def _run(row: dict[str, Any]) -> Run:
     defaults = {name: field.default for name, field in TrainConfig.model_fields.items()}
-    config = defaults | TrainConfig.absent() | json.loads(row["config"])
+    config = defaults | json.loads(migrate_row("runs", row)["config"])
     ignored = {"kd", "sentences", "seed", *ResolvedConfig.names(_INCIDENTAL | _UNUSED[row["kd"]])}
     options = {key: str(x) if isinstance(x, list) else x for key, x in config.items() if key not in ignored}
     step, cache = published_step(row), config.get("cache") or _cache_settings(config["from_cache"])

@@ -19,7 +19,7 @@ from teachercache.train.train_options import ResolvedConfig, TrainConfig
 
 def fixed_options(config: TrainConfig, location: str, cache: TeacherCache) -> dict[str, Any]:
     """The options that a cache settled when it was built. Refuses a run that gives others, or needs what it lacks."""
-    built, teacher = CacheConfig.absent() | cache.manifest.options, cache.manifest.teacher
+    built, teacher = CacheConfig(**cache.manifest.options).model_dump(), cache.manifest.teacher
     fixed = {name: built[name] for name in sorted(config.names(Role.LAYOUT))}
     fixed |= {"teacher": teacher.name, "revision": teacher.revision}
     if config.revision not in (None, teacher.revision) and (commit := hub_commit(teacher.name, config.revision)):

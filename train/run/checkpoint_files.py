@@ -1,10 +1,9 @@
 """The files of one checkpoint: tensors as safetensors, and a `state.json` that holds a hash of each file and of itself.
 
 One rank writes whole tensors, and sharded ranks write their slices through torch's distributed checkpoints. Its reader
-takes either into any number of ranks. Format 1 has no hashes, so only its structure can be checked.
+takes either into any number of ranks.
 """
 
-import json
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,41 +17,29 @@ from torch import Tensor
 from torch.distributed import checkpoint as dcp
 
 from teachercache.errors import TeacherCacheError, gist
-from teachercache.runtime.hashes import file_digest, fingerprint
+from teachercache.storage.migrations import read_checkpoint_fields
+from teachercache.storage.work import DamagedWorkError, read_record, write_record
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE = "state.json"
 
 
-class DamagedCheckpointError(TeacherCacheError):
+class DamagedCheckpointError(DamagedWorkError):
     def __init__(self, file: Path, fault: str) -> None:
         super().__init__(f"{file} is damaged: {fault}")
 
 
 def seal(folder: Path, numbers: Mapping[str, Any]) -> None:
     """Write the numbers, with the hash of every other file in the folder."""
-    files = {x.relative_to(folder).as_posix(): file_digest(x) for x in sorted(folder.rglob("*")) if x.is_file()}
-    state = {"format_version": FORMAT_VERSION, **numbers, "files": files}
-    (folder / STATE).write_text(json.dumps(state | {"checksum": fingerprint(state)}))
+    write_record(folder / STATE, {"format_version": FORMAT_VERSION, **numbers}, folder)
 
 
 def unseal(folder: Path) -> dict[str, Any]:
     """Check every file of a folder, and give its numbers."""
-    try:
-        state = dict(json.loads((folder / STATE).read_bytes()))
-    except (ValueError, TypeError, FileNotFoundError) as error:
-        raise DamagedCheckpointError(folder / STATE, gist(error)) from None
-    checksum, version = state.pop("checksum", None), state.get("format_version", 1)
-    if (checksum is not None or "files" in state) and checksum != fingerprint(state):
-        raise DamagedCheckpointError(folder / STATE, "it does not match its hash")
+    state = read_record(folder / STATE, folder, parse=read_checkpoint_fields)
+    version = state.pop("format_version", FORMAT_VERSION)
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise TeacherCacheError(f"{folder} has format version {version}. Upgrade teachercache to resume it.")
-    for name, expected in state.pop("files", {}).items():
-        if not (folder / name).is_file():
-            raise DamagedCheckpointError(folder / name, "it is missing")
-        if file_digest(folder / name) != expected:
-            raise DamagedCheckpointError(folder / name, "it does not match its hash")
-    state.pop("format_version", None)
     return state
 
 

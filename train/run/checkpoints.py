@@ -22,6 +22,7 @@ from teachercache.runtime.files import remove, staged
 from teachercache.runtime.launch import on_main_rank
 from teachercache.runtime.shards import own_slice, sliced_like
 from teachercache.runtime.terminal import announce
+from teachercache.storage.work import DamagedWorkError
 from teachercache.train.run.checkpoint_files import (
     STATE,
     DamagedCheckpointError,
@@ -71,7 +72,7 @@ class Checkpoints:
                 if state.best_step is not None:
                     self._check_best(state.best_step)
                 self._optimizer.restore(read_into(folder, self._tensors()))
-            except DamagedCheckpointError as error:
+            except DamagedWorkError as error:
                 then = f"Going back to {folders[-1].name}" if folders else f"Starting again at step {extended_from + 1}"
                 announce(f"Warning: {error}. {then}.")
             else:
@@ -124,7 +125,7 @@ class Checkpoints:
         """Copy a best model: until the run is marked finished, a resume needs the original."""
         try:
             self._check_best(step)
-        except DamagedCheckpointError as error:
+        except DamagedWorkError as error:
             raise TeacherCacheError(f"{error}. Run the same command again, which trains it anew.") from None
         with staged(self._result) as draft:
             if dtype == "fp32":
@@ -141,7 +142,7 @@ class Checkpoints:
         folder = self._earlier / f"step-{step}"
         try:
             state = _read_state(folder)
-        except DamagedCheckpointError as error:
+        except DamagedWorkError as error:
             raise TeacherCacheError(
                 f"{error}. The extension starts from {folder}. Restore that, or start a run of another --name with "
                 f"--student {self._result} --pretrained."

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from teachercache.errors import TeacherCacheError
-from teachercache.results.model_hashes import check_model
 from teachercache.results.run_folder import RunFolder
 from teachercache.train.run.checkpoints import State
 from teachercache.train.run.journal import Fingerprints, check_same_run
@@ -57,7 +56,7 @@ def continued(
     longer = finished and config.steps > planned
     check_same_run(record, _as_long_as(record, config) if config.extend or longer else config, fingerprints, auto)
     if finished:
-        check_model(folder)
+        folder.check_model()
     if config.steps == planned:
         check_same_run(record, config, fingerprints, auto)
         return config.model_copy(update={"extended_from": json.loads(record["config"]).get("extended_from", 0)}), None

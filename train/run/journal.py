@@ -5,17 +5,17 @@ import platform
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from teachercache import __version__
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.pairs.pair_scores import forget_scores
-from teachercache.options import Inputs, check_same_inputs
-from teachercache.results.model_hashes import record_model
+from teachercache.results.jobs import unnamed_folder
 from teachercache.results.run_folder import MetricLog, RunFolder
 from teachercache.runtime.devices import describe_hardware
-from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.launch import on_main_rank
+from teachercache.storage.work import Inputs, check_same_inputs
 from teachercache.train.run.checkpoints import State
 from teachercache.train.run.step import Learner
 from teachercache.train.train_options import ResolvedConfig
@@ -23,10 +23,16 @@ from teachercache.train.train_options import ResolvedConfig
 Fingerprints = Mapping[str, str | None]
 
 
-def default_name(config: ResolvedConfig, fingerprints: Fingerprints) -> str:
+def default_folder(results: str | Path, config: ResolvedConfig, fingerprints: Fingerprints, auto: bool) -> RunFolder:
     """Name a run for its inputs, so that the same command resumes it. The precision may follow the hardware."""
+
+    def holds(folder: RunFolder) -> bool:
+        if record := folder.record():
+            check_same_run(record, config, fingerprints, auto=True)
+        return record is not None
+
     options = {name: value for name, value in config.identity().items() if name != "precision"}
-    return f"{config.kd}-{fingerprint([options, fingerprints])[:8]}"
+    return unnamed_folder(results, config.kd, Inputs(options, fingerprints), holds)
 
 
 def check_same_run(record: Mapping[str, Any], config: ResolvedConfig, fingerprints: Fingerprints, auto: bool) -> None:
@@ -80,7 +86,7 @@ class Journal:
         state = self._state
         self._metrics.flush()
         if status == "finished":
-            record_model(self._folder)
+            self._folder.record_model()
         progress = {
             "status": status,
             "step": state.step,

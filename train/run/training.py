@@ -2,12 +2,10 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import with_inputs_found
-from teachercache.results.jobs import resuming
 from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.terminal import announce
@@ -16,7 +14,7 @@ from teachercache.train.run.checkpoints import Checkpoints
 from teachercache.train.run.curves import Curves
 from teachercache.train.run.data import Data
 from teachercache.train.run.extending import continued, find_unnamed_run
-from teachercache.train.run.journal import Fingerprints, Journal, default_name
+from teachercache.train.run.journal import Fingerprints, Journal, default_folder
 from teachercache.train.run.loop import Loop
 from teachercache.train.run.resolving import check_together, resolve
 from teachercache.train.run.step import Learner
@@ -48,7 +46,7 @@ def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
     """Train a student, resume or extend its run, or do nothing if that has finished."""
     check_together(config)
     config, ranks = with_inputs_found(config, results), Ranks(config.device)
-    run = resuming(partial(_set_up, ranks=ranks, results=results), config, results, config.name, config.kd, "runs")
+    run = _set_up(config, ranks, results)
     folder, data = run.folder, run.data
     learner = Learner(run.student.model, run.config, data.train, ranks)
     learner.rehearse(data.train, data.validation)
@@ -88,5 +86,9 @@ def _set_up(config: TrainConfig, ranks: Ranks, results: str | Path) -> _Setup:
     name = config.name
     if name is None and config.extend:
         name = find_unnamed_run(results, resolved, fingerprints, auto=config.precision == "auto")
-    folder = RunFolder(results, default_name(resolved, fingerprints) if name is None else name)
+    folder = (
+        default_folder(results, resolved, fingerprints, config.precision == "auto")
+        if name is None
+        else RunFolder(results, name)
+    )
     return _Setup(resolved.model_copy(update={"name": folder.name}), data, student, curves, fingerprints, folder)

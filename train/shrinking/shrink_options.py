@@ -13,6 +13,6 @@ class ShrinkConfig(TextOptions, DeviceOptions):
     mlp: int | None = option(None, "Keep this many neurons in each MLP.", ge=1)
     heads: int | None = option(None, "Keep this many attention heads in each layer.", ge=1)
     calibration_tokens: int = option(32768, "Measure and refit on this many tokens. More is slower and better.", ge=64)
-    skip: int = option(0, "Leave out the rows that `tc cache build --limit N` takes.", absent=0, ge=0)
+    skip: int = option(0, "Leave out the rows that `tc cache build --limit N` takes.", ge=0)
     seed: Seed = option(0, "Chooses the rows that are used.")
     revision: str | None = option(None, "The model's branch, tag or commit on the Hub.", Role.READING)

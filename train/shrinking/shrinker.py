@@ -10,10 +10,10 @@ from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource, find_model
 from teachercache.model.fingerprints import config_fingerprint, weights_fingerprint
 from teachercache.model.loading import load_model, save_model
-from teachercache.options import Inputs, check_same_inputs
-from teachercache.results.out_folder import NEW_FOLDER, OutFolder
 from teachercache.runtime.devices import choose_device
 from teachercache.runtime.terminal import count, say
+from teachercache.storage.out_folder import NEW_FOLDER, OutFolder
+from teachercache.storage.work import Inputs, check_same_inputs
 from teachercache.train.shrinking.anatomy import find_anatomy
 from teachercache.train.shrinking.calibration import CalibrationText, read_calibration
 from teachercache.train.shrinking.depth import choose_layers, mean_kls

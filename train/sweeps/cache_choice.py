@@ -26,10 +26,7 @@ def choose_caches(
         (each, str(out or _folder(corpus, each, results)))
         for each in (config, config.model_copy(update={"hidden_bits": DEFAULT_BITS}))
     )
-    released = _folder(corpus, config.continuing({}), results)
-    if not out and released.exists() and not Path(plain[1]).exists():
-        return [(config, str(released))] * len(runs)
-    sampled = config.samples and not (config.attention or config.exact or config.endpoint or config.layout_version == 1)
+    sampled = config.samples and not (config.attention or config.exact or config.endpoint)
     if not sampled or config.hidden_bits is not None or (out and _is_built_without_bits(out)):
         return [plain] * len(runs)
     long = _are_long(corpus, config, runs)

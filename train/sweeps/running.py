@@ -18,10 +18,10 @@ from teachercache.evaluate.pairs.benchmarks import find_benchmarks
 from teachercache.model.finding import find_input, with_inputs_found
 from teachercache.model.loading import load_config
 from teachercache.options import Options
-from teachercache.results.run_folder import BusyError
 from teachercache.runtime.devices import choose_device
 from teachercache.runtime.launch import launched
 from teachercache.runtime.terminal import say
+from teachercache.storage.work import BusyError
 from teachercache.text.readers.tables import find_sources
 from teachercache.train.run.resolving import check_together
 from teachercache.train.run.training import train

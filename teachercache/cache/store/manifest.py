@@ -1,6 +1,5 @@
 """A cache's manifest says what it will hold. Each part's manifest says what that part holds."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -23,9 +22,11 @@ from teachercache.cache.store.arrays import Encoding, StoredArray
 from teachercache.cache.store.folder import Folder
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.hashes import fingerprint
+from teachercache.storage.migrations import read_manifest_fields
+from teachercache.storage.seals import sealed_json
 from teachercache.text.tallies import RowCounts, SourceSummary
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 REMAKE_MANIFEST = "Move it out of the cache and run the same `tc cache build` again"  # a repair needs a sound one
 # What a manifest may claim. A reader sizes its memory and its work by these before it has seen any data.
@@ -75,6 +76,8 @@ class Manifest(BaseModel):
     format: Literal["teachercache"] = "teachercache"
     format_version: int = FORMAT_VERSION
     written_by: str
+    identity: str = ""  # equal for caches that hold the same records, wherever they and their inputs lie
+    upgrade_step: str | None = None  # what a migration advises if today's code cannot build these records again
     options: dict[str, Any]  # the identity of the build's options, resolved
     teacher: TeacherSummary
     served: Served | None = None
@@ -98,7 +101,7 @@ class Manifest(BaseModel):
         widths = {name: array.row_shape[-1] for name, array in self.arrays.items() if array.row_shape}
         shapes: dict[str, tuple[int, ...]] = {name: (widths[name],) for name in TOKEN_ARRAYS if name in widths}
         shapes |= {"slot_ids": (slots,), "slot_logprobs": (slots,), "tail": (2,)}
-        if "target_mask" in self.arrays and self.format_version > 1:
+        if "target_mask" in self.arrays:
             shapes["target_mask"] = ()
         if layers:
             shapes["attention"] = len(layers), widths.get("attention", 1)
@@ -112,16 +115,14 @@ class Manifest(BaseModel):
             or widths.get("attention", 0) > MAX_LAYERS
         ):
             raise ValueError(f"a teacher may have a width of {MAX_WIDTH:,} and {MAX_LAYERS:,} heads")
+        if not self.identity:
+            sources = [source.hash for source in self.sources]
+            self.identity = fingerprint([self.options, self.fingerprints.model_dump(), sources])
         return self
 
     @property
     def parts(self) -> int:
         return -(-self.sentences // self.part_size)
-
-    @property
-    def identity(self) -> str:
-        """Equal for caches that hold the same records, wherever they and their inputs lie."""
-        return fingerprint([self.options, self.fingerprints.model_dump(), [source.hash for source in self.sources]])
 
     @property
     def tails(self) -> list[str]:
@@ -174,8 +175,7 @@ Kind = TypeVar("Kind", Manifest, PartManifest)
 
 
 def write_manifest(path: Path, manifest: Manifest | PartManifest) -> None:
-    content = {key: x for key, x in manifest.model_dump(mode="json").items() if x is not None}  # as released
-    path.write_text(json.dumps(content | {"hash": fingerprint(content)}, indent=1) + "\n", encoding="utf-8")
+    path.write_bytes(sealed_json(manifest.model_dump(mode="json"), MANIFEST))
 
 
 def read_manifest(folder: Folder, file: str, kind: type[Kind]) -> Kind:
@@ -192,17 +192,15 @@ def read_manifest(folder: Folder, file: str, kind: type[Kind]) -> Kind:
         if len(data) > MAX_BYTES:
             raise damaged(f"is over {MAX_BYTES:,} bytes, which no manifest is")
         try:
-            content = json.loads(data)
-            if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-                raise TeacherCacheError(
-                    f"{folder.location} has format version {content['format_version']}, and this release reads up to "
-                    f"{FORMAT_VERSION}. Upgrade teachercache."
-                )
-            intact = content.pop("hash", None) == fingerprint(content)
-        except (ValueError, AttributeError, TypeError, RecursionError):
-            raise damaged("is damaged: it is not a cache's manifest") from None
-        if not intact:
-            raise damaged("is damaged: it does not match its hash")
+            content = read_manifest_fields(data, MANIFEST)
+            version = int(content.get("format_version", FORMAT_VERSION))
+        except (ValueError, LookupError, AttributeError, TypeError, RecursionError):
+            raise damaged("is damaged: it does not match its hash") from None
+        if version > FORMAT_VERSION:
+            raise TeacherCacheError(
+                f"{folder.location} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade teachercache."
+            )
         try:
             return kind.model_validate(content)
         except ValidationError as error:

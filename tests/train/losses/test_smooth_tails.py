@@ -65,7 +65,7 @@ def test_a_smooth_cache_gives_nearly_the_exact_ones_gradient(caches, vocab_size,
 
 @pytest.mark.parametrize(
     ("options", "tail"),
-    [({}, "smooth"), ({"attention": False}, "sampled"), ({"exact": True}, "exact"), ({"layout_version": 1}, "sampled")],
+    [({}, "smooth"), ({"attention": False}, "sampled"), ({"exact": True}, "exact")],
 )
 def test_only_a_cache_with_attention_maps_is_smooth_unasked(corpus, teacher, options, tail):
     cache = build_cache(corpus, "cache", CacheConfig(teacher=teacher, limit=2, **options))

@@ -23,8 +23,17 @@ def sealed_json(values: dict[str, Any], name: str) -> bytes:
     return seal(json.dumps(values | {"seal": BLANK}, indent=2).encode() + b"\n", name)
 
 
+def read_sealed_json(data: bytes, name: str) -> dict[str, Any]:
+    """The inverse of `sealed_json`. Raises a ValueError if the file is damaged."""
+    check_seal(data, name)
+    values = json.loads(data)
+    if not isinstance(values, dict) or not str(values.pop("seal", "")).startswith(_MARK.decode()):
+        raise ValueError("it has lost its hash")
+    return values
+
+
 def is_sealed(data: bytes) -> bool:
-    """False for a file of the first release, and for one whose end was cut off."""
+    """Whether the file has a hash. One whose end was cut off has none."""
     return data.rfind(_MARK) >= 0
 
 
@@ -36,7 +45,8 @@ def check_seal(data: bytes, name: str) -> None:
 
 
 def _hash(data: bytes, start: int, name: str) -> bytes:
-    content, view = xxhash.xxh3_64(name.encode(errors="replace")), memoryview(data)
+    content = xxhash.xxh3_64(name.encode(errors="replace"))
+    view = memoryview(data)
     content.update(view[:start])
     content.update(view[start + _DIGITS :])
     return content.hexdigest().encode()
