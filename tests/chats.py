@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 import tiny
-from teachercache.text.corpus import Corpus
+from teachercache.text.sequences import read_sequences
 from teachercache.text.text_layout import TextLayout
 from teachercache.text.text_options import TextOptions
 
@@ -57,7 +57,9 @@ def write(rows, name="chats.jsonl"):
 
 def corpus(path, words=None, stops=(), **options):
     words = words or tokenizer()
-    return Corpus([path], TextLayout(words, TextOptions(**options), tuple(words.convert_tokens_to_ids(list(stops)))))
+    return read_sequences(
+        [path], TextLayout(words, TextOptions(**options), tuple(words.convert_tokens_to_ids(list(stops))))
+    )
 
 
 def answers(ids, mask):

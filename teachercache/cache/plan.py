@@ -27,7 +27,7 @@ from teachercache.model.teacher import LocalTeacher, Teacher
 from teachercache.model.text_settings import layout_of
 from teachercache.runtime.devices import choose_device, token_budget
 from teachercache.runtime.terminal import announce
-from teachercache.text.corpus import Corpus
+from teachercache.text.sequences import Sequences, read_sequences
 
 NOTE_ATTENTION = 10  # times the bytes of the logits
 MIN_PART_BLOCKS = 8
@@ -40,7 +40,7 @@ Sources = str | Path | Sequence[str | Path]
 @dataclass
 class Plan:
     source: ModelSource  # of the teacher's config and tokenizer
-    corpus: Corpus
+    corpus: Sequences
     teacher_pass: TeacherPass
     manifest: Manifest
 
@@ -66,7 +66,7 @@ def plan_build(locations: Sources, config: CacheConfig) -> Plan:
     return plan_with(teacher, source, corpus, config)
 
 
-def plan_with(teacher: Teacher, source: ModelSource, corpus: Corpus, config: CacheConfig) -> Plan:
+def plan_with(teacher: Teacher, source: ModelSource, corpus: Sequences, config: CacheConfig) -> Plan:
     """The plan for caching any teacher on a corpus."""
     shape, head = teacher.shape, teacher.head
     _check_top_k(config.top_k, shape.vocab_size)
@@ -111,7 +111,7 @@ def part_size(records: int, block_size: int, least: int = 0) -> int:
     return block_size * max(MIN_PART_BLOCKS, -(-records // (block_size * MOST_PARTS_BUILT)), -(-least // block_size))
 
 
-def _least_records(teacher: Teacher, corpus: Corpus) -> int:
+def _least_records(teacher: Teacher, corpus: Sequences) -> int:
     """A pass ends with its part, so the large passes of a streamed teacher need large parts."""
     streamed = isinstance(teacher, LocalTeacher) and teacher.budget > token_budget(teacher.device)
     return int(PART_PASSES * teacher.budget / corpus.lengths.mean()) if streamed else 0
@@ -128,15 +128,15 @@ def _plan_served(locations: Sources, source: ModelSource, config: CacheConfig) -
     return plan
 
 
-def _read_corpus(locations: Sources, source: ModelSource, config: CacheConfig) -> Corpus:
+def _read_corpus(locations: Sources, source: ModelSource, config: CacheConfig) -> Sequences:
     paths = [locations] if isinstance(locations, str | Path) else locations
-    corpus = Corpus(paths, layout_of(source, config), config.limit, config.seed, config.skip)
+    corpus = read_sequences(paths, layout_of(source, config), config.limit, config.seed, config.skip)
     announce(corpus.describe())
     check_fit(source.config, "teacher", corpus.longest, corpus.largest_id)
     return corpus
 
 
-def _note_attention(corpus: Corpus, config: CacheConfig, heads: int) -> None:
+def _note_attention(corpus: Sequences, config: CacheConfig, heads: int) -> None:
     """Say so if attention maps that were not asked for, of so many heads in all, would dwarf the logits."""
     maps, logits = (
         2 * heads * int(triangle(corpus.lengths).sum()),

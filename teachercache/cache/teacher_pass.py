@@ -27,7 +27,7 @@ from teachercache.model.head import Head
 from teachercache.model.teacher import Teacher
 from teachercache.runtime.memory import PassSize, free_bytes
 from teachercache.runtime.transfers import fetch
-from teachercache.text.corpus import Corpus
+from teachercache.text.sequences import Sequences
 
 COMPRESSORS = min(os.cpu_count() or 1, 8)  # threads; a GPU makes attention maps faster than one core compresses them
 MAP_COPIES = 5  # a pass holds its attention maps twice in fp32 and once in fp16, which is how they are stored
@@ -61,7 +61,7 @@ class TeacherPass:
         path: Path,
         manifest: Manifest,
         number: int,
-        corpus: Corpus,
+        corpus: Sequences,
         records: range,
         advance: Callable[[int], None] = lambda _: None,
     ) -> PartManifest:
@@ -77,7 +77,7 @@ class TeacherPass:
             writing.result()
             return part.result().finish()
 
-    def _passes(self, corpus: Corpus, records: range) -> Iterator[tuple[list[TokenSequence], _Fetched]]:
+    def _passes(self, corpus: Sequences, records: range) -> Iterator[tuple[list[TokenSequence], _Fetched]]:
         """Each pass's sequences and targets. A pass that runs out of memory is made again with fewer."""
         first = records.start
         while first < records.stop:

@@ -19,7 +19,8 @@ _TABLES = {
     "alignments": """run step:int convention teacher sentences:int
         logit_kl:float attention_loss:float averaged_attention_loss:float""",
     "agreements": """run step:int cache cache_hash teacher tail tokens:int
-        perplexity:float kl:float top1_agreement:float""",
+        perplexity:float kl:float top1_agreement:float
+        perplexity_low:float perplexity_high:float kl_low:float kl_high:float top1_low:float top1_high:float""",
     "jobs": "run command inputs:json config:json",
     "generations": "run model item:int instruction output reasoning finish_reason prompt:json",
     "texts": "run role model item:int instruction output text_hash",
@@ -28,7 +29,7 @@ _TABLES = {
     "predictions": "run method student item:int candidate score:float vote:float",
     "evidence": "run method student test candidate lead:float low:float high:float probability:float",
     "verdicts": """run method student outcome verdict shortlist:words margin:float summary true_teacher
-        likeliest named_group chance:float""",
+        likeliest named_group chance:float p_value:float""",
 }
 SCORES = ("pair_scores", "perplexities", "alignments", "agreements")  # of a row of `runs` or `models`
 TEXTS = ("generations", "texts", "verdicts")  # of a row of `jobs`

@@ -35,6 +35,12 @@ class TokenIds(NamedTuple):
     targets: list[bool]  # for each id, whether it is predicted
 
 
+class Unwanted(NamedTuple):
+    """A row that its file marks as not to be learnt. It is skipped and counted."""
+
+    reason: str  # to follow a count, as in "12 marked as bad"
+
+
 Content = str | Conversation | TokenIds
 
 
@@ -67,7 +73,6 @@ class FormReader:
         self._named = any(named)
         self._text, self._prompt = options.text_column or "text", options.prompt_column or "prompt"
         self._completion = options.completion_column or "completion"
-        self.long = options.whole_files  # whether any row was of a form that is seldom a single sentence
         self._seen: dict[str, None] = {}
         self._used: set[str | None] = set()
 
@@ -76,24 +81,28 @@ class FormReader:
         """The columns that had no part in any content."""
         return [name for name in self._seen if name not in self._used and name.strip()]
 
-    def read(self, source: Source) -> Iterator[tuple[Row, Content | MalformedError]]:
-        options, plain = self._options, is_lines(source)
-        if options.whole_files and plain and isinstance(source, Path):
-            yield Row(source, "line", 1, {}), read_whole(source, options.encoding)
-            return
+    def read(self, source: Source) -> Iterator[tuple[Row, Content | Unwanted | MalformedError]]:
+        return ((row, self.content(row)) for row in self.rows(source))
+
+    def rows(self, source: Source) -> Iterator[Row]:
+        """A source's rows. This is cheap beside `content`, so a second reading parses only the rows that it wants."""
+        options = self._options
+        if options.whole_files and is_lines(source) and isinstance(source, Path):
+            return iter([Row(source, "line", 1, {"text": read_whole(source, options.encoding)})])
         columns = [self._text, self._prompt, self._completion]
         if not options.text_column:
             columns += [options.messages_column, *CONTEXT] if options.messages_column else _COLUMNS
-        for row in read_rows(source, columns, options.encoding):
-            if plain:
-                yield row, row.cells["text"]
-                continue
-            if len(self._seen) < 100:
-                self._seen.update(dict.fromkeys(row.cells))
-            try:
-                yield row, self._content(row)
-            except MalformedError as error:
-                yield row, error
+        return read_rows(source, columns, options.encoding)
+
+    def content(self, row: Row) -> Content | Unwanted | MalformedError:
+        if is_lines(row.source):
+            return row.cells["text"]
+        if len(self._seen) < 100:
+            self._seen.update(dict.fromkeys(row.cells))
+        try:
+            return self._content(row)
+        except MalformedError as error:
+            return error
 
     def _content(self, row: Row) -> Content:
         options, cells = self._options, Cells(row, self._used)
@@ -109,10 +118,8 @@ class FormReader:
             if column := next(filter(cells.has, MESSAGES), None):
                 return self._conversation(cells, cells.messages(column))
             if cells.has("input_ids"):
-                self.long = True
                 return _token_ids(cells)
             if row.find("instruction") and row.find("output"):
-                self.long = True
                 return self._pair(cells, "instruction", "output")
             if any(map(row.find, (*MESSAGES, "input_ids"))):
                 return ""
@@ -122,7 +129,6 @@ class FormReader:
 
     def _pair(self, cells: "Cells", prompt: str, completion: str) -> Conversation:
         asked, answers = cells.prompt(prompt), cells.messages(completion, "assistant")
-        self.long |= any(isinstance(cells.get(column), list) for column in (prompt, completion))
         if asked and answers and asked[-1].role == answers[0].role == "assistant":
             raise MalformedError("its prompt ends inside the answer that its completion goes on with, so join the two")
         if len(answers) == 1 and isinstance(reasoning := cells.get("reasoning"), str) and reasoning:
@@ -130,7 +136,6 @@ class FormReader:
         return self._checked(cells, [*(replace(message, trained=False) for message in asked), *answers])
 
     def _conversation(self, cells: "Cells", messages: list[Message]) -> Conversation:
-        self.long = True
         return self._checked(cells, messages)
 
     @staticmethod

@@ -18,6 +18,7 @@ class RowCounts(BaseModel):
     cut: int = 0
     no_target: int = 0
     malformed: int = 0  # also those that were not drawn, where reading them showed it
+    unwanted: dict[str, int] = {}  # rows that the file marks as not to be learnt, by the reason
     conversations: int = 0
     targets: int = 0  # tokens, or 0 where they were not counted
     targets_lost: int = 0  # by the cut, roughly

@@ -32,12 +32,10 @@ class TextLayout:
     def changed(self, **options: Any) -> TextLayout:
         return replace(self, options=self.options.model_copy(update=options))
 
-    def resolved(self, long: bool) -> TextLayout:
-        """The same with --max-length settled, given whether the corpus has rows of a long form."""
+    def resolved(self) -> TextLayout:
+        """The same with --max-length settled."""
         options = self.options
-        length = options.max_length
-        if "max_length" not in options.model_fields_set and (long or options.long_rows == "split"):
-            length = min(self.context or LONG_ROWS, LONG_ROWS)
+        length = options.max_length if options.given("max_length") else min(self.context or LONG_ROWS, LONG_ROWS)
         if options.overlap and (options.long_rows != "split" or options.overlap > length - 2):
             raise TeacherCacheError(
                 f"--overlap {options.overlap} needs --long-rows split, and may be up to {length - 2}."

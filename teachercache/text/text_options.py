@@ -6,7 +6,7 @@ from typing import Any, Literal
 from teachercache.errors import TeacherCacheError
 from teachercache.options import Location, Options, Role, option
 
-LONG_ROWS = 2048  # the default --max-length of conversations and documents
+LONG_ROWS = 2048  # the default --max-length
 
 
 class EncodingOptions(Options):
@@ -37,18 +37,14 @@ class TextOptions(TemplateOptions):
     )
     separator: str = option("\n", "Joins the turns if the tokenizer has no chat template.", Role.LAYOUT)
     max_length: int = option(
-        128,
-        f"The most tokens in a sequence. For conversations, token ids and split or whole documents the default is "
-        f"{LONG_ROWS}, or the teacher's context if that is less.",
-        Role.LAYOUT,
-        ge=2,
+        LONG_ROWS, "The most tokens in a sequence. By default it is also within the model's context.", Role.LAYOUT, ge=2
     )
     min_words: int = option(1, "Skip rows with fewer words. The paper uses 2.", Role.LAYOUT, ge=1)
     bos: bool = option(
         True, "Start with BOS, unless a chat template decides. Without it no first token is predicted.", Role.LAYOUT
     )
     long_rows: Literal["cut", "split"] = option(
-        "cut", "Drop what is past --max-length, or split the row into windows.", Role.LAYOUT
+        "split", "Split a row that is past --max-length into windows, or drop its end.", Role.LAYOUT
     )
     overlap: int = option(0, "Tokens of the window before that a window repeats as context.", Role.LAYOUT, ge=0)
     whole_files: bool = option(False, "Take each text file as one document, not one a line.", Role.LAYOUT)

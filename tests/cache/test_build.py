@@ -15,7 +15,7 @@ from teachercache.cache.plan import plan_with
 from teachercache.cache.store.destination import Destination
 from teachercache.cache.store.parts import PartWriter
 from teachercache.model.finding import ModelSource
-from teachercache.text.corpus import Corpus
+from teachercache.text.sequences import read_sequences
 from teachercache.text.text_layout import TextLayout
 
 
@@ -187,7 +187,7 @@ def test_any_teacher_that_gives_targets_can_be_cached(caches, corpus, teacher):
     config = CacheConfig(teacher=teacher, top_k=8, samples=0, attention=False)
     build_shard(
         Destination("copy"),
-        plan_with(Replaying(original), source, Corpus([corpus], TextLayout(source.tokenizer, config)), config),
+        plan_with(Replaying(original), source, read_sequences([corpus], TextLayout(source.tokenizer, config)), config),
     )
     for ours, theirs in zip(TeacherCache.open("copy"), original, strict=True):
         assert torch.equal(ours.probs(), theirs.probs())

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import chats
 import tiny
 from teachercache import TeacherCacheError
-from teachercache.text.corpus import Corpus
+from teachercache.text.sequences import read_sequences
 from teachercache.text.text_layout import TextLayout
 from teachercache.text.text_options import TextOptions
 from teachercache.text.tokens import Piece, windows
@@ -21,7 +21,7 @@ TEMPLATE = (
 
 
 def read(path, tokenizer=None, limit=None, seed=0, **options):
-    corpus = Corpus([path], TextLayout(tokenizer or tiny.tokenizer(), TextOptions(**options)), limit, seed)
+    corpus = read_sequences([path], TextLayout(tokenizer or tiny.tokenizer(), TextOptions(**options)), limit, seed)
     return corpus, sorted(corpus.read(0, len(corpus)), key=lambda sentence: sentence.source_row)
 
 
@@ -90,7 +90,7 @@ def test_an_empty_file_is_refused(content):
 
 def test_a_file_of_carriage_returns_is_one_line_with_a_warning(capsys):
     Path("a.txt").write_bytes(b"The cat\rThe dog\r")
-    assert len(Corpus(["a.txt"], TextLayout(tiny.tokenizer(), TextOptions()))) == 1
+    assert len(read_sequences(["a.txt"], TextLayout(tiny.tokenizer(), TextOptions()))) == 1
     assert "a carriage return alone ends none" in capsys.readouterr().err
 
 

@@ -23,13 +23,5 @@ class _Dials(Options):
     name: str | None = option(None, "The run's name. Default: made from its options and inputs.", Role.RUNTIME)
 
 
-class _Windows(TextOptions):
-    """Reading text"""
-
-    long_rows: Literal["cut", "split"] = option(
-        "split", "Drop what is past --max-length, or split the row into windows.", Role.LAYOUT
-    )
-
-
-class DistilConfig(TeacherMemoryOptions, ModelOptions, _Windows, _Dials):
+class DistilConfig(TeacherMemoryOptions, ModelOptions, TextOptions, _Dials):
     """Everything that `tc distil` takes but the teacher, the corpus and the two folders."""

@@ -18,7 +18,7 @@ from teachercache.model.text_settings import layout_of
 from teachercache.model.weights.placement import Placement
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import silenced
-from teachercache.text.corpus import Corpus
+from teachercache.text.sequences import read_sequences
 from teachercache.text.text_options import TextOptions
 from teachercache.train.distilling.budget import (
     STEP_TOKENS,
@@ -64,7 +64,7 @@ class Material:
         self.teacher, self.corpus, self._config, started = teacher, corpus, config, time.monotonic()
         layout = layout_of(teacher, config)
         for limit in (16, 256, 4096):  # few, in case they are books
-            self.sample = Corpus(corpus, layout, limit)
+            self.sample = read_sequences(corpus, layout, limit)
             if self.sample.lengths.sum() >= SAMPLE_TOKENS or self.sample.drawn < limit:
                 break
         self.reading_seconds = (time.monotonic() - started) / 2

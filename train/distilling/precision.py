@@ -9,14 +9,14 @@ from teachercache.batches.ragged import TokenSequence
 from teachercache.model.finding import ModelSource
 from teachercache.model.teacher import LocalTeacher
 from teachercache.runtime.devices import choose_device, has_fast_bf16
-from teachercache.text.corpus import Corpus
+from teachercache.text.sequences import Sequences
 from teachercache.train.distilling.distil_options import DistilConfig
 
 ROWS, TOKENS = 8, 96  # that are tried
 MOST_KL = 0.01  # from the teacher in fp32 to the teacher in bf16
 
 
-def choose_precision(teacher: ModelSource, sample: Corpus, config: DistilConfig) -> str:
+def choose_precision(teacher: ModelSource, sample: Sequences, config: DistilConfig) -> str:
     """bf16 where the device is fast at it and the teacher's predictions stay the same, else fp32."""
     if not has_fast_bf16(choose_device(config.device)):
         return "fp32"

@@ -16,7 +16,7 @@ from teachercache.model.teacher import LocalTeacher, Teacher
 from teachercache.model.text_settings import layout_from, layout_of, load_generation_config
 from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.terminal import announce
-from teachercache.text.corpus import Corpus
+from teachercache.text.sequences import Sequences, read_sequences
 from teachercache.text.text_layout import TextLayout
 from teachercache.train.run.cache_checks import check_mixable, fixed_options, parse_mix
 from teachercache.train.run.feed import Feed
@@ -141,7 +141,7 @@ class Data:
         self.config.check_divergence(cache.manifest.options["exact"], location)
         return cache
 
-    def _corpus(self, locations: list[str], limit: int | None, **advice: Any) -> Corpus:
-        corpus = Corpus(locations, self.layout, limit)
+    def _corpus(self, locations: list[str], limit: int | None, **advice: Any) -> Sequences:
+        corpus = read_sequences(locations, self.layout, limit)
         announce(corpus.describe(**advice))
         return corpus

@@ -16,7 +16,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.model.teacher import Teacher
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.ranks import Ranks
-from teachercache.text.corpus import Corpus
+from teachercache.text.sequences import Sequences
 from teachercache.train.train_options import TrainConfig
 
 LONG_ROWS_BLOCK = 2  # rows in a cache's block, at or below which a step's attention maps are too large to hold at once
@@ -27,7 +27,7 @@ class Feed:
 
     def __init__(
         self,
-        sources: Sequence[TeacherCache | Corpus],
+        sources: Sequence[TeacherCache | Sequences],
         size: int,
         teacher: Teacher | None,
         ranks: Ranks,

@@ -14,7 +14,7 @@ from teachercache.model.loading import check_fit
 from teachercache.model.text_settings import layout_of
 from teachercache.runtime.devices import token_budget
 from teachercache.runtime.hashes import fingerprint
-from teachercache.text.corpus import Corpus
+from teachercache.text.sequences import read_sequences
 from teachercache.train.shrinking.shrink_options import ShrinkConfig
 
 
@@ -32,7 +32,7 @@ def read_calibration(
     """Sample rows for `calibration_tokens`, and a sixteenth as many to hold out. A small corpus is used whole."""
     wanted, layout = config.calibration_tokens * 17 // 16, layout_of(source, config)
     for limit in (max(wanted // 32, 2), wanted):  # most text needs only the first, which tokenises far less
-        corpus = Corpus(locations, layout, limit, config.seed, config.skip)
+        corpus = read_sequences(locations, layout, limit, config.seed, config.skip)
         if corpus.lengths.sum() >= wanted and len(corpus) > 1:
             break
     if len(corpus) < 2:

@@ -18,7 +18,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.runtime.draws import Use, draw, permutation
 from teachercache.runtime.terminal import count, progress, say
 from teachercache.text.chat.messages import Conversation, MalformedError
-from teachercache.text.forms import MESSAGES, Content, FormReader, as_json, words_to_predict
+from teachercache.text.forms import MESSAGES, Content, FormReader, Unwanted, as_json, words_to_predict
 from teachercache.text.readers.lines import read_lines
 from teachercache.text.readers.tables import Row, Source, find_sources, is_lines
 from teachercache.text.tallies import RowCounts, SourceSummary
@@ -36,7 +36,7 @@ class _Line(NamedTuple):
     size: int  # roughly, in characters
 
 
-class Corpus:
+class Sequences:
     """Reads its sources twice: to count and fingerprint the rows, then to tokenise those that the shuffle chose.
 
     A `limit` keeps the rows at the start of the shuffled order, so a smaller sample is contained in a larger one.
@@ -66,7 +66,7 @@ class Corpus:
             self._refuse(f"has {options.min_words} words. Lower --min-words")
         if skip >= usable:
             raise TeacherCacheError(f"--skip {skip} leaves none of the {usable:,} rows of {self._name}. Lower it.")
-        self.layout = layout.resolved(self._forms.long)
+        self.layout = layout.resolved()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the corpus)
         self._reading = threading.Lock()  # for a seek and its read, since Windows has no `os.pread`
         weakref.finalize(self, self._file.close)
@@ -146,6 +146,9 @@ class Corpus:
             for read, (row, content) in enumerate(self._forms.read(source), read_before + 1):
                 if isinstance(content, MalformedError):
                     self._skip(row, content)
+                    continue
+                if isinstance(content, Unwanted):
+                    counts.unwanted[content.reason] = counts.unwanted.get(content.reason, 0) + 1
                     continue
                 whole, words = self._hashed(content), words_to_predict(content, min_words)
                 content_hash.update(whole.encode())
@@ -234,6 +237,12 @@ class Corpus:
         if self._first_skipped:
             fault = f"can be used. The first that is malformed is {self._first_skipped}"
         raise TeacherCacheError(f"No row of {self._name} {fault}.")
+
+
+def read_sequences(
+    locations: Sequence[str | Path], layout: TextLayout, limit: int | None = None, seed: int = 0, skip: int = 0
+) -> Sequences:
+    return Sequences(locations, layout, limit, seed, skip)
 
 
 def _take(lines: Iterator[_Line]) -> list[_Line]:
