@@ -5,10 +5,10 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 from itertools import filterfalse, takewhile
 from pathlib import Path
+from typing import Literal
 
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.terminal import announce, count
@@ -19,6 +19,7 @@ from teachercache.text.readers.own_files import what_we_wrote
 from teachercache.text.readers.saved_sets import is_saved_set, saved_shards
 
 Source = Path | HubSet
+Split = Literal["train", "validation", "test"]
 
 _DOCUMENT_FORMATS = (".md", ".rst")
 _NOT_DATA = re.compile(
@@ -34,10 +35,9 @@ def is_lines(source: Source) -> bool:
     return isinstance(source, Path) and format_of(source) not in TABLE_FORMATS
 
 
-def find_sources(location: str | Path, released: bool = False, *, whole_files: bool = False) -> list[Source]:
+def find_sources(location: str | Path, *, split: Split = "train", whole_files: bool = False) -> list[Source]:
     """Resolve a location to a file, a folder's data files, the matches of `*`, `**` and `?`, or a Hub data set.
 
-    With `released`, find what the first release found, so that work which it began goes on with the same files.
     With `whole_files`, a folder's .md and .rst files count too, and a named file may have any ending.
     Caches, results and students that lie among the data are passed over.
     """
@@ -45,8 +45,6 @@ def find_sources(location: str | Path, released: bool = False, *, whole_files: b
     if kind := what_we_wrote(path):
         fix = " To train from it, pass --from-cache in place of --corpus." if kind == "a cache" else ""
         raise TeacherCacheError(f"{path} is {kind}, which teachercache wrote. Name the files of your data.{fix}")
-    if released:
-        return _find_as_released(location)
     if path.is_file():
         if not whole_files and format_of(path) not in (*FORMATS, ""):
             raise TeacherCacheError(f"{path}: unknown kind of file. {_advice([path])}")
@@ -127,44 +125,6 @@ def _hub_set(location: str | Path) -> HubSet:
     raise TeacherCacheError(
         f"{location}: no such file or folder. Check the path; a Hub data set is OWNER/NAME[:SPLIT]."
     )
-
-
-def _find_as_released(location: str | Path) -> list[Source]:
-    """The first release knew gzip alone, no Arrow and no `**`, and it downloaded a Hub data set whole."""
-
-    def ending(file: Path) -> str:
-        return Path(file.name.lower().removesuffix(".gz")).suffix
-
-    formats = (
-        ".txt",
-        ".text",
-        ".train",
-        ".dev",
-        ".test",
-        ".valid",
-        ".jsonl",
-        ".ndjson",
-        ".json",
-        ".csv",
-        ".tsv",
-        ".parquet",
-    )
-    path = Path(location).expanduser()
-    if path.is_dir():
-        visible = (file for file in path.rglob("*") if not any(p[0] == "." for p in file.relative_to(path).parts))
-        files = sorted(file for file in _without_ours(visible, path) if file.is_file() and ending(file) in formats)
-    elif path.is_file():
-        files = [path] if ending(path) in (*formats, "") else []
-    elif matches := _matches(path, recursive=False):
-        return [source for match in matches for source in _find_as_released(match)]
-    else:
-        return [replace(_hub_set(location), streamed=False)]
-    if not files:
-        raise TeacherCacheError(
-            f"{path} has no file of the kinds that this work began with ({', '.join(formats)}, plain or gzipped). "
-            "Pass its original files, or start again in a new folder."
-        )
-    return list(files)
 
 
 def _advice(skipped: Sequence[Path]) -> str:

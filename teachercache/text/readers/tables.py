@@ -17,7 +17,7 @@ from teachercache.text.readers.formats import fold, format_of
 from teachercache.text.readers.hub_sets import HubSet, read_hub_set
 from teachercache.text.readers.json_values import read_values
 from teachercache.text.readers.lines import MAX_LINE, read_lines, read_pieces
-from teachercache.text.readers.sources import Source, find_sources, is_lines
+from teachercache.text.readers.sources import Source, Split, find_sources, is_lines
 
 
 @dataclass(slots=True)
@@ -53,9 +53,11 @@ class Row:
         return value
 
 
-def read_location(location: str | Path, columns: Collection[str], encoding: str = "utf-8") -> Iterator[Row]:
+def read_location(
+    location: str | Path, columns: Collection[str], encoding: str = "utf-8", *, split: Split = "train"
+) -> Iterator[Row]:
     """Yield the rows of all of a location's sources, one source after another."""
-    for source in find_sources(location):
+    for source in find_sources(location, split=split):
         yield from read_rows(source, columns, encoding)
 
 
