@@ -23,7 +23,17 @@ from teachercache.text.text_options import TextOptions
 MESSAGES = ("messages", "conversations", "conversation")
 CONTEXT = ("system", "system_prompt", "input", "history", "tools", "functions")  # these add to a prompt
 _MASKS = ("labels", "completion_mask", "assistant_masks", "attention_mask")
-_COLUMNS = (*MESSAGES, *CONTEXT, "instruction", "output", "reasoning", "finish_reason", "input_ids", *_MASKS)
+_COLUMNS = (
+    *MESSAGES,
+    *CONTEXT,
+    "instruction",
+    "question",
+    "output",
+    "reasoning",
+    "finish_reason",
+    "input_ids",
+    *_MASKS,
+)
 _COLUMN_FIX = (
     "Name the column with --text-column or --messages-column, or two with --prompt-column and --completion-column, "
     "and delete any title above the header."
@@ -101,6 +111,30 @@ class FormReader:
             self._seen.update(dict.fromkeys(row.cells))
         try:
             return self._content(row)
+        except MalformedError as error:
+            return error
+
+    def prompt(self, row: Row) -> Conversation | MalformedError:
+        """The conversation up to its last answer, and without it. An empty row gives no messages."""
+        options = self._options
+        named = options.prompt_column or options.messages_column or options.text_column
+        columns = [named] if named else [*MESSAGES, "instruction", "prompt", "question", "text"]
+        if is_lines(row.source):
+            columns = ["text"]
+        if not any(map(row.find, columns)):
+            row.text(named or "instruction", "Name the column with --prompt-column.")  # raises, and lists the columns
+        cells = Cells(row, self._used)
+        column = next(filter(cells.has, columns), None)
+        if column is None:
+            return Conversation(())
+        try:
+            is_chat = column in (*MESSAGES, options.messages_column)
+            messages = cells.messages(column) if is_chat else cells.prompt(column)
+            while messages and messages[-1].role == "assistant":
+                messages.pop()
+            if not any(message.content.strip() for message in messages):
+                return Conversation(())
+            return cells.conversation(messages)
         except MalformedError as error:
             return error
 
