@@ -10,7 +10,7 @@ from pathlib import Path
 import safetensors.torch
 
 from teachercache.cache.build_options import CacheConfig
-from teachercache.cache.plan import Plan, Sources, plan_build
+from teachercache.cache.plan import Plan, Sources, plan_build, plan_with
 from teachercache.cache.reader import TeacherCache
 from teachercache.cache.served_caches import check_same_kind, same_teacher
 from teachercache.cache.sizing import check_room
@@ -19,12 +19,14 @@ from teachercache.cache.store.manifest import MANIFEST, Manifest, PartManifest, 
 from teachercache.cache.store.parts import has_part, missing_parts, part_name, write_group
 from teachercache.cache.store.teacher_files import HEAD_FILE, TEACHER_FOLDER
 from teachercache.errors import TeacherCacheError
-from teachercache.model.finding import with_inputs_found
+from teachercache.model.finding import ModelSource, with_inputs_found
+from teachercache.model.teacher import Teacher
 from teachercache.model.text_settings import generation_config_for, load_generation_config
 from teachercache.runtime.hashes import digest
 from teachercache.runtime.launch import launched
 from teachercache.runtime.terminal import announce, count, duration, progress, say
 from teachercache.storage.work import Inputs, check_same_inputs
+from teachercache.text.sequences import Sequences
 
 
 def build_cache(
@@ -42,6 +44,16 @@ def build_cache(
     destination, config = Destination(out), with_inputs_found(config or CacheConfig(), results)
     build_shard(destination, plan_for(destination, corpus, config), index, shards)
     return TeacherCache.open(out, allow_incomplete=shards > 1)
+
+
+def write_cache(
+    teacher: Teacher, source: ModelSource, sequences: Sequences, out: str | Path, config: CacheConfig
+) -> TeacherCache:
+    """As `build_cache`, for a teacher that is loaded and a corpus that is read. It keeps the maps that it is given."""
+    destination = Destination(out)
+    destination.check_ours()
+    build_shard(destination, plan_with(teacher, source, sequences, config))
+    return TeacherCache.open(out)
 
 
 def check_destination(destination: Destination, config: CacheConfig) -> None:

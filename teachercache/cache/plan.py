@@ -73,13 +73,13 @@ def plan_with(teacher: Teacher, source: ModelSource, corpus: Sequences, config: 
     samples, layers = min(config.samples, shape.vocab_size - config.top_k), ",".join(map(str, shape.attention_layers))
     text = corpus.layout.options.model_dump(include={"max_length", "chat_template"})
     targets = {"samples": samples, "layers": layers, "hidden_bits": _hidden_bits(config) if head else 0}
-    config = config.model_copy(update=text | targets | {"precision": teacher.precision})
+    config = config.model_copy(update=text | targets | {"precision": teacher.precision, "attention": bool(layers)})
     teacher_pass = TeacherPass(teacher, config)
     manifest = Manifest(
         written_by=f"teachercache {__version__}",
         options=config.identity(),
         teacher=TeacherSummary(
-            name=config.teacher,
+            name=source.name,
             revision=source.revision,
             vocab_size=shape.vocab_size,
             layers=shape.layers,

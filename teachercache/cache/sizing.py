@@ -11,9 +11,14 @@ from rich.filesize import decimal
 
 from teachercache.batches.ragged import rows_of, runs_within
 from teachercache.cache.build_options import CacheConfig
-from teachercache.cache.plan import Plan, Sources, plan_build
+from teachercache.cache.plan import Plan, Sources, plan_build, plan_with
 from teachercache.cache.store.destination import Destination
 from teachercache.errors import TeacherCacheError
+from teachercache.model.finding import ModelSource
+from teachercache.model.teacher import Teacher
+from teachercache.text.sequences import Sequences
+
+TRIAL_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,13 @@ def estimate_cache(corpus: Sources, config: CacheConfig | None = None) -> Estima
     ratios, tokens_per_second = _trial(plan)
     size = _bytes(plan, range(manifest.parts), ratios) + _head_bytes(plan) + _tokenizer_bytes(plan)
     return Estimate(manifest.sentences, manifest.tokens, manifest.parts, size, manifest.tokens / tokens_per_second)
+
+
+def trial_pass(teacher: Teacher, source: ModelSource, sequences: Sequences, config: CacheConfig) -> tuple[float, float]:
+    """The seconds and the bytes that a token will take to cache, from one pass of about 512 tokens."""
+    plan = plan_with(teacher, source, sequences, config)
+    ratios, tokens_per_second = _trial(plan)
+    return 1 / tokens_per_second, _bytes(plan, range(plan.manifest.parts), ratios) / plan.manifest.tokens
 
 
 def check_room(destination: Destination, plan: Plan, numbers: Sequence[int], resumed: bool) -> None:
@@ -69,7 +81,7 @@ def _bytes(plan: Plan, numbers: Sequence[int], ratios: dict[str, float]) -> int:
 def _trial(plan: Plan) -> tuple[dict[str, float], float]:
     """Measure how well each array compresses, and the tokens a second, over the first few batches."""
     lengths = plan.corpus.lengths[: plan.manifest.part_size]  # a pass is never longer than a part
-    records = next(runs_within(lengths, 2 * plan.teacher_pass.teacher.budget))
+    records = next(runs_within(lengths, TRIAL_TOKENS))
     with tempfile.TemporaryDirectory() as scratch:
         plan.teacher_pass.write_part(Path(scratch, "warm-up"), plan.manifest, 0, plan.corpus, range(1))
         started = time.monotonic()
