@@ -1,28 +1,135 @@
 """How closely a model follows its teacher on a held-out cache. The teacher does not run."""
 
-import math
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from teachercache.batches.batch import NO_TARGET, Batch
 from teachercache.batches.targets import teacher_target
 from teachercache.cache.reader import TeacherCache
-from teachercache.evaluate.scorer import Scorer
+from teachercache.evaluate.intervals import interval, resampled_token_means
+from teachercache.evaluate.scorer import check_numbers
 from teachercache.evaluate.subject import Subject
+from teachercache.model.head import Head
 from teachercache.model.loading import check_fit, check_same_tokens
+from teachercache.model.packed import PackedModel
+from teachercache.model.weights.placement import pass_tokens
 from teachercache.runtime.devices import autocast
+from teachercache.runtime.memory import PassSize
 from teachercache.runtime.terminal import progress
 
 
+@dataclass(frozen=True)
+class Agreement:
+    """Means over a cache's targets, and their 95% intervals."""
+
+    tokens: int  # the number of targets
+    perplexity: float
+    kl: float  # KL(teacher ‖ model), in nats a target
+    top1_agreement: float
+    perplexity_low: float
+    perplexity_high: float
+    kl_low: float
+    kl_high: float
+    top1_low: float
+    top1_high: float
+
+
+@torch.no_grad()
+def measure_agreement(
+    model: PackedModel, cache: TeacherCache, device: torch.device, precision: str = "fp32"
+) -> Agreement:
+    """Score a model that is on `device`. It is left as it was, and nothing is stored.
+
+    Its layers autocast to `precision`, and its head runs in fp32.
+    """
+    head = model.head.to(torch.float32)
+    size = PassSize(pass_tokens(model.model), device, "Use a lower --max-memory, or a cache of shorter rows.")
+    loader = cache.loader(attention=False)
+    loader.head = loader.head and loader.head.to(device)
+
+    def score(batch: Batch, max_tokens: int) -> np.ndarray:
+        rows = []
+        for piece in batch.split(max_tokens):
+            piece = piece.to(device)
+            with autocast(device, precision):
+                hidden = model(piece).hidden[0]
+            cross_entropy, kl, predicted = compare_with_teacher(hidden, head, piece)
+            assert piece.top_ids is not None
+            agreed = predicted == piece.top_ids[piece.labels != NO_TARGET][:, 0]
+            rows.append(torch.stack([cross_entropy, kl, agreed], 1).cpu().numpy())
+        return np.concatenate(rows)
+
+    values = []  # of each target, at 12 bytes each
+    targets: list[int] = []  # in each sequence
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with progress("Comparing", cache.manifest.tokens, "tokens") as advance:
+            for batch in loader:
+                values.append(size.attempt(partial(score, batch), batch.labels.numel(), int(batch.lengths.min())))
+                check_numbers(values[-1], precision)
+                labels = batch.labels[0].split(batch.lengths.tolist())
+                targets += [int((row != NO_TARGET).sum()) for row in labels]
+                advance(batch.labels.numel())
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+    means = resampled_token_means(np.concatenate(values), np.array(targets))
+    with np.errstate(over="ignore"):
+        means[:, 0] = np.exp(means[:, 0])
+    perplexity, kl, top1 = means[0].tolist()
+    low, high = interval(means).tolist()
+    return Agreement(sum(targets), perplexity, kl, top1, low[0], high[0], low[1], high[1], low[2], high[2])
+
+
+def compare_with_teacher(hidden: Tensor, head: Head, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """At each target of a batch: the cross-entropy, the KL to the teacher, and the model's likeliest token.
+
+    `hidden` is (T, d). The logits are made a chunk at a time, so memory does not grow with targets × vocabulary.
+    """
+    targets = (batch.labels[0] != NO_TARGET).nonzero()[:, 0]
+    cross_entropy = torch.empty(len(targets), device=targets.device)
+    kl = torch.empty_like(cross_entropy)
+    predicted = torch.empty_like(targets)
+    for chunk in head.chunks(len(targets)):
+        places = targets[chunk]
+        log_q = head.logits(hidden[places]).log_softmax(-1)
+        cross_entropy[chunk] = -log_q.gather(1, batch.labels[0, places, None])[:, 0]
+        kl[chunk] = teacher_target(batch, places, log_q.shape[1]).kl(log_q)
+        predicted[chunk] = log_q.argmax(-1)
+    return cross_entropy, kl, predicted
+
+
+def agreement_row(agreement: Agreement, cache: TeacherCache, location: str, step: int) -> dict[str, Any]:
+    """The row of `agreements`, which is stored under the stem `cache.manifest.identity`."""
+    manifest = cache.manifest
+    return {
+        "step": step,
+        "cache": location,
+        "cache_hash": manifest.identity,
+        "teacher": manifest.teacher.name,
+        "tail": manifest.best_tail,
+        **asdict(agreement),
+    }
+
+
 class AgreementJob:
-    """Measures perplexity, KL and top-1 agreement over a cache's targets. A wrong cache fails on construction."""
+    """`tc eval --from-cache`. A cache that does not suit the model fails on construction, before any work."""
 
     def __init__(self, location: str, subject: Subject) -> None:
-        self._location, self._subject, self._cache = location, subject, TeacherCache.open(location)
+        self._location = location
+        self._subject = subject
+        self._cache = TeacherCache.open(location)
         fix = "They are compared token by token, so use a cache of a teacher with the model's tokenizer."
         check_same_tokens(subject.folder.name, subject.source.tokenizer, self._cache.tokenizer, fix)
-        longest, largest_id = self._cache.manifest.longest, self._cache.tokenizer.vocab_size - 1
+        longest = self._cache.manifest.longest
+        largest_id = self._cache.tokenizer.vocab_size - 1
         check_fit(subject.source.config, "model", longest, largest_id, "Build a new cache with --max-length {}.")
 
     def run(self) -> dict[str, Any]:
@@ -30,38 +137,6 @@ class AgreementJob:
         return self._subject.stored("agreements", self._cache.manifest.identity, self._measure)
 
     def _measure(self) -> dict[str, Any]:
-        scorer, manifest = self._subject.scorer, self._cache.manifest
-        totals, loader = torch.zeros(4, dtype=torch.float64), self._cache.loader(attention=False)
-        loader.head = loader.head and loader.head.to(scorer.device)
-        with progress("Comparing", manifest.tokens, "tokens") as advance:
-            for batch in loader:
-                totals += scorer.summed(lambda piece: _sums(scorer, piece.to(scorer.device)), batch)
-                advance(batch.labels.numel())
-        tokens, cross_entropy, kl, agreed = totals.tolist()
-        return {
-            "step": self._subject.step,
-            "cache": self._location,
-            "cache_hash": manifest.identity,
-            "teacher": manifest.teacher.name,
-            "tail": manifest.best_tail,
-            "tokens": round(tokens),
-            "perplexity": math.exp(cross_entropy / tokens),
-            "kl": kl / tokens,
-            "top1_agreement": agreed / tokens,
-        }
-
-
-@torch.no_grad()
-def _sums(scorer: Scorer, batch: Batch) -> torch.Tensor:
-    """Over a batch's targets: their number, the cross-entropy, the KL, and how often the top tokens agree."""
-    with autocast(scorer.device, scorer.precision):
-        hidden = scorer.model(batch).hidden[0]
-    targets, sums = (batch.labels[0] != NO_TARGET).nonzero()[:, 0], []
-    assert batch.top_ids is not None
-    for places in (targets[chunk] for chunk in scorer.head.chunks(len(targets))):
-        log_q = scorer.head.logits(hidden[places]).log_softmax(-1)
-        cross_entropy = -log_q.gather(1, batch.labels[0, places, None])[:, 0]
-        kl = teacher_target(batch, places, log_q.shape[1]).kl(log_q)
-        agreed = log_q.argmax(-1) == batch.top_ids[0, places, 0]
-        sums.append(torch.stack([torch.ones_like(kl), cross_entropy, kl, agreed]).sum(1))
-    return torch.stack(sums).sum(0)
+        scorer = self._subject.scorer
+        agreement = measure_agreement(scorer.model, self._cache, scorer.device, scorer.precision)
+        return agreement_row(agreement, self._cache, self._location, self._subject.step)

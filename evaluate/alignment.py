@@ -9,7 +9,7 @@ import torch
 
 from teachercache.batches.batch import Batch, collate
 from teachercache.batches.ragged import TokenSequence
-from teachercache.batches.targets import teacher_target
+from teachercache.evaluate.agreement import compare_with_teacher
 from teachercache.evaluate.eval_options import EvalConfig
 from teachercache.evaluate.pairs.benchmarks import Benchmark, Pair
 from teachercache.evaluate.pairs.conventions import encode_pairs
@@ -87,10 +87,8 @@ def _distances(student: Scorer, batch: Batch, rules: Mapping[str, str]) -> torch
     """Return the summed KL, attention loss, and attention loss after averaging over layers and heads."""
     with autocast(student.device, student.precision):
         output = student.model(batch, attention=batch.attention is not None)
-    kl = 0.0
-    for chunk in student.head.chunks(batch.labels.numel()):
-        log_q = student.head.logits(output.hidden[0, chunk]).log_softmax(-1)
-        kl += teacher_target(batch, chunk, log_q.shape[1]).kl(log_q).sum().item()
+    _, divergences, _ = compare_with_teacher(output.hidden[0], student.head, batch)
+    kl = divergences.sum().item()
     if batch.attention is None:
         return torch.tensor([kl, 0, 0])
     attention, _ = squared_error(output.maps, output.layers, batch, **rules)

@@ -55,7 +55,7 @@ def evaluate(model: Model, config: EvalConfig, results: Results = Path("results"
     ]:
         if measure:
             print()
-            print_table([title, measure.get("data") or measure["teacher"]], _metric_rows(measure))
+            print_table([title, measure.get("data") or measure["teacher"], ""], _metric_rows(measure))
 
 
 @app.command()
@@ -113,6 +113,13 @@ def _interval(row: "Score | Difference") -> str:
     return f"{100 * row.low:6.1f} to {100 * row.high:5.1f}"
 
 
-def _metric_rows(measure: dict[str, Any]) -> list[tuple[str, Any]]:
-    shown = measure.keys() - {"run", "step", "convention", "data", "data_hash", "cache_hash", "teacher"}
-    return [(name.replace("_", " "), value) for name, value in measure.items() if name in shown and value is not None]
+def _metric_rows(measure: dict[str, Any]) -> list[tuple[str, Any, str]]:
+    """Each figure of a stored row, with its interval if it has one."""
+    hidden = {"run", "step", "convention", "data", "data_hash", "cache_hash", "teacher"}
+    rows = []
+    for name, value in measure.items():
+        if name in hidden or name.endswith(("_low", "_high")) or value is None:
+            continue
+        low, high = (measure.get(f"{name.removesuffix('_agreement')}_{end}") for end in ("low", "high"))
+        rows.append((name.replace("_", " "), value, "" if low is None else f"95% interval {low:.4g} to {high:.4g}"))
+    return rows

@@ -142,10 +142,14 @@ class Scorer:
             rows = self._tensor(node_of_edge[inside] - chunk.start)
             edges[inside, 0] = logits[rows, self._tensor(targets[inside])].cpu()
             edges[inside, 1:] = logits.index_select(1, self._tensor(tokens))[rows].cpu()
-        if np.isnan(edges).any():
-            fix = "Check its weights." if self.precision == "fp32" else "Score it with --precision fp32."
-            raise TeacherCacheError(f"The model's output is NaN. {fix}")
+        check_numbers(edges, self.precision)
         return np.split(edges, np.cumsum([len(source) for source in sources[:-1]], dtype=int))
 
     def _tensor(self, values: Sequence[int] | np.ndarray) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self.device)
+
+
+def check_numbers(scores: np.ndarray, precision: str) -> None:
+    if np.isnan(scores).any():
+        fix = "Check its weights." if precision == "fp32" else "Score it with --precision fp32."
+        raise TeacherCacheError(f"The model's output is NaN. {fix}")
