@@ -1,6 +1,6 @@
 """A model's output layer as plain tensors, so that logits can be made a few tokens at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -51,6 +51,16 @@ class Head:
         """Split the tokens into equal chunks whose logits fit in CHUNK_LOGITS."""
         number = -(-tokens // max(CHUNK_LOGITS // len(self.weight), 1))
         return (slice(tokens * i // number, tokens * (i + 1) // number) for i in range(number))
+
+    def mean_kls(self, teacher: Tensor, students: Sequence[Tensor]) -> list[float]:
+        """KL(teacher ‖ student) per token for each student, where all are (T, d) states. NaN counts as infinite."""
+        sums = teacher.new_zeros(len(students), dtype=torch.float32)
+        for chunk in self.chunks(len(teacher)):
+            logprobs = self.logits(teacher[chunk]).log_softmax(-1)
+            probs = logprobs.exp()
+            for index, student in enumerate(students):
+                sums[index] -= self.logits(student[chunk]).log_softmax(-1).sub_(logprobs).mul_(probs).sum()
+        return (sums / len(teacher)).nan_to_num(torch.inf).tolist()
 
     def rows(self, ids: Tensor) -> "Head":
         """The head of these tokens alone."""

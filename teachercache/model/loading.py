@@ -25,6 +25,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.activations import NewGELUActivation
+from transformers.initialization import no_init_weights
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file, logging
 
 from teachercache.errors import TeacherCacheError, gist
@@ -115,7 +116,7 @@ def load_model(
         model = _load_base(*base, allow_pickle, placement, config, dtype)
         if is_quantised(model) and not placement:
             with quietly():
-                dequantise(name, model, _skeleton(model.config, model.dtype))
+                dequantise(name, model, skeleton(model.config, model.dtype))
         if adapter:
             if vocab_size != text.vocab_size:
                 model.resize_token_embeddings(vocab_size, mean_resizing=False)
@@ -133,7 +134,7 @@ def _load_base(
     dtype: torch.dtype | None,
 ) -> PreTrainedModel:
     quantizer = quantizer_of(name, config)
-    places = placement.device_map(_skeleton(config, dtype or config.dtype), quantizer) if placement else {"": "cpu"}
+    places = placement.device_map(skeleton(config, dtype or config.dtype), quantizer) if placement else {"": "cpu"}
     # Weights are streamed from the checkpoint itself. Only those that loading converts, such as experts, are copied.
     scratch = tempfile.TemporaryDirectory(prefix="teachercache-") if "disk" in places.values() else None
     with _without_log("accelerate.big_modeling"):  # its warning that weights are offloaded
@@ -168,7 +169,7 @@ def _load_base(
     return model
 
 
-def _skeleton(config: PreTrainedConfig, dtype: torch.dtype | None) -> PreTrainedModel:
+def skeleton(config: PreTrainedConfig, dtype: torch.dtype | None = None) -> PreTrainedModel:
     """The model's modules, with weights that take no memory."""
     with torch.device("meta"), quietly():
         return AutoModelForCausalLM.from_config(
@@ -197,6 +198,15 @@ def fresh_model(config: PreTrainedConfig) -> PreTrainedModel:
             config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
         )
     return _fuse_gelu(model)
+
+
+def rebuilt(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
+    """New modules for `config`, around the model's own parameters. Raises a RuntimeError if those do not fit."""
+    with no_init_weights():  # so its own are never touched, and take no memory
+        new = fresh_model(config)
+    new.load_state_dict(model.state_dict(keep_vars=True), assign=True)
+    new.generation_config = model.generation_config
+    return new.eval()
 
 
 def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
@@ -325,3 +335,9 @@ def _without_log(name: str) -> Iterator[None]:
         yield
     finally:
         logger.disabled = before
+
+
+def public_name(name: str) -> str:
+    """A model's name for whatever is shared: a Hub id as it is, and only the last name of a path."""
+    path = Path(name)
+    return path.name if path.exists() or path.is_absolute() else name

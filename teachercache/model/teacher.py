@@ -1,9 +1,11 @@
 """A teacher: given a batch, it gives targets. Building a cache and training with `--corpus` need nothing else of it."""
 
+import copy
 from dataclasses import replace
 from typing import Protocol
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from teachercache.batches.batch import Batch, TeacherShape
@@ -13,7 +15,9 @@ from teachercache.model.head import Head
 from teachercache.model.packed import PackedModel
 from teachercache.model.weights.placement import Placement, is_spread, pass_tokens
 from teachercache.model.weights.quantised import cast_plain_weights, is_quantised
-from teachercache.runtime.devices import DTYPES, autocast, token_budget
+from teachercache.runtime.devices import DTYPES, autocast, has_fast_bf16, token_budget
+
+MOST_ROUNDING_KL = 0.01  # from fp32 to bf16. Most models stay well below it, but Pythia predicts quite otherwise
 
 
 class Teacher(Protocol):
@@ -34,7 +38,7 @@ class Teacher(Protocol):
 
 
 class LocalTeacher:
-    """A model on this machine. Its targets are exact, and have the attention maps of the chosen layers."""
+    """A model on this machine, loaded and hashed once. Its targets are exact, with the attention maps of `layers`."""
 
     def __init__(
         self,
@@ -44,12 +48,13 @@ class LocalTeacher:
         layers: tuple[int, ...] = (),
         max_memory: str | None = None,
     ) -> None:
-        placement = Placement(device, max_memory, precision)
-        weights = source.load(placement=placement)
-        self.fingerprint, self.device = weights_fingerprint(weights), placement.device
-        self.model, self.precision, self._autocast = freeze(weights, placement)
-        self.weights_dtype = self.model.head.weight.dtype
-        self.head = replace(self.model.head.to(torch.float32), bf16_values=self.weights_dtype == torch.bfloat16)
+        self.source = source
+        self._placement = Placement(device, max_memory, precision)
+        self.device = self._placement.device
+        weights = source.load(placement=self._placement)
+        self.fingerprint = weights_fingerprint(weights)
+        self.model, precision, _ = freeze(weights, self._placement)
+        self.use_precision(precision)
         self.replayable = self.model.packs and not (is_spread(weights) or is_quantised(weights))
         # Attention maps take far more memory than a pass's activations, and only a GPU says when it runs out.
         self.budget = token_budget(self.device) if layers and self.device.type != "cuda" else pass_tokens(weights)
@@ -57,11 +62,44 @@ class LocalTeacher:
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Batch:
-        batch, layers = batch.to(self.device, non_blocking=True), self.shape.attention_layers
+        batch = batch.to(self.device, non_blocking=True)
+        layers = self.shape.attention_layers
         with autocast(self.device, self._autocast):
             output = self.model(batch, layers)
         attention = torch.stack([output.maps[layer].to(self.device) for layer in layers], 1) if layers else None
         return replace(batch, hidden=output.hidden, head=self.head, attention=attention, teacher=self.shape)
+
+    def weights(self) -> PreTrainedModel:
+        """A separate, plain fp32 model on the CPU. Only a quantised, adapted or streamed teacher is loaded again."""
+        model = self.model.model
+        if is_quantised(model) or is_spread(model) or hasattr(model, "adapter_settings"):
+            return self.source.load(dtype=torch.float32).float()
+        # deepcopy takes these in place of the parameters, which it would copy on the teacher's own device.
+        copies = {id(x): nn.Parameter(x.to("cpu", torch.float32, copy=True)) for x in model.parameters()}
+        return copy.deepcopy(model, copies).to("cpu", torch.float32)
+
+    def use_precision(self, name: str) -> None:
+        """Compute in fp32, bf16 or fp16 from now on."""
+        self._autocast = _cast(self.model.model, name)
+        self.precision = name
+        self.weights_dtype = self.model.head.weight.dtype
+        self.head = replace(self.model.head.to(torch.float32), bf16_values=self.weights_dtype == torch.bfloat16)
+
+    def use_fastest_precision(self, batch: Batch) -> str:
+        """Switch to bf16 if the device is fast at it and the predictions on `batch` stay the same, or else to fp32."""
+        model = self.model.model
+        fast = has_fast_bf16(self.device)
+        if (fast and model.dtype == torch.bfloat16) or not self._placement.holds_in_fp32(model):
+            return self.precision
+        self.use_precision("fp32")
+        if fast and not is_quantised(model):  # whose plain weights would be rounded for good
+            exact = self.targets(batch).hidden
+            self.use_precision("bf16")
+            rounded = self.targets(batch).hidden
+            assert exact is not None and rounded is not None
+            if self.head.mean_kls(exact[0], [rounded[0]])[0] > MOST_ROUNDING_KL:
+                self.use_precision("fp32")
+        return self.precision
 
 
 def load_to_generate(source: ModelSource, placement: Placement) -> PreTrainedModel:
@@ -73,16 +111,22 @@ def load_to_generate(source: ModelSource, placement: Placement) -> PreTrainedMod
 
 
 def freeze(model: PreTrainedModel, placement: Placement) -> tuple[PackedModel, str, str]:
-    """Ready a model for inference. Also gives the precision, resolved, and the one to run it under in autocast.
+    """Ready a model for inference. Also gives the precision, resolved, and the one to run it under in autocast."""
+    precision = placement.precision_for(model.dtype)
+    autocast_precision = _cast(model, precision)
+    if not (is_spread(model) or is_quantised(model)):
+        model.to(placement.device)
+    return PackedModel(model.eval().requires_grad_(False)), precision, autocast_precision
+
+
+def _cast(model: PreTrainedModel, precision: str) -> str:
+    """Cast the weights for computing in a precision, and give the one for autocast, where fp32 means none.
 
     In another precision than its checkpoint's, a model keeps fp32 weights and uses autocast, so its sums stay in fp32.
     """
-    precision = placement.precision_for(model.dtype)
     if is_quantised(model):  # autocast would reach into its kernels, where 8-bit sums overflow fp16
         cast_plain_weights(model, DTYPES[precision])
-    if not (stored := DTYPES[precision] == model.dtype):
-        model.float()  # a streamed weight is cast as it arrives
-    if not (is_spread(model) or is_quantised(model)):
-        model.to(placement.device)
-    packed = PackedModel(model.eval().requires_grad_(False))
-    return packed, precision, "fp32" if stored else precision
+    if DTYPES[precision] == model.dtype:
+        return "fp32"
+    model.float()  # a streamed weight is cast as it arrives
+    return precision

@@ -1,65 +1,63 @@
 """Walks up the layers, choosing each one's heads and neurons and refitting it to the teacher's residual stream.
 
 Each fit sees what the cut layers below really give, so it also makes up for their errors and for dropped layers.
-The two streams take 8 bytes for each token and dimension. The model is changed in place: what is cut gets weight 0.
+The two streams take 8 bytes for each token and dimension. What is cut gets weight 0, and is removed at the end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from teachercache.batches.batch import Batch
 from teachercache.model.cpu.matmul import linear
 from teachercache.runtime.terminal import progress
 from teachercache.train.shrinking import least_squares
-from teachercache.train.shrinking.anatomy import Anatomy, matrix
-from teachercache.train.shrinking.probing import LayerProbe
-from teachercache.train.shrinking.shapes import StudentShape
+from teachercache.train.shrinking.layer_search import LayerProbe
+from teachercache.train.shrinking.shapes import Anatomy, StudentShape, find_anatomy, find_layers, matrix, student_config
 
 Half = Literal["attention", "mlp"]
 
 
-class KeptInputs(NamedTuple):
+class KeptChannels(NamedTuple):
     """The indices of the inputs that a layer's two output maps keep."""
 
     attention: Tensor
     mlp: Tensor
 
 
-class _Moments(NamedTuple):
-    gram: Tensor  # (n, n) and
-    cross: Tensor  # (n, d), as in least_squares
-    scales: Tensor  # (d,) how much an error in each dimension of the stream counts
-
-
 class Refitter:
     def __init__(self, probe: LayerProbe, anatomy: Anatomy, batches: Sequence[Batch]) -> None:
-        self._probe, self._anatomy, self._batches = probe, anatomy, batches
+        self._probe = probe
+        self._anatomy = anatomy
+        self._batches = batches
         self._config = probe.packed.model.config.get_text_config()
         self._parallel = getattr(self._config, "use_parallel_residual", False)  # both halves read the layer's input
         self._teacher = [self._run(0, batch, None)[0] for batch in batches]
         self._student = self._teacher.copy()
 
-    def fit(self, kept: Sequence[int], shape: StudentShape) -> dict[int, KeptInputs]:
-        inputs = {}
+    def fit(self, kept: Sequence[int], shape: StudentShape) -> dict[int, KeptChannels]:
+        channels = {}
         with progress("Refitting", kept[-1] + 1, "layers") as advance:
             for layer in range(kept[-1] + 1):
                 if layer in kept:
                     above = range(layer + 1, len(self._probe.layers) if layer == kept[-1] else 0)
                     attention = self._fit_half(layer, "attention", shape)
-                    inputs[layer] = KeptInputs(attention, self._fit_half(layer, "mlp", shape, above))
+                    channels[layer] = KeptChannels(attention, self._fit_half(layer, "mlp", shape, above))
                 else:
                     self._advance(self._teacher, layer)
                 advance(1)
-        return inputs
+        return channels
 
     def _fit_half(self, layer: int, half: Half, shape: StudentShape, above: Sequence[int] = ()) -> Tensor:
         """Cut and refit one output map, and move both streams past it. It also stands in for the layers `above`."""
         output = self._probe.layers[layer].get_submodule(getattr(self._anatomy, f"{half}_out"))
-        weight, bias = matrix(output), dict(output.named_parameters()).get("bias")
+        weight = matrix(output)
+        bias = dict(output.named_parameters()).get("bias")
         kept = torch.arange(len(weight), device=weight.device)
         if self._parallel and half == "attention":
             return kept
@@ -72,9 +70,10 @@ class Refitter:
         if half == "mlp" and shape.mlp and shape.mlp < len(weight):
             kept = least_squares.best_neurons(gram, cross, weights, scales, len(weight), shape.mlp)
         elif half == "attention" and shape.heads and shape.key_value_heads and shape.heads < heads:
-            pairs, groups = self._config.num_key_value_heads, shape.key_value_heads
-            layout = pairs, heads // pairs, len(weight) // heads
-            chosen = least_squares.best_heads(gram, weights * scales, layout, groups, shape.heads // groups)
+            groups = self._config.num_key_value_heads
+            layout = groups, heads // groups, len(weight) // heads
+            each = shape.heads // shape.key_value_heads
+            chosen = least_squares.best_heads(gram, weights * scales, layout, shape.key_value_heads, each)
             kept = kept.view(heads, -1)[chosen].flatten()
         fitted = least_squares.refit(gram, cross, weights, F.pad(kept, (0, int(bias is not None)), value=len(weight)))
         weight.copy_(fitted[: len(weight)])
@@ -83,11 +82,14 @@ class Refitter:
         self._advance(self._student, layer, half)
         return kept
 
-    def _measure(self, layer: int, half: Half, n: int, d: int) -> _Moments:
-        """Sum over the text what least squares needs. Tokens count by their relative error, which is what norms see."""
-        products, cross, power = (self._teacher[0].new_zeros(shape) for shape in ((n, n), (n, d), (d,)))
+    def _measure(self, layer: int, half: Half, n: int, d: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Sum the `gram`, `cross` and `scales` of least_squares.py over the text, for an (n, d) map."""
+        products = self._teacher[0].new_zeros(n, n)
+        cross = products.new_zeros(n, d)
+        power = products.new_zeros(d)
         for batch, student, teacher in zip(self._batches, self._student, self._teacher, strict=True):
             _, inputs, result = self._run(layer, batch, student, half)
+            # Tokens count by their relative error, which is what the next norm sees.
             importance = teacher[0].norm(dim=1, keepdim=True).clamp_min(1e-6).reciprocal()
             x = F.pad(inputs[0] * importance, (0, n - inputs.shape[2])).T.contiguous()
             x[inputs.shape[2] :] = importance.T  # the bias's input, if there is one
@@ -96,19 +98,20 @@ class Refitter:
                 cross += linear(x, ((teacher - result)[0] * importance).T)
             power += (teacher[0] * importance).square().sum(0)
         tokens = sum(stream.shape[1] for stream in self._teacher)
-        return _Moments(least_squares.with_ridge(products, tokens), cross, (power + power.median()).rsqrt())
+        return least_squares.with_ridge(products, tokens), cross, (power + power.median()).rsqrt()
 
     def _advance(self, streams: list[Tensor], layer: int, half: Half | None = None) -> None:
         for index, batch in enumerate(self._batches):
             streams[index] = self._run(layer, batch, streams[index], half)[2]
 
-    def _run(self, index: int, batch: Batch, stream: Tensor | None, half: Half | None = None) -> tuple[Tensor, ...]:
+    def _run(self, index: int, batch: Batch, stream: Tensor | None, half: Half | None = None) -> list[Tensor]:
         """Run one layer, or half of it, on a (1, T, d) stream or else the embeddings.
 
         Gives the layer's input, the (1, T, n) input of the last output map that ran, and the layer's output.
         """
-        layer, seen = self._probe.layers[index], []
+        layer = self._probe.layers[index]
         forward = layer.forward
+        seen = []
 
         def substitute(embeddings: Tensor, *arguments: Any, **options: Any) -> Tensor:
             seen.append(embeddings if stream is None else stream)
@@ -124,4 +127,41 @@ class Refitter:
         output = layer.get_submodule(getattr(self._anatomy, f"{half or 'mlp'}_out"))
         with output.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
             self._probe.hidden(batch, (), forwards)
-        return tuple(seen)
+        return seen
+
+
+def remove_cut_parts(
+    model: PreTrainedModel, shape: StudentShape, kept: Sequence[int], channels: Mapping[int, KeptChannels]
+) -> None:
+    """Make the weights fit the student's config. The model can then be saved but not run: it knows its old shape."""
+    layers = find_layers(model)
+    anatomy = find_anatomy(model.config)
+    text = model.config.get_text_config()
+    if anatomy:
+        for position, index in enumerate(kept):
+            part = layers[index].get_submodule
+            queries, neurons = channels[index]
+            for name in anatomy.mlp_in:
+                _keep(part(name), outputs=neurons)
+            _keep(part(anatomy.mlp_out), inputs=neurons)
+            if shape.heads != text.num_attention_heads:
+                width = matrix(part("self_attn.q_proj")).shape[1] // text.num_attention_heads
+                shared = text.num_attention_heads // text.num_key_value_heads
+                keys = (queries // width // shared * width + queries % width).unique()  # that those queries read
+                _keep(part("self_attn.q_proj"), outputs=queries)
+                _keep(part("self_attn.k_proj"), outputs=keys)
+                _keep(part("self_attn.v_proj"), outputs=keys)
+                _keep(part("self_attn.o_proj"), inputs=queries)
+            if getattr(text, "scale_attn_by_inverse_layer_idx", False):  # the queries make up for the new index
+                for parameter in part("attn.c_attn").parameters():
+                    parameter[..., : text.hidden_size] *= (position + 1) / (index + 1)
+    for index in sorted(set(range(len(layers))) - set(kept), reverse=True):
+        del layers[index]
+    model.config = student_config(model.config, shape, kept)
+
+
+def _keep(linear: nn.Module, inputs: Tensor | slice = slice(None), outputs: Tensor | slice = slice(None)) -> None:
+    weight = matrix(linear)[inputs][:, outputs]
+    linear.weight = nn.Parameter((weight if isinstance(linear, Conv1D) else weight.T).contiguous())
+    if isinstance(linear.bias, torch.Tensor):
+        linear.bias = nn.Parameter(linear.bias[outputs])

@@ -47,6 +47,13 @@ class Placement:
             return "fp16"
         return next((name for name, dtype in DTYPES.items() if dtype == stored), "fp32")
 
+    def holds_in_fp32(self, model: PreTrainedModel) -> bool:
+        """Whether a model that is placed has room to widen its 16-bit weights."""
+        size = sum(x.nbytes for x in model.parameters())
+        allowed = not self.max_memory or 2 * size <= size_in_bytes(self.max_memory)
+        fits = allowed and not is_spread(model) and size <= WEIGHTS_SHARE * free_bytes(self.device)
+        return fits or model.dtype == torch.float32
+
     def device_map(self, skeleton: PreTrainedModel, quantizer: HfQuantizer | None = None) -> dict[str, Place]:
         """Give each layer of a model on the meta device a place. All else stays on the device."""
         if (dtype := DTYPES[self.precision_for(skeleton.dtype)]) != skeleton.dtype:

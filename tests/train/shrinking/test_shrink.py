@@ -9,9 +9,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 import tiny
 from teachercache import TeacherCacheError
+from teachercache.batches.batch import NO_TARGET
+from teachercache.model.finding import ModelSource
+from teachercache.model.head import Head
+from teachercache.storage.work import Inputs
 from teachercache.train import ShrinkConfig, plan_shape, shrink
-from teachercache.train.shrinking import least_squares
-from teachercache.train.shrinking.anatomy import find_anatomy, find_layers, matrix
+from teachercache.train.shrinking import least_squares, shrinker
+from teachercache.train.shrinking.shapes import find_anatomy, find_layers, matrix
+from teachercache.train.shrinking.shrinker import cut_model
 
 WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
 LLAMA = tiny.ARCHITECTURES["llama"] | {"pad_token_id": None}
@@ -33,7 +38,7 @@ IDS = torch.arange(1, 25)[None]
 
 @pytest.fixture(autouse=True)
 def _in_fp32(monkeypatch):
-    monkeypatch.setattr("teachercache.train.shrinking.probing.has_fast_bf16", lambda _: False)
+    monkeypatch.setattr("teachercache.train.shrinking.layer_search.has_fast_bf16", lambda _: False)
 
 
 def configured(kind, **changes):
@@ -195,7 +200,7 @@ def test_layers_that_depend_on_their_places_are_refused(corpus):
 
 
 def test_the_command_writes_a_whole_model_once(tc, corpus, monkeypatch):
-    monkeypatch.setattr("teachercache.train.shrinking.probing.has_fast_bf16", lambda _: True)
+    monkeypatch.setattr("teachercache.train.shrinking.layer_search.has_fast_bf16", lambda _: True)
     model = made("llama").bfloat16()
     model.generation_config.repetition_penalty = 1.25
     first = cut(model, corpus, size=0.8)
@@ -215,3 +220,54 @@ def test_the_command_writes_a_whole_model_once(tc, corpus, monkeypatch):
     with pytest.raises(TeacherCacheError, match="teacher holds something that `tc shrink` did not write"):
         cut(model, corpus, "teacher", size=0.8)
     assert Path("student/model.safetensors").stat().st_mtime_ns == written
+
+
+def live_cut(sequences, out="student", **shape):
+    source = ModelSource("teacher")
+    planned = plan_shape(source.config, ShrinkConfig(**shape))
+    return cut_model(source.load(), source, planned, sequences, Path(out), Inputs({}, {}), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_the_live_cut_is_the_one_that_was_saved(kind, monkeypatch):
+    tiny.save("teacher", kind, dtype=torch.bfloat16)
+    with monkeypatch.context() as patch:
+        patch.delattr(shrinker, "load_model")
+        live, result = live_cut(tiny.sentences([9, 20, 14]), layers=1, mlp=24)
+    loaded, again = live_cut([], layers=1, mlp=24)
+    assert again == result
+    assert live.dtype == torch.float32
+    assert live.num_parameters() == loaded.num_parameters()
+    assert all(parameter.requires_grad for parameter in live.parameters())
+    assert torch.equal(live(IDS).logits, loaded(IDS).logits)
+
+
+@pytest.mark.parametrize(("rows", "target_start"), [(1, 0), (1, 2040), (3, 0), (3, 1500), (40, 0)])
+def test_long_rows_cost_only_the_tokens_that_were_asked_for(rows, target_start):
+    sequences = [row._replace(target_start=target_start) for row in tiny.sentences([2048] * rows)]
+    fitting, ranking, held_out = shrinker._divide(sequences, 1024, torch.device("cpu"))
+    for batches, least, most in (fitting, 896, 1152), (ranking, 2, 384), (held_out, 2, 128):
+        assert least <= sum(batch.input_ids.numel() for batch in batches) <= most
+        assert (batches[0].labels != NO_TARGET).any()
+
+
+def test_an_interrupted_search_goes_on_where_it_stopped(monkeypatch):
+    tiny.save("teacher", "llama", num_hidden_layers=4)
+    sequences = tiny.sentences([9, 20, 14])
+    measured = []
+    mean_kls = Head.mean_kls
+
+    def measure(head, teacher, students):
+        measured.append(len(students))
+        if len(measured) == 2:
+            raise KeyboardInterrupt
+        return mean_kls(head, teacher, students)
+
+    monkeypatch.setattr(Head, "mean_kls", measure)
+    with pytest.raises(KeyboardInterrupt):
+        live_cut(sequences, layers=2)
+    live_cut(sequences, layers=2)
+    assert measured == [4, 3, 3, 1]  # the first round is not repeated, and the last is the held-out check
+    live_cut(sequences, "unbroken", layers=2)
+    assert tiny.contents(Path("student")) == tiny.contents(Path("unbroken"))
+    assert sorted(path.name for path in Path().iterdir()) == ["student", "teacher", "unbroken"]

@@ -1,0 +1,89 @@
+"""Chooses the layers to keep, by how far the model's predictions move without each."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from teachercache.batches.batch import NO_TARGET, Batch
+from teachercache.model.packed import PackedModel
+from teachercache.runtime.devices import autocast, has_fast_bf16
+from teachercache.runtime.hashes import fingerprint
+from teachercache.runtime.terminal import progress, say
+from teachercache.storage.work import DamagedWorkError, Inputs, publishing, read_record
+from teachercache.train.shrinking.shapes import find_layers
+
+SHORTLIST = 3  # layers that are measured again after each drop. All of them would cost the square of the depth
+GROUP = 8  # candidates that share one pass of the teacher's head, and that an interruption can lose
+_RECORD = "search.json"
+
+
+class LayerProbe:
+    """Runs a model with some of its parts left out, without changing it."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.packed = PackedModel(model.eval())
+        self.layers = list(find_layers(model))
+        self.precision = "bf16" if has_fast_bf16(model.device) else "fp32"
+        outputs: list[Any] = []  # some architectures' layers return a tuple, which a skipped one must mimic
+        with self.layers[0].register_forward_hook(lambda _, __, output: outputs.append(output)):
+            model(input_ids=torch.ones(1, 2, dtype=torch.int64, device=model.device), use_cache=False)
+        self._extras = len(outputs[0]) - 1 if isinstance(outputs[0], tuple | list) else None
+
+    def hidden(self, batch: Batch, kept: Collection[int], forwards: Mapping[nn.Module, Callable[..., Any]]) -> Tensor:
+        """The (T, d) input of the head when only the `kept` layers run, and `forwards` stand in for some modules."""
+        replaced = {layer: self._skip for index, layer in enumerate(self.layers) if index not in kept} | dict(forwards)
+        for module, forward in replaced.items():
+            module.forward = forward
+        try:
+            with autocast(batch.input_ids.device, self.precision):
+                return self.packed(batch).hidden[0]
+        finally:
+            for module in replaced:
+                del module.forward
+
+    def at_targets(self, batches: Sequence[Batch], kept: Collection[int]) -> Tensor:
+        """As `hidden`, for the positions that have a target."""
+        return torch.cat([self.hidden(batch, kept, {})[batch.labels[0] != NO_TARGET] for batch in batches])
+
+    def _skip(self, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
+        return hidden_states if self._extras is None else (hidden_states, *[None] * self._extras)
+
+
+def choose_layers(probe: LayerProbe, batches: Sequence[Batch], number: int, inputs: Inputs, folder: Path) -> list[int]:
+    """Drop one layer at a time, each the one that adds least to the KL from the whole model.
+
+    Every KL is stored in `folder`, so a search of the same inputs that was interrupted replays them and goes on.
+    """
+    identity = fingerprint([inputs, probe.precision, [batch.input_ids.tolist() for batch in batches]])
+    kls: dict[str, float] = {}  # by the layers that ran
+    with suppress(DamagedWorkError):  # or absent
+        stored = read_record(folder / _RECORD, folder)
+        if stored["identity"] == identity:
+            kls = stored["kls"]
+            say("Going on with the search for layers.")
+
+    kept = list(range(len(probe.layers)))
+    teacher = probe.at_targets(batches, kept)
+    candidates = kept.copy()
+    costs: dict[int, float] = {}  # what dropping each layer added to the KL, when it was last measured
+    so_far = 0.0
+    with progress("Choosing layers", len(kept) - number, "dropped") as advance:
+        while len(kept) > number:
+            trials = {layer: [each for each in kept if each != layer] for layer in candidates}
+            while group := [trial for trial in trials.values() if str(trial) not in kls][:GROUP]:
+                students = [probe.at_targets(batches, trial) for trial in group]
+                kls.update(zip(map(str, group), probe.packed.head.mean_kls(teacher, students), strict=True))
+                with publishing(folder, _RECORD, {"identity": identity, "kls": kls}):
+                    pass  # the record is all that there is to store
+            costs |= {layer: kls[str(trial)] - so_far for layer, trial in trials.items()}
+            dropped = min(candidates, key=costs.__getitem__)
+            kept.remove(dropped)
+            so_far += costs[dropped]
+            candidates = sorted(kept, key=costs.__getitem__)[:SHORTLIST]
+            advance(1)
+    return kept
