@@ -21,7 +21,7 @@ _FILE = "sentences.safetensors"
 
 def record_sentences(run: RunFolder, rows: Iterable[np.ndarray], ranks: Ranks) -> None:
     """Every rank calls this, with its share of the rows."""
-    hashes = np.unique(np.concatenate(ranks.gather(_hashes(rows))))
+    hashes = np.unique(np.concatenate(ranks.gather(row_hashes(rows))))
     if ranks.is_main:
         with staged(run.path / _FILE) as draft:
             draft.write_bytes(seal(safetensors.numpy.save({"hashes": hashes}, {"seal": BLANK}), _FILE))
@@ -48,11 +48,13 @@ class TrainingSentences:
             ) from None
         return cls(hashes, start, subject.source.options["max_length"])
 
+    def contains(self, rows: Sequence[list[int]]) -> np.ndarray:
+        """For each text, whether its token ids, as far as one training sequence goes, were trained on."""
+        return np.isin(row_hashes(ids[: self.max_length] for ids in rows), self.hashes)
+
     def count_among(self, rows: Sequence[list[int]]) -> int:
-        """Count the texts whose token ids, truncated as in training, equal a training sequence."""
-        hashes = _hashes(ids[: self.max_length] for ids in rows)
-        return int((self.hashes.take(np.searchsorted(self.hashes, hashes), mode="clip") == hashes).sum())
+        return int(self.contains(rows).sum())
 
 
-def _hashes(rows: Iterable[np.ndarray | list[int]]) -> np.ndarray:
+def row_hashes(rows: Iterable[np.ndarray | list[int]]) -> np.ndarray:
     return np.fromiter((xxhash.xxh3_64_intdigest(np.asarray(ids, "<u4").tobytes()) for ids in rows), np.uint64)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import chats
 import tiny
 from teachercache import TeacherCacheError
+from teachercache.text.corpus import Corpus, take
 from teachercache.text.sequences import read_sequences
 from teachercache.text.text_layout import TextLayout
 from teachercache.text.text_options import TextOptions
@@ -37,7 +38,7 @@ def pairs(*rows):
 
 def test_empty_short_and_cut_rows_are_counted():
     path = tiny.write_lines(Path("a.txt"), ["The cat", "", "  ", "one", "the " * 50])
-    corpus, sentences = read(path, max_length=8, min_words=2)
+    corpus, sentences = read(path, max_length=8, min_words=2, long_rows="cut")
     assert corpus.counts.model_dump(include={"read", "empty", "short", "cut"}) == {
         "read": 5,
         "empty": 2,
@@ -67,7 +68,7 @@ def test_only_the_completion_and_its_eos_are_targets(template, given):
 
 
 def test_a_row_cut_inside_its_prompt_is_skipped_and_counted():
-    corpus, sentences = read(pairs(("the " * 30, "Yes."), ("Who?", "I")), max_length=12)
+    corpus, sentences = read(pairs(("the " * 30, "Yes."), ("Who?", "I")), max_length=12, long_rows="cut")
     assert ([sentence.source_row for sentence in sentences], corpus.counts.no_target) == ([1], 1)
 
 
@@ -86,12 +87,6 @@ def test_an_empty_file_is_refused(content):
     Path("a.txt").write_text(content)
     with pytest.raises(TeacherCacheError, match=r"a\.txt is empty"):
         read("a.txt")
-
-
-def test_a_file_of_carriage_returns_is_one_line_with_a_warning(capsys):
-    Path("a.txt").write_bytes(b"The cat\rThe dog\r")
-    assert len(read_sequences(["a.txt"], TextLayout(tiny.tokenizer(), TextOptions()))) == 1
-    assert "a carriage return alone ends none" in capsys.readouterr().err
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=7), st.integers(2, 40), st.booleans(), st.data())
@@ -113,13 +108,13 @@ def test_a_cut_says_what_it_loses_and_splitting_loses_nothing():
     documents = [" ".join(tiny.LINES[i : i + 300]) for i in range(0, 600, 100)]
     path, tokenizer = tiny.write_lines(Path("a.txt"), documents), tiny.tokenizer()
     total = sum(len(tokenizer(text)["input_ids"]) for text in documents)
-    cut, _ = read(path)
+    cut, _ = read(path, max_length=128, long_rows="cut")
     assert cut.counts.targets_lost == pytest.approx(total - 6 * 127, rel=0.05)
-    assert f"about {1 - 6 * 127 / total:.0%} of the tokens to predict are lost" in cut.describe()
-    assert "--long-rows split" in cut.describe()
+    assert f"which loses {1 - 6 * 127 / total:.0%} of the targets" in cut.describe()
 
-    split, sequences = read(path, long_rows="split", max_length=100, overlap=20)
-    assert split.counts.targets == total and "Warning" not in split.describe() and split.longest == 99
+    split, sequences = read(path, max_length=100, overlap=20)
+    assert split.counts.targets == total
+    assert split.longest == 99
     assert len({sequence.source_row for sequence in split.read(0, 8)}) > 2  # windows are shuffled, not only documents
     ours = sorted(token for each in sequences for token in each.arrays["input_ids"][each.target_start + 1 :].tolist())
     assert ours == sorted(token for text in documents for token in tokenizer(text)["input_ids"])
@@ -139,15 +134,42 @@ def test_text_that_has_its_bos_gets_no_second_one():
     assert given_and_predicted(sequence) == ("<end>", "The cat")
 
 
-@pytest.mark.parametrize(
-    ("form", "given", "expected"), [("pair", {}, 128), ("chat", {}, 2048), ("chat", {"max_length": 128}, 128)]
-)
-def test_only_the_newly_read_forms_get_a_longer_default(form, given, expected):
-    path = pairs(("Who?", "I")) if form == "pair" else chats.write([{"messages": chats.turns("Who?", "I")}])
-    assert read(path, **given)[0].layout.options.max_length == expected
+def test_passages_hold_all_of_the_text_and_any_stretch_draws_on_each_kind_by_its_size():
+    books = [" ".join(f"{line} {number}" for line in tiny.LINES * 3) for number in range(4)]
+    lines = [f"{line} {number}" for line in tiny.LINES for number in range(6)]
+    corpus = Corpus([tiny.write_lines(Path("a.txt"), books + lines)], TextOptions())
+    passages = corpus.passages()
+    read = [passage for _, passage in corpus.read(passages)]
+    assert "".join(passage.content for passage in read) == "".join(books + lines)
+    assert max(len(passage.content) for passage in read) < 2200
+    quarter, _ = take(passages, passages["characters"].sum() / 4)
+    of_books = quarter[quarter["source_row"] < 4]
+    assert set(of_books["source_row"]) == {0, 1, 2, 3}
+    assert of_books["characters"].sum() / quarter["characters"].sum() == pytest.approx(2 / 3, abs=0.1)
 
 
-@pytest.mark.parametrize("options", [{"overlap": 4}, {"overlap": 7, "long_rows": "split", "max_length": 8}])
+@pytest.mark.parametrize("form", ["lines", "conversations at each length"])
+def test_what_is_taken_leaves_no_copy_behind(form):
+    path = tiny.write_lines(Path("a.txt"), tiny.LINES[:50] * 4)
+    if form != "lines":
+        path = chats.write(
+            [{"messages": chats.turns(x, "I", *["Who?", "I"] * n)} for n in range(4) for x in tiny.LINES[:50]]
+        )
+    taken, rest = take(Corpus([path], TextOptions()).passages(), 0, least=10)
+    assert len(set(taken["source_row"] % 50)) == len(taken) == 10
+    assert len(rest) == 160
+    assert set(taken["source_row"] % 50).isdisjoint(rest["source_row"] % 50)
+
+
+def test_a_file_that_changes_between_the_two_readings_is_refused():
+    corpus = Corpus([tiny.write_lines(Path("a.txt"), ["One", "Two"])], TextOptions())
+    for lines in (["One"], ["One", "Three"]):
+        tiny.write_lines(Path("a.txt"), lines)
+        with pytest.raises(TeacherCacheError, match="changed while it was being read"):
+            list(corpus.read(corpus.rows()))
+
+
+@pytest.mark.parametrize("options", [{"overlap": 4, "long_rows": "cut"}, {"overlap": 7, "max_length": 8}])
 def test_an_overlap_needs_windows_with_room_for_a_target(options):
     with pytest.raises(TeacherCacheError, match="needs --long-rows split, and may be up to"):
         read(pairs(("Who?", "I")), **options)

@@ -73,7 +73,7 @@ def _distil(
     started: float,
 ) -> DistilResult:
     material = Material(source, corpus, config, results)
-    say(material.sample.describe(sampled=True))
+    say(material.sample.describe())
     inputs = material.fingerprints | {
         "the student": None if isinstance(start, StudentShape) else weights_fingerprint(start.load())
     }

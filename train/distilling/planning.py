@@ -68,7 +68,7 @@ class Material:
             if self.sample.lengths.sum() >= SAMPLE_TOKENS or self.sample.drawn < limit:
                 break
         self.reading_seconds = (time.monotonic() - started) / 2
-        if self.sample.usable < 3:
+        if self.sample.counts.read < 3:
             raise TeacherCacheError("The corpus needs three rows or more, since some are held out. Split it up.")
         self.text = self.sample.layout.options.model_dump(include=set(TextOptions.model_fields))
         weights = teacher.load(placement=Placement(config.device, config.max_memory))
@@ -108,7 +108,7 @@ def make_plan(
     """Cache the held-out rows, time the teacher and the student on them, and divide what is left of the minutes."""
     sample, tokens = material.sample, int(material.sample.lengths.sum())
     row_tokens, length = tokens / sample.drawn, tokens / len(sample)
-    held_out = max(min(math.ceil(HELD_OUT_TOKENS / row_tokens), int(HELD_OUT_SHARE * sample.usable)), 1)
+    held_out = max(min(math.ceil(HELD_OUT_TOKENS / row_tokens), int(HELD_OUT_SHARE * sample.counts.read)), 1)
     with silenced():
         precision = choose_precision(material.teacher, sample, config)
         recipe = RECIPE | {"precision": "auto" if precision == "bf16" else "fp32"}  # a student is often of its family
@@ -124,7 +124,9 @@ def make_plan(
     for reusable in ("*", "smooth"):  # a long job cannot use an earlier student's sampled tails
         caches = material.earlier_caches(precision, held_out, reusable)
         cached = sum(rows["limit"] for rows in caches)
-        budget = divide(60 * config.minutes - spent, speeds, sample.usable - held_out, cached, row_tokens, length, cuts)
+        budget = divide(
+            60 * config.minutes - spent, speeds, sample.counts.read - held_out, cached, row_tokens, length, cuts
+        )
         if budget.epochs <= SAMPLED_EPOCHS:
             break
     size = student_bytes * (6 if cuts else 5)  # a checkpoint with its moments, the best model, the result, and the cut

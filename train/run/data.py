@@ -143,5 +143,5 @@ class Data:
 
     def _corpus(self, locations: list[str], limit: int | None, **advice: Any) -> Sequences:
         corpus = read_sequences(locations, self.layout, limit)
-        announce(corpus.describe(**advice))
+        announce(corpus.describe())
         return corpus
