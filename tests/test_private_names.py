@@ -17,11 +17,12 @@ from teachercache.text.readers.compression import open_file
 
 TESTED = {"_attn_implementation", "_gradient_checkpointing_func", "_linear_pointwise", "_no_split_modules"}
 TESTED |= {"_buffer", "_trailing_error", "_scaled_dot_product_flash_attention_for_cpu"}
-PUBLIC = {"_asdict", "_fields", "_replace", "_data_files"}  # those of named tuples, and a key in a file
+PUBLIC = {"_asdict", "_fields", "_replace"}  # those of named tuples
 
 
 def test_the_source_uses_no_others():
-    used, own = set(), set()
+    used = set()
+    own = set()
     for node in (node for path in MODULES for node in ast.walk(ast.parse(path.read_bytes()))):
         match node:
             case ast.Attribute(ast.Name("self"), name, ast.Store()) | ast.FunctionDef(name):
@@ -45,7 +46,8 @@ def test_a_config_says_which_attention_is_set():
 
 
 def test_a_layer_checkpoints_through_the_function_that_it_holds():
-    model, calls = tiny.model().train(), []
+    model = tiny.model().train()
+    calls = []
     model.gradient_checkpointing_enable()
     for layer in model.transformer.h:
         assert callable(layer._gradient_checkpointing_func)
@@ -60,7 +62,8 @@ def test_a_model_names_the_class_of_its_layers():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_onednn_multiplies():
-    x, bias = torch.arange(6.0).view(2, 3), torch.ones(2)
+    x = torch.arange(6.0).view(2, 3)
+    bias = torch.ones(2)
     assert torch.equal(matmul._onednn_linear(x, x, bias), x @ x.T + 1)
 
 
@@ -71,5 +74,5 @@ def test_the_cpus_flash_attention_gives_its_normalisers():
 @pytest.mark.parametrize(("name", "compress"), [("a.bz2", bz2.compress), ("a.xz", lzma.compress)])
 def test_a_damaged_second_stream_is_not_taken_for_the_end(name, compress):
     Path(name).write_bytes(compress(b"one") + b"?" + compress(b"two")[1:])
-    with pytest.raises(TeacherCacheError, match="not a whole"), open_file(Path(name), "rb") as file:
+    with pytest.raises(TeacherCacheError, match="cannot be decompressed"), open_file(Path(name), "rb") as file:
         file.read()

@@ -9,6 +9,7 @@ import shutil
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -20,8 +21,9 @@ from teachercache import TeacherCache, TeacherCacheError
 from teachercache.cache.store.arrays import ArrayReader, ArrayWriter, Encoding
 from teachercache.cache.store.folder import Folder
 from teachercache.results.run_folder import fits_as_name
-from teachercache.runtime.hashes import digest, fingerprint
-from teachercache.text.readers.saved_sets import saved_shards
+from teachercache.runtime.hashes import digest
+from teachercache.storage.seals import sealed_json
+from teachercache.text.readers.tables import find_sources
 from teachercache.train import TrainConfig
 from teachercache.train.sweeps.cells import read_cells
 
@@ -101,7 +103,8 @@ def test_a_conversation_is_refused_or_loses_no_word(tokenizers, row, template):
     with or_an_error_naming("chats.jsonl") if row not in CONVERSATIONS else nullcontext():
         read = chats.corpus(chats.write([row]), tokenizers[template], max_length=20_000)
         pairs = chats.texts(read)
-        assert pairs and all(target for _, target in pairs)
+        assert pairs
+        assert all(target for _, target in pairs)
         if any("ANSWER" in target for _, target in pairs):  # messages after the last answer have no use
             shown = "".join(map("".join, pairs))
             assert [word for word in re.findall("[A-Z]{4,}", json.dumps(row)) if word not in shown] == []
@@ -134,22 +137,22 @@ def test_a_manifest_with_a_right_hash_is_refused_or_gives_the_same_records(cache
     if not Path("cache").exists():
         shutil.copytree(caches["sampled"], "cache")
     content = json.loads((caches["sampled"] / name).read_bytes())
-    del content["hash"]
+    del content["seal"]
     content = data.draw(mutants(content))
-    Path("cache", name).write_text(json.dumps(content | {"hash": fingerprint(content)}))
+    Path("cache", name).write_bytes(sealed_json(content, Path(name).name))
     with or_an_error_naming("cache"):
         batches, last = everything_in("cache")
         assert torch.equal(last, sound[1])
-        for ours, theirs in zip(
-            zip(*batches, strict=True), zip(*sound[0], strict=True), strict=True
-        ):  # the size of a block changes the order
+        # The size of a block changes the order.
+        for ours, theirs in zip(zip(*batches, strict=True), zip(*sound[0], strict=True), strict=True):
             assert torch.equal(torch.cat(ours, 1).sort().values, torch.cat(theirs, 1).sort().values)
 
 
 @pytest.fixture(scope="module")
 def shard(tmp_path_factory):
     """An array of four chunks."""
-    root, encoding = tmp_path_factory.mktemp("shard"), Encoding(dtype="int64", row_shape=(256,))
+    root = tmp_path_factory.mktemp("shard")
+    encoding = Encoding(dtype="int64", row_shape=(256,))
     rows = np.random.default_rng(0).integers(0, 99, (30, 256))
     writer = ArrayWriter(root / "a", encoding, len(rows), 1)
     writer.append(rows)
@@ -170,23 +173,26 @@ def test_a_shards_index_with_a_right_hash_is_refused_or_gives_the_same_rows(shar
     index = np.array([entry % 2**64 for entry in entries], "<u8").tobytes()
     index = data.draw(st.sampled_from([index, (index + bytes(20))[: 64 + extra]]))
     (root / "a/c/0/0").write_bytes(content[:-64] + index)
-    forged, start = stored.model_copy(update={"index_hash": digest(index[:65])}), data.draw(st.integers(0, 29))
+    forged = stored.model_copy(update={"index_hash": digest(index[:65])})
+    start = data.draw(st.integers(0, 29))
     with or_an_error_naming("a/c/0/0"):
         assert np.array_equal(ArrayReader(Folder(root), "a", encoding, forged).read(start, 30), rows[start:])
 
 
 @in_a_folder
-@example({"splits": ["train"], "_data_files": ["../train/a.arrow"]})
-@example({"splits": ["train"], "_data_files": []})
-@given(mutants({"splits": ["train"], "_data_files": [{"filename": "a.arrow"}, {"filename": "b.arrow"}]}))
-def test_the_index_of_a_saved_data_set_is_refused_or_names_files_inside_it(content):
-    Path("saved/train").mkdir(parents=True, exist_ok=True)
-    for name in ("dataset_dict.json", "train/state.json", "train/a.arrow", "train/b.arrow"):
-        Path("saved", name).write_text(json.dumps(content))
+@example([{"filename": "../outside.arrow"}])
+@example([])
+@given(mutants([{"filename": f"data-0000{n}-of-00002.arrow"} for n in range(2)]))
+def test_the_index_of_a_saved_data_set_is_refused_or_names_files_inside_it(listed):
+    index = Path("saved/state.json")
+    if not index.exists():
+        datasets.Dataset.from_dict({"text": ["a", "b"]}).save_to_disk("saved", num_shards=2)
+        shutil.copy("saved/data-00000-of-00002.arrow", "outside.arrow")
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"_data_files": listed}))
     with or_an_error_naming("saved"):
-        found = saved_shards(Path("saved"))
-        assert len(found) == len(content["_data_files"]) > 0
-        assert set(found) <= {Path("saved/train/a.arrow"), Path("saved/train/b.arrow")}
+        found = find_sources("saved")
+        assert len(found) == len(listed)
+        assert set(found) <= set(Path("saved").glob("*.arrow"))
 
 
 SWEEP = {
@@ -221,9 +227,12 @@ def test_a_sweep_is_refused_or_gives_distinct_cells_that_can_be_stored(sweep):
     try:
         cells = read_cells(Path("sweep.toml"), Path("results"))
     except TeacherCacheError as error:
-        assert "sweep.toml" in str(error) and sweep != SWEEP
+        assert "sweep.toml" in str(error)
+        assert sweep != SWEEP
         return
     assert len({cell.name for cell in cells}) == len(cells) >= (5 if sweep == SWEEP else 1)
     for cell in cells:
-        assert fits_as_name(cell.name) and cell.train.name == cell.name and cell.corpus
+        assert fits_as_name(cell.name)
+        assert cell.train.name == cell.name
+        assert cell.corpus
         assert TrainConfig(**json.loads(cell.train.model_dump_json(exclude_unset=True))) == cell.train

@@ -1,7 +1,7 @@
 """The rows of a Parquet or Arrow file as Python objects. Memory holds one of the file's batches at a time."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,38 +13,31 @@ from teachercache.text.readers.compression import open_file
 from teachercache.text.readers.formats import fold, format_of
 
 _ROWS = 256  # turned into Python objects at once
-_Batches = Iterator[tuple[Sequence[str], pa.RecordBatch]]  # the names of all columns, and a batch of those wanted
-_Choose = Callable[[Sequence[str]], list[str]]
 
 
 def read_records(path: Path, columns: Collection[str]) -> Iterator[dict[str, Any]]:
     """Yield each row's cells. Those outside `columns` are None, and are never decoded."""
-    kind, batches = ("Parquet", _parquet) if format_of(path) == ".parquet" else ("Arrow", _arrow)
+    kind = format_of(path)[1:].title()
     wanted = set(map(fold, columns))
     try:
         with open_file(path, "rb") as handle:
-            for names, batch in batches(handle, lambda names: [name for name in names if fold(name) in wanted]):
-                blank = dict.fromkeys(names)
-                nested = [field for field in batch.schema if _holds_json(field.type)]
-                for cells in batch.to_pylist(maps_as_pydicts="strict"):
-                    yield blank | cells | {field.name: _parse_json(cells[field.name], field.type) for field in nested}
+            if kind == "Parquet":
+                file = pq.ParquetFile(handle, buffer_size=2**20, pre_buffer=False)
+                names = file.schema_arrow.names
+                batches = file.iter_batches(_ROWS, columns=[name for name in names if fold(name) in wanted])
+            else:
+                names = []
+                batches = _arrow_batches(handle)
+            for batch in batches:
+                blank = dict.fromkeys(names or batch.schema.names)
+                chosen = batch.select([name for name in batch.schema.names if fold(name) in wanted])
+                chosen.validate(full=True)  # Arrow has no checksums, and a damaged offset would crash the process
+                nested = [field for field in chosen.schema if _holds_json(field.type)]
+                for start in range(0, len(chosen), _ROWS):
+                    for cells in chosen.slice(start, _ROWS).to_pylist(maps_as_pydicts="strict"):
+                        yield blank | cells | {x.name: _parse_json(cells[x.name], x.type) for x in nested}
     except (pa.ArrowException, OSError, ValueError, KeyError) as error:
         raise TeacherCacheError(f"{path} cannot be read as {kind} ({gist(error)}). Copy it again.") from None
-
-
-def _parquet(handle: IO[bytes], choose: _Choose) -> _Batches:
-    file = pq.ParquetFile(handle, buffer_size=2**20, pre_buffer=False)
-    names = file.schema_arrow.names
-    return ((names, batch) for batch in file.iter_batches(_ROWS, columns=choose(names)))
-
-
-def _arrow(handle: IO[bytes], choose: _Choose) -> _Batches:
-    for batch in _arrow_batches(handle):
-        names = batch.schema.names
-        chosen = batch.select(choose(names))
-        chosen.validate(full=True)  # Arrow has no checksums, and a damaged offset would crash the process
-        for start in range(0, len(chosen), _ROWS):
-            yield names, chosen.slice(start, _ROWS)
 
 
 def _arrow_batches(handle: IO[bytes]) -> Iterator[pa.RecordBatch]:

@@ -7,12 +7,13 @@ import tempfile
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any
 
 from teachercache.errors import TeacherCacheError, gist
-from teachercache.text.readers.formats import fold
+from teachercache.text.readers.formats import FORMATS, fold, format_of
+from teachercache.text.readers.splits import Split, choose_split
 
 _NAME = re.compile(
     r"(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<config>[\w.-]+))?(?::(?P<split>[\w.-]+))?(?:\[(?P<rows>[^\]]*:[^\]]*)\])?"
@@ -29,24 +30,31 @@ class HubSet:
     split: str
     start: int = 0
     stop: int | None = None
-    streamed: bool = True  # otherwise `datasets` downloads all of it to its own cache
-
-    @classmethod
-    def parse(cls, name: str) -> Self | None:
-        """The data set that `name` spells, or None if it is not spelt like one."""
-        if not (parts := _NAME.fullmatch(name)):
-            return None
-        if not (rows := re.fullmatch("([0-9]{0,18}):([0-9]{0,18})", parts["rows"] or ":")):
-            raise TeacherCacheError(
-                f"{name}: a streamed data set's length is unknown, so [{parts['rows']}] cannot be taken. "
-                "Count rows from the start, as in train[:5000] or train[5000:6000]."
-            )
-        stop = int(rows[2]) if rows[2] else None
-        return cls(parts["repo"], parts["config"], parts["split"] or "train", int(rows[1] or 0), stop)
 
     def __str__(self) -> str:
         rows = f"[{self.start or ''}:{'' if self.stop is None else self.stop}]"
         return f"{'/'.join(filter(None, [self.repo, self.config]))}:{self.split}{rows.removesuffix('[:]')}"
+
+
+def find_hub_set(name: str, wanted: Split) -> HubSet:
+    """The data set that a name spells. If it names no split, the `wanted` one is chosen as among a folder's files."""
+    parts = _NAME.fullmatch(name)
+    if not parts or format_of(Path(name)) in FORMATS or Path(name.partition("/")[0]).exists():
+        raise TeacherCacheError(
+            f"{name}: no such file or folder. Check the path; a Hub data set is OWNER/NAME[:SPLIT]."
+        )
+    rows = re.fullmatch("([0-9]{0,18}):([0-9]{0,18})", parts["rows"] or ":")
+    if not rows:
+        raise TeacherCacheError(
+            f"{name}: a streamed data set's length is unknown, so [{parts['rows']}] cannot be taken. "
+            "Count rows from the start, as in train[:5000] or train[5000:6000]."
+        )
+    split = parts["split"]
+    if not split and wanted != "train":
+        splits = list(map(str, _load(name, parts["repo"], parts["config"], None)))
+        split = next(compress(splits, choose_split(splits, wanted)), None)
+    stop = int(rows[2]) if rows[2] else None
+    return HubSet(parts["repo"], parts["config"], split or "train", int(rows[1] or 0), stop)
 
 
 def read_hub_set(source: HubSet, columns: Collection[str]) -> Iterator[dict[str, Any]]:
@@ -70,16 +78,7 @@ def read_hub_set(source: HubSet, columns: Collection[str]) -> Iterator[dict[str,
 
 
 def _download(source: HubSet, wanted: frozenset[str]) -> Iterator[dict[str, Any]]:
-    import datasets  # takes a second, and local files do without it
-
-    streaming = source.streamed and not datasets.config.HF_HUB_OFFLINE  # offline, only a downloaded copy can be read
-    try:
-        rows = datasets.load_dataset(source.repo, source.config, split=source.split, streaming=streaming)
-    except Exception as error:  # datasets and the Hub's client have no common base class
-        raise TeacherCacheError(
-            f"{source} is no file or folder, and did not load as a Hub data set ({gist(error)}). "
-            "Check the path, or the name: OWNER/NAME[/CONFIG][:SPLIT]."
-        ) from None
+    rows = _load(str(source), source.repo, source.config, source.split)
     blank = dict.fromkeys(rows.column_names or ())
     if chosen := [name for name in blank if fold(name) in wanted]:
         rows = rows.select_columns(chosen)
@@ -94,3 +93,16 @@ def _download(source: HubSet, wanted: frozenset[str]) -> Iterator[dict[str, Any]
         # If Python exits while pyarrow's threads still read ahead in a Parquet stream, the process aborts.
         settled = time.monotonic() + 1
         atexit.register(lambda: time.sleep(max(settled - time.monotonic(), 0)))
+
+
+def _load(name: str, repo: str, config: str | None, split: str | None) -> Any:
+    import datasets  # takes a second, and local files do without it
+
+    try:
+        # Offline, only a downloaded copy can be read.
+        return datasets.load_dataset(repo, config, split=split, streaming=not datasets.config.HF_HUB_OFFLINE)
+    except Exception as error:  # datasets and the Hub's client have no common base class
+        raise TeacherCacheError(
+            f"{name} is no file or folder, and did not load as a Hub data set ({gist(error)}). "
+            "Check the path, or the name: OWNER/NAME[/CONFIG][:SPLIT]."
+        ) from None

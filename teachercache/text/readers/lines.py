@@ -1,6 +1,5 @@
-"""Decoded lines of a file that may be compressed."""
+"""The decoded text of a file that may be compressed. It is checked and split in blocks, so that a line costs little."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,36 +8,49 @@ from teachercache.errors import TeacherCacheError
 from teachercache.text.readers.compression import open_file
 
 MAX_LINE = 2**24  # characters, also of a cell and of an element of a JSON array
-_NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
+_BLOCK = 2**18
 
 
-def read_pieces(path: Path, encoding: str, size: int, newline: str | None = "\n") -> Iterator[tuple[int, str]]:
-    """Yield numbered lines. One of more than `size` characters comes in several pieces. `newline` is as in `open`."""
+def read_blocks(path: Path, encoding: str, newline: str | None = None) -> Iterator[str]:
+    """Yield the text in blocks, without a byte-order mark. `newline` is as in `open`."""
     try:
-        codec = codecs.lookup(encoding).name
-        b"a".decode(codec, "ignore")  # refuses base64, idna and their like
-    except (LookupError, UnicodeError):
-        raise TeacherCacheError(
-            f"--encoding {encoding!r} is unknown as an encoding of text. Try utf-8, utf-16 or cp1252."
-        ) from None
+        b"a".decode(encoding, "ignore")  # also refuses base64, idna and their like
+    except (LookupError, ValueError):
+        raise TeacherCacheError(f"--encoding {encoding!r} is unknown for text. Try utf-8, utf-16 or cp1252.") from None
     fix = f"not {encoding.upper()}. Pass --encoding, such as --encoding cp1252 or --encoding utf-16."
     number = 1
     try:
-        # Bad bytes pass the decoder as surrogates, so that the message can name their line.
-        with open_file(path, "rt", encoding=codec, errors="surrogateescape", newline=newline) as file:
-            while piece := file.readline(size):
-                if _NOT_TEXT.search(piece):
-                    nul = " Or delete the NUL characters that it holds." if "\0" in piece else ""
-                    raise TeacherCacheError(f"{path}, line {number}: {fix}{nul}")
-                yield number, piece.removeprefix("\ufeff") if number == 1 else piece
-                number += piece.endswith(newline or "\n")
+        # Bad bytes pass the decoder as surrogates, which do not encode. That tells their line.
+        with open_file(path, "rt", encoding=encoding, errors="surrogateescape", newline=newline) as file:
+            block = file.read(_BLOCK).removeprefix("\ufeff")
+            while block:
+                if "\0" in block:
+                    number += block.count("\n", 0, block.index("\0"))
+                    raise TeacherCacheError(f"{path}, line {number}: {fix} Or delete the NUL characters that it holds.")
+                number += block.encode().count(b"\n")
+                yield block
+                block = file.read(_BLOCK)
+    except UnicodeEncodeError as error:
+        number += error.object.count("\n", 0, error.start)
+        raise TeacherCacheError(f"{path}, line {number}: {fix}") from None
     except UnicodeError:
         raise TeacherCacheError(f"{path}: {fix}") from None
 
 
-def read_lines(path: Path, encoding: str, newline: str = "\n") -> Iterator[str]:
-    """Yield lines with their endings. Only `newline` ends a line, and that or CRLF comes out as LF."""
-    for number, line in read_pieces(path, encoding, MAX_LINE + 1, newline):
-        if len(line) > MAX_LINE:
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Yield lines without their endings. A carriage return alone ends a line only in a file where most end so."""
+    start = next(read_blocks(path, encoding, "\n"), "")
+    unquoted = re.sub('"[^"]*"', "", start)  # a spreadsheet may break the lines inside a cell in another way
+    mostly_cr = len(re.findall(r"\r[^\r\n]", unquoted)) > unquoted.count("\n")
+    newline = None if mostly_cr or "\n" not in start else "\n"
+    number = 1
+    rest = ""
+    for block in read_blocks(path, encoding, newline):
+        lines = (rest + block).replace("\r\n", "\n").split("\n")
+        if len(lines[0]) > MAX_LINE:  # the others are shorter than a block
             raise TeacherCacheError(f"{path}, line {number}: over {MAX_LINE:,} characters. Split it into lines.")
-        yield line[:-1].removesuffix("\r") + "\n" if line.endswith(newline) else line
+        rest = lines.pop()
+        number += len(lines)
+        yield from lines
+    if rest:
+        yield rest

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
 LOCKS = ".locks"  # the Hub's client and others have a folder of this name too
@@ -14,30 +13,26 @@ _RESULTS = re.compile(r"runs|caches|demo|format-\d+")
 
 def holds_cache(entries: Callable[[str], Collection[str]], head: Callable[[str], bytes]) -> bool:
     """Whether a folder is a cache: whole, begun or damaged. It is seen through a listing and a file's first bytes."""
-
-    def says(file: str, pattern: bytes) -> bool:
+    with suppress(OSError):
+        if re.search(rb'"format":\s*"teachercache"', head("manifest.json")):
+            return True
+    if {CACHE_MARK, "manifest"} & set(entries(LOCKS)):
+        return True
+    for part in list(filter(str.isdecimal, entries("parts")))[:2]:  # a copy may have left the hidden locks out
         with suppress(OSError):
-            return bool(re.search(pattern, head(file)))
-        return False
-
-    return (
-        says("manifest.json", rb'"format":\s*"teachercache"')
-        or any(name in (CACHE_MARK, "manifest") for name in entries(LOCKS))  # the first release has only its lock
-        or any(
-            says(f"parts/{part}/manifest.json", rb'"top_mass":[^"]+"group_hash"')
-            for part in islice(filter(str.isdecimal, entries("parts")), 2)
-        )
-    )
+            if re.search(rb'"top_mass":[^"]+"group_hash"', head(f"parts/{part}/manifest.json")):
+                return True
+    return False
 
 
 def what_we_wrote(path: Path) -> str | None:
     """What a path is, as in "a cache", if it is the output of a command. None for anything else."""
-    if _RESULTS.fullmatch(path.name) and any(map(_marks_results, path.parent.glob("format-*"))):
+    if _RESULTS.fullmatch(path.name) and _holds_results(path.parent):
         return "part of a results folder"  # not all of it, since `--results .` shares the user's folder
     with suppress(OSError):  # what may not be read is reported by whoever reads it
         if not path.is_dir():
             return None
-        if any(map(_marks_results, path.glob("format-*"))) and all(_RESULTS.fullmatch(x.name) for x in path.iterdir()):
+        if _holds_results(path) and all(_RESULTS.fullmatch(entry.name) for entry in path.iterdir()):
             return "a results folder"
         if path.name == "teachercache-copy":
             return "the local copy of a cache"
@@ -48,8 +43,9 @@ def what_we_wrote(path: Path) -> str | None:
     return None
 
 
-def _marks_results(file: Path) -> bool:
-    return bool(_RESULTS.fullmatch(file.name)) and file.is_file() and not file.stat().st_size
+def _holds_results(folder: Path) -> bool:
+    """Results are marked by an empty file that names their format's version."""
+    return any(_RESULTS.fullmatch(x.name) and x.is_file() and not x.stat().st_size for x in folder.glob("format-*"))
 
 
 def _head(file: Path) -> bytes:

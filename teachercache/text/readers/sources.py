@@ -1,25 +1,25 @@
-"""Resolve a location to the files or the Hub data set that it stands for, and warn of data that is left out."""
+"""Resolve a location to the files or the Hub data set that it stands for, and say what is left out."""
 
 import glob
+import hashlib
 import os
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
-from itertools import filterfalse, takewhile
+from itertools import compress, takewhile
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
-from teachercache.errors import TeacherCacheError
+from teachercache.errors import TeacherCacheError, gist
 from teachercache.runtime.terminal import announce, count
-from teachercache.text.readers.compression import COMPRESSIONS, uncompressed
-from teachercache.text.readers.formats import FORMATS, TABLE_FORMATS, format_of
-from teachercache.text.readers.hub_sets import HubSet
+from teachercache.text.readers.compression import COMPRESSIONS, open_file, uncompressed
+from teachercache.text.readers.formats import FORMATS, format_of
+from teachercache.text.readers.hub_sets import HubSet, find_hub_set
 from teachercache.text.readers.own_files import what_we_wrote
-from teachercache.text.readers.saved_sets import is_saved_set, saved_shards
+from teachercache.text.readers.splits import Split, choose_split
 
 Source = Path | HubSet
-Split = Literal["train", "validation", "test"]
 
 _DOCUMENT_FORMATS = (".md", ".rst")
 _NOT_DATA = re.compile(
@@ -27,18 +27,13 @@ _NOT_DATA = re.compile(
     r"|thumbs\.db|.*\.(py|pyc|ipynb|sh|toml|ya?ml|cfg|ini|lock|md5|sha\d+|png|jpe?g|gif|svg)",
     re.IGNORECASE,
 )
-_NAMES = f"Data files end in {', '.join(FORMATS)}, or in that and one of {', '.join(COMPRESSIONS)}."
 
 
-def is_lines(source: Source) -> bool:
-    """Whether this is plain text, whose rows have the one column `text`."""
-    return isinstance(source, Path) and format_of(source) not in TABLE_FORMATS
-
-
-def find_sources(location: str | Path, *, split: Split = "train", whole_files: bool = False) -> list[Source]:
+def find_sources(location: str | Path, *, split: Split | None = "train", whole_files: bool = False) -> list[Source]:
     """Resolve a location to a file, a folder's data files, the matches of `*`, `**` and `?`, or a Hub data set.
 
-    With `whole_files`, a folder's .md and .rst files count too, and a named file may have any ending.
+    A folder that holds several splits gives only `split`, or all for None. A file that is named or matched is always
+    read. With `whole_files`, a folder's .md and .rst files count too, and a named file may have any ending.
     Caches, results and students that lie among the data are passed over.
     """
     path = Path(location).expanduser()
@@ -49,86 +44,126 @@ def find_sources(location: str | Path, *, split: Split = "train", whole_files: b
         if not whole_files and format_of(path) not in (*FORMATS, ""):
             raise TeacherCacheError(f"{path}: unknown kind of file. {_advice([path])}")
         return [path]
-    matches = [path] if path.is_dir() else _matches(path, recursive=True)
+    if path.exists() and not path.is_dir():
+        raise TeacherCacheError(f"{path} is not a regular file, so it cannot be read again. Save it to a file first.")
+    matches = [path] if path.is_dir() else _matches(path)
     if not matches:
-        return [_hub_set(location)]
+        return [find_hub_set(str(location), split or "train")]
+
     formats = (*FORMATS, *_DOCUMENT_FORMATS) if whole_files else FORMATS
-    is_data: dict[Path, bool] = {}
+    seen: dict[Path, bool] = {}  # with whether each is data
+    found: dict[Path, None] = {}
     for match in matches:
-        for file, readable in _walk(match, formats) if match.is_dir() else _matched(match, whole_files):
-            is_data[file] = readable or is_data.get(file, False)
-    found = [file for file, readable in is_data.items() if readable]
-    skipped = [file for file, readable in is_data.items() if not readable and not _NOT_DATA.fullmatch(file.name)]
+        if match.is_dir():
+            entries = dict(_walk(match, formats))
+            files = [file for file, is_data in entries.items() if is_data]
+            if split:
+                files = list(compress(files, choose_split([x.relative_to(match).as_posix() for x in files], split)))
+            seen |= {file: is_data or seen.get(file, False) for file, is_data in entries.items()}
+            found |= dict.fromkeys(files)
+        elif not _is_bookkeeping(match):
+            is_text = format_of(match) == "" and not _NOT_DATA.fullmatch(match.name)
+            seen[match] = match.is_file() and (whole_files or is_text or format_of(match) in FORMATS)
+            if seen[match]:
+                found[match] = None
+
+    skipped = [file for file, is_data in seen.items() if not is_data and not _NOT_DATA.fullmatch(file.name)]
     if not found:
         others = f", only {_some(skipped)}" if skipped else ""
         raise TeacherCacheError(f"{path} holds no data files{others}. {_advice(skipped)}")
     if skipped:
-        _warn_once(path.absolute(), f"{count(len(skipped), 'path')} not read: {_some(skipped)}. {_advice(skipped)}")
-    copies = Counter(map(uncompressed, found))
-    if twice := [file for file in found if copies[uncompressed(file)] > 1]:
-        _warn_once(path.absolute(), f"{_some(twice)} are all read. If they hold the same rows, keep one of each.")
-    return list(found)
+        _say_once(
+            path.absolute(), f"Warning: {count(len(skipped), 'path')} not read: {_some(skipped)}. {_advice(skipped)}"
+        )
+    if other_splits := [file for file, is_data in seen.items() if is_data and file not in found]:
+        which = "train" if split == "train" else "held-out"
+        message = f"{path} holds several splits. Reading only the {which} split, {_some(list(found))}"
+        _say_once(path.absolute(), f"{message}, and not {_some(other_splits)}. To read those, name them.")
+    copies = _copies(found)
+    if copies:
+        _say_once(path.absolute(), f"Not read, as compressed copies of files that are: {_some(list(copies))}.")
+    return [file for file in found if file not in copies]
+
+
+def _matches(path: Path) -> list[Path]:
+    """What a pattern matches, without what is, or lies in, an output of ours below the pattern's fixed part."""
+    fixed = len(list(takewhile(lambda step: not re.search("[*?]", step), path.parts)))
+    pattern = str(path).replace("[", "[[]")  # a bracket is part of a name
+    matches = map(Path, sorted(glob.glob(pattern, recursive=True)))  # noqa: PTH207 (the pattern may be absolute)
+    is_ours = cache(what_we_wrote)
+    return [match for match in matches if not any(is_ours(x) for x in (match, *match.parents) if len(x.parts) > fixed)]
 
 
 def _walk(folder: Path, formats: Collection[str]) -> Iterator[tuple[Path, bool]]:
-    """Yield what is visible below a folder, sorted, each with whether it is read. Links to folders are not followed."""
-    if is_saved_set(folder):
-        shards = saved_shards(folder)
-        yield from ((shard, True) for shard in shards)
-        yield from ((file, False) for file in sorted(folder.glob("[!.]*")) if _is_stray(file, shards))
-    elif not os.access(folder, os.R_OK | os.X_OK):
+    """Yield what is visible below a folder, sorted, each with whether it is data. Links to folders are not followed."""
+    if not os.access(folder, os.R_OK | os.X_OK):
         yield folder, False
-    else:
-        for path in filterfalse(what_we_wrote, sorted(folder.glob("[!.]*"))):
-            if path.is_dir() and not path.is_symlink():
-                yield from _walk(path, formats)
-            else:
-                yield path, path.is_file() and format_of(path) in formats
+        return
+    shards = _saved_shards(folder) if _is_saved_set(folder) else None
+    yield from ((shard, True) for shard in shards or ())
+    listed = {path for shard in shards or () for path in (shard, shard.parent)}
+    for path in sorted(folder.glob("[!.]*")):
+        if path in listed or what_we_wrote(path) or _is_bookkeeping(path):
+            continue
+        if shards is None and path.is_dir() and not path.is_symlink():
+            yield from _walk(path, formats)
+        else:
+            yield path, shards is None and path.is_file() and format_of(path) in formats
 
 
-def _is_stray(path: Path, shards: Collection[Path]) -> bool:
-    """Whether something in a saved data set's folder was put there by other means than `datasets`."""
-    own = re.fullmatch(r"(state|dataset_info|dataset_dict)\.json|cache-.*\.arrow", path.name)
-    return not (own or path in shards or any(shard.parent == path for shard in shards))
+def _is_saved_set(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote the folder, for a Dataset or a DatasetDict."""
+    is_dataset = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return is_dataset or (folder / "dataset_dict.json").is_file()
 
 
-def _matched(file: Path, whole_files: bool) -> Iterator[tuple[Path, bool]]:
-    """Yield a file that a pattern matched, with whether it is read. A saved data set's own files stand for its rows."""
-    if file.name in ("state.json", "dataset_info.json", "dataset_dict.json") and is_saved_set(file.parent):
-        yield from ((shard, True) for shard in saved_shards(file.parent))
-    elif not (file.match("cache-*.arrow") and is_saved_set(file.parent)):
-        is_text = format_of(file) == "" and not _NOT_DATA.fullmatch(file.name)
-        yield file, file.is_file() and (whole_files or is_text or format_of(file) in FORMATS)
+def _is_bookkeeping(file: Path) -> bool:
+    """Whether `datasets` keeps the file for itself, as it does the Arrow files that `map` leaves."""
+    own = re.fullmatch(r"(state|dataset_info|dataset_dict)\.json|cache-.*\.arrow", file.name)
+    return file.name == "dataset_infos.json" or (own is not None and _is_saved_set(file.parent))
 
 
-def _matches(path: Path, recursive: bool) -> list[Path]:
-    if path.exists():
-        raise TeacherCacheError(f"{path} is not a regular file, and input is read twice. Save it to a file first.")
-    if not re.search("[*?]", str(path)):
-        return []
-    pattern = str(path).replace("[", "[[]")  # a bracket is part of a name
-    matches = map(Path, sorted(glob.glob(pattern, recursive=recursive)))  # noqa: PTH207 (the pattern may be absolute)
-    return _without_ours(matches, Path(*takewhile(lambda step: not re.search("[*?]", step), path.parts)))
+def _saved_shards(folder: Path) -> list[Path]:
+    """The Arrow files of a saved data set, in order. `datasets` only maps them, so this is quick."""
+    import datasets  # takes a second, and other files do without it
+
+    try:
+        saved = datasets.load_from_disk(str(folder.absolute()), keep_in_memory=False)
+        parts = saved.values() if isinstance(saved, dict) else [saved]
+        files = [Path(file["filename"]).relative_to(folder.absolute()) for part in parts for file in part.cache_files]
+        if any(".." in file.parts for file in files):
+            raise ValueError("it names files outside its folder")
+    except Exception as error:  # datasets has no base class for its errors
+        raise TeacherCacheError(
+            f"{folder} is not as save_to_disk writes it ({gist(error)}). Copy the folder again, or save it again."
+        ) from None
+    names = [file.as_posix() for file in files]
+    if len(parts) > 1 and all(choose_split(names, "train")) and all(choose_split(names, "test")):
+        folders = _some([folder / name for name in saved])
+        raise TeacherCacheError(
+            f"{folder} holds several splits, whose names do not tell their use. Name one: {folders}."
+        )
+    return [folder / file for file in files]
 
 
-def _without_ours(paths: Iterable[Path], root: Path) -> list[Path]:
-    """Leave out what is, or lies in, an output of ours below `root`."""
-    is_ours, depth = cache(what_we_wrote), len(root.parts)
-    return [path for path in paths if not any(is_ours(x) for x in (path, *path.parents) if len(x.parts) > depth)]
-
-
-def _hub_set(location: str | Path) -> HubSet:
-    path = Path(location)
-    is_local = format_of(path) in FORMATS or Path(*path.parts[:1]).exists()
-    if not is_local and (source := HubSet.parse(str(location))):
-        return source
-    raise TeacherCacheError(
-        f"{location}: no such file or folder. Check the path; a Hub data set is OWNER/NAME[:SPLIT]."
-    )
+def _copies(files: Collection[Path]) -> dict[Path, None]:
+    """The files that decompress to the same bytes as an earlier one of the same name, as `gunzip --keep` leaves."""
+    namesakes = defaultdict(list)
+    for file in files:
+        namesakes[uncompressed(file)].append(file)
+    copies: dict[Path, None] = {}
+    for group in (group for group in namesakes.values() if len(group) > 1):
+        first: dict[bytes, Path] = {}
+        for file in group:
+            stream: Any
+            with open_file(file, "rb") as stream:
+                if first.setdefault(hashlib.file_digest(stream, "sha256").digest(), file) != file:
+                    copies[file] = None
+    return copies
 
 
 def _advice(skipped: Sequence[Path]) -> str:
-    advice = _NAMES
+    advice = f"Data files end in {', '.join(FORMATS)}, or in that and one of {', '.join(COMPRESSIONS)}."
     if any(path.is_dir() for path in skipped):
         advice += " Pass a linked folder by its own name."
     if any(format_of(path) in _DOCUMENT_FORMATS for path in skipped):
@@ -141,6 +176,6 @@ def _some(paths: Sequence[Path]) -> str:
 
 
 @cache
-def _warn_once(location: Path, message: str) -> None:
-    """Print a warning, unless this process has already given it for this location."""
-    announce(f"Warning: {message}")
+def _say_once(location: Path, message: str) -> None:
+    """A sweep resolves one location many times."""
+    announce(message)

@@ -3,21 +3,21 @@
 Text is never retyped: `007`, `NA` and `null` in a text or CSV file are those strings.
 """
 
-import io
-import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from teachercache.errors import TeacherCacheError
 from teachercache.text.readers.columnar import read_records
 from teachercache.text.readers.delimited import read_cells
-from teachercache.text.readers.formats import fold, format_of
+from teachercache.text.readers.formats import TABLE_FORMATS, fold, format_of
 from teachercache.text.readers.hub_sets import HubSet, read_hub_set
-from teachercache.text.readers.json_values import read_values
-from teachercache.text.readers.lines import MAX_LINE, read_lines, read_pieces
-from teachercache.text.readers.sources import Source, Split, find_sources, is_lines
+from teachercache.text.readers.json_values import read_json_array, read_json_lines
+from teachercache.text.readers.lines import MAX_LINE, read_blocks, read_lines
+from teachercache.text.readers.sources import Source, find_sources
+from teachercache.text.readers.splits import Split
 
 
 @dataclass(slots=True)
@@ -26,6 +26,7 @@ class Row:
     unit: str  # "line" or "row": what `number` counts, from 1
     number: int
     cells: dict[str, Any]
+    _names: dict[str, str] | None = field(default=None, init=False, repr=False, compare=False)
 
     @property
     def place(self) -> str:
@@ -35,7 +36,9 @@ class Row:
         """The row's own spelling of a column's name, which may differ in case or surrounding space."""
         if column in self.cells:
             return column
-        return next((name for name in self.cells if fold(name) == fold(column)), None)
+        if self._names is None:
+            self._names = _by_folded_name(tuple(self.cells))
+        return self._names.get(fold(column))
 
     def text(self, column: str, fix: str) -> str:
         """Return a cell's text, or "" for a null. `fix` is the advice in the error for a missing column."""
@@ -48,13 +51,25 @@ class Row:
             return ""
         if not isinstance(value, str):
             raise TeacherCacheError(f"{self.place}: {name!r} holds {type(value).__name__} values, not text. {fix}")
-        if not value.isascii() and re.search("[\ud800-\udfff]", value):
-            raise TeacherCacheError(f"{self.place}: {name!r} holds half of a surrogate pair. Fix or remove the row.")
+        try:
+            value.encode()
+        except UnicodeError:
+            raise TeacherCacheError(f"{self.place}: {name!r} holds half of a surrogate pair. Fix the row.") from None
         return value
 
 
+@lru_cache  # a file's rows mostly have the same columns
+def _by_folded_name(names: tuple[str, ...]) -> dict[str, str]:
+    return {fold(name): name for name in reversed(names)}
+
+
+def is_lines(source: Source) -> bool:
+    """Whether this is plain text, whose rows have the one column `text`."""
+    return isinstance(source, Path) and format_of(source) not in TABLE_FORMATS
+
+
 def read_location(
-    location: str | Path, columns: Collection[str], encoding: str = "utf-8", *, split: Split = "train"
+    location: str | Path, columns: Collection[str], encoding: str = "utf-8", *, split: Split | None = "train"
 ) -> Iterator[Row]:
     """Yield the rows of all of a location's sources, one source after another."""
     for source in find_sources(location, split=split):
@@ -63,38 +78,41 @@ def read_location(
 
 def read_rows(source: Source, columns: Collection[str], encoding: str = "utf-8") -> Iterator[Row]:
     """Stream a source's rows in constant memory. Only `columns` are guaranteed to have their values."""
+    unit = "line"
+    records: Iterator[tuple[int, Any]]
     if isinstance(source, HubSet):
+        unit = "row"
         records = enumerate(read_hub_set(source, columns), source.start + 1)
-        return (Row(source, "row", number, cells) for number, cells in records)
-    if is_lines(source):
-        lines = enumerate(read_lines(source, encoding), 1)
-        return (Row(source, "line", number, {"text": line.removesuffix("\n")}) for number, line in lines)
-    if format_of(source) in (".parquet", ".arrow"):
-        return (Row(source, "row", number, cells) for number, cells in enumerate(read_records(source, columns), 1))
-    if format_of(source) in (".csv", ".tsv"):
-        rows = read_cells(source, format_of(source) == ".tsv", columns, encoding)
-        return (Row(source, "line", number, cells) for number, cells in rows)
-    return _json_rows(source, encoding)
+    elif is_lines(source):
+        records = enumerate(read_lines(source, encoding), 1)
+    elif format_of(source) in (".parquet", ".arrow"):
+        unit = "row"
+        records = enumerate(read_records(source, columns), 1)
+    elif format_of(source) in (".csv", ".tsv"):
+        records = read_cells(source, columns, encoding)
+    elif next(read_blocks(source, encoding), "").lstrip().startswith("["):
+        unit = "row"
+        records = read_json_array(source, encoding)
+    else:
+        records = read_json_lines(source, encoding)
+    for number, cells in records:
+        if isinstance(cells, str):
+            cells = {"text": cells}
+        elif not isinstance(cells, dict):
+            raise TeacherCacheError(f'{source}, {unit} {number}: expected an object, such as {{"text": "A cat sat."}}.')
+        yield Row(source, unit, number, cells)
 
 
 def read_whole(path: Path, encoding: str = "utf-8") -> str:
     """Return a plain text file as one document, with LF line ends and no BOM. It may have MAX_LINE characters."""
     if not is_lines(path):
         raise TeacherCacheError(f"{path} is a table, whose rows are documents. Read it without --whole-files.")
-    text = io.StringIO()
-    for _, piece in read_pieces(path, encoding, 2**18, newline=None):
-        text.write(piece)
-        if text.tell() > MAX_LINE:
+    text = ""
+    for block in read_blocks(path, encoding):
+        text += block
+        if len(text) > MAX_LINE:
             raise TeacherCacheError(
                 f"{path} has over {MAX_LINE:,} characters, too many for one document. "
                 "Split it into files, or read it without --whole-files."
             )
-    return text.getvalue()
-
-
-def _json_rows(path: Path, encoding: str) -> Iterator[Row]:
-    unit, values = read_values(path, encoding)
-    for number, value in values:
-        if not isinstance(value, dict | str):
-            raise TeacherCacheError(f'{path}, {unit} {number}: expected an object, such as {{"text": "A cat sat."}}.')
-        yield Row(path, unit, number, value if isinstance(value, dict) else {"text": value})
+    return text

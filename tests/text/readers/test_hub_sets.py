@@ -5,7 +5,7 @@ import datasets
 import pytest
 
 from teachercache import TeacherCacheError
-from teachercache.text.readers.tables import find_sources, read_location, read_rows
+from teachercache.text.readers.tables import find_sources, read_location
 from teachercache.train.sweeps.cells import _located
 
 ROWS = [{"id": n, "messages": [{"role": "user", "content": str(n)}]} for n in range(6)]
@@ -15,13 +15,15 @@ READ = [row | {"id": None} for row in ROWS]
 @pytest.fixture
 def loads(monkeypatch, tmp_path):
     """The calls of load_dataset, which gets any data set from two local files."""
-    calls, load = [], datasets.load_dataset
+    calls = []
+    load = datasets.load_dataset
     for name, rows in {"a.jsonl": ROWS[:4], "b.jsonl": ROWS[4:]}.items():
         Path(name).write_text("\n".join(map(json.dumps, rows)))
 
     def load_dataset(repo, config, split, streaming):
         calls.append((repo, config, split, streaming))
-        return load("json", data_files={split: "?.jsonl"}, split=split, streaming=streaming, cache_dir=str(tmp_path))
+        files = {split: "?.jsonl"} if split else {"train": "a.jsonl", "test": "b.jsonl"}
+        return load("json", data_files=files, split=split, streaming=streaming, cache_dir=str(tmp_path))
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
@@ -53,12 +55,16 @@ def test_a_reading_that_stopped_early_is_not_kept(loads):
     assert cells("owner/news") == READ
 
 
-def test_released_work_and_offline_machines_read_the_downloaded_copy(loads, monkeypatch):
-    [source] = find_sources("owner/news", released=True)
-    assert str(source) == "owner/news:train" and [row.cells for row in read_rows(source, ["messages"])] == READ
+def test_an_offline_machine_reads_the_downloaded_copy(loads, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     assert cells("owner/news:train[:2]") == READ[:2]
-    assert [streaming for *_, streaming in loads] == [False, False]
+    assert loads == [("owner/news", None, "train", False)]
+
+
+@pytest.mark.parametrize(("name", "split"), [("owner/news", "test"), ("owner/news:train", "train")])
+def test_held_out_rows_come_from_a_held_out_split_unless_one_is_named(loads, name, split):
+    [source] = find_sources(name, split="validation")
+    assert source.split == split
 
 
 @pytest.mark.parametrize("rows", [":10%", "-5:", "1:2:3"])

@@ -46,6 +46,7 @@ FILES = {
 SAVINGS = {
     "clean": lambda text: text.encode(),
     "bom-crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
     ".gz": lambda text: gzip.compress(text.encode()),
     ".zst": lambda text: zstd.compress(text.encode()),
@@ -68,9 +69,33 @@ def test_any_text_survives_a_csv_file(tmp_path_factory, texts):
     assert read(path) == texts
 
 
-def test_a_lone_carriage_return_ends_no_line():
-    Path("a.txt").write_bytes(b"one\rtwo\r\nthree")
-    assert read("a.txt") == ["one\rtwo", "three"]
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [(b"one\rtwo\r\nthree", ["one\rtwo", "three"]), (b"one\rtwo\rthree\r\n", ["one", "two", "three"])],
+)
+def test_a_lone_carriage_return_ends_a_line_where_most_end_so(content, lines):
+    Path("a.txt").write_bytes(content)
+    assert read("a.txt") == lines
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])
+def test_the_size_of_a_block_changes_no_row(name, monkeypatch):
+    Path(name).write_bytes(SAVINGS["bom-crlf"](FILES[name]))
+    for size in range(2, 40):
+        monkeypatch.setattr("teachercache.text.readers.lines._BLOCK", size)
+        assert read(name) == TEXTS
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_json_numbers_are_pythons(name):
+    row = {"text": "a", "id": 2**70, "weight": 0.1}
+    Path(name).write_text(json.dumps([row] if name == "a.json" else row))
+    assert [each.cells for each in tables.read_rows(Path(name), row)] == [row]
+
+
+def test_half_a_surrogate_pair_does_no_harm_in_another_column():
+    Path("a.jsonl").write_text('{"text": "a", "title": "\\ud83d"}')
+    assert read("a.jsonl") == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -78,25 +103,23 @@ def test_a_lone_carriage_return_ends_no_line():
     [
         ("a.txt", "fine\ncafé\n".encode("cp1252"), r"a.txt, line 2: not UTF-8. Pass --encoding"),
         ("a.txt", "text".encode("utf-16-le"), r"line 1: not UTF-8"),
-        ("a.txt.gz", gzip.compress(b"text\n" * 999)[:-9], r"not a whole gzip file"),
+        ("a.txt.gz", gzip.compress(b"text\n" * 999)[:-9], r"cannot be decompressed"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', r"line 2: not JSON"),
-        ("a.jsonl", b'{"text": "a"}\r{"text": "b"}\r', r"end in a carriage return alone"),
         ("a.jsonl", b'{"body": "a"}\n', r"no column 'text'. Its columns are: 'body'"),
         ("a.jsonl", b'{"text": 7}\n', r"holds int values"),
         ("a.jsonl", b'{"text": "\\ud800"}\n', r"half of a surrogate pair"),
-        ("a.json", b'[{"text": "a"},\n{"text"', r"line 2: not JSON"),
+        ("a.json", b'[{"text": "a"},\n{"text"', r"row 2: not JSON"),
         ("a.csv", b"text\nOne, two\n", r"line 2: 2 cells under a header of 1"),
         ("a.csv", b'text\n"open\nmore\n', r"Put the cell in quotes"),
         ("a.csv", b"text\nOne\rTwo\n", r"a carriage return stands alone"),
-        ("a.csv", b"text\rOne\nTwo\r", r"line 2: a carriage return stands alone"),
         ("a.csv", b"sep=;\nid;text\n1;a;b\n", r"line 3: 3 cells under a header of 2"),
         ("a.arrow", b"text\nOne\n", r"cannot be read as Arrow"),
         ("a.csv", b"text,text\na,b\n", r"two columns are named 'text'"),
-        ("a.csv", b"My corpus\n\nid;Text\n1;a\n", r"line 1: 'My corpus' looks like a title above the header on line 3"),
-        ("a.tsv", b"Made on\tMonday\ntext\tid\na\t1\n", r"looks like a title above the header on line 2"),
-        ("a.jsonl", b'{"text": "a", "b": ' + b"[" * 300 + b"]" * 300 + b"}", r"line 1: nested over 256 deep"),
-        ("a.json", b"[\n" + b"[" * 10**6, r"line 2: nested over 256 deep"),
-        ("a.json", b'[{"text": "a", "n": ' + b"9" * 10**4 + b"}]", r"line 1: not JSON"),
+        ("a.csv", b"My corpus\n\nid;Text\n1;a\n", r"no column 'text'. Its columns are: 'My corpus'"),
+        ("a.tsv", b"Made on Monday\ntext\tid\na\t1\n", r"line 2: 2 cells .* delete any title above the header"),
+        ("a.jsonl", b'{"text": "a", "b": ' + b"[" * 300 + b"]" * 300 + b"}", r"line 1: nested over 200 deep"),
+        ("a.json", b"[\n" + b"[" * 10**6, r"row 1: nested over 200 deep"),
+        ("a.json", b'[{"text": "a", "n": ' + b"9" * 10**4 + b"}]", r"row 1: not JSON"),
         ("a.parquet", b"PAR1", r"cannot be read as Parquet"),
         ("a.xlsx", b"PK", r"unknown kind of file"),
     ],
@@ -110,6 +133,7 @@ def test_a_bad_file_is_named_with_its_fault(name, content, message):
 
 def test_an_endless_line_is_refused(monkeypatch):
     monkeypatch.setattr("teachercache.text.readers.lines.MAX_LINE", 10)
+    monkeypatch.setattr("teachercache.text.readers.lines._BLOCK", 4)
     Path("a.txt").write_text("short\n" + "x" * 11)
     with pytest.raises(TeacherCacheError, match="line 2: over 10 characters"):
         read("a.txt")
@@ -143,7 +167,7 @@ def test_a_spreadsheets_line_ends_and_separator_line(name, first, delimiter, end
     Path(name).write_bytes("".join(line + end for line in lines if line).encode("utf-8-sig"))
     rows = list(tables.read_rows(Path(name), ["text"]))
     assert [row.cells["text"] for row in rows] == ["One\ntwo", "007"]
-    assert rows[-1].number == 3 + bool(first) + (end != "\r")
+    assert rows[-1].number == 4 + bool(first)
 
 
 def test_a_quoted_carriage_return_stays_in_its_cell():
@@ -153,13 +177,14 @@ def test_a_quoted_carriage_return_stays_in_its_cell():
 
 @pytest.mark.parametrize("ending", COMPRESSORS)
 def test_compressed_parts_are_read_in_full_or_refused(ending):
-    path, part = Path("a.jsonl" + ending), COMPRESSORS[ending](b'{"text": "a"}\n' * 3)
+    path = Path("a.jsonl" + ending)
+    part = COMPRESSORS[ending](b'{"text": "a"}\n' * 3)
     path.write_bytes(part * 2)
     assert read(path) == ["a"] * 6
     cut = [(part * 2)[:size] for size in range(1, 2 * len(part)) if size != len(part)]
     for content in (*cut, b'{"text": "never compressed"}', part + b"?" + part[1:], part + part[:12] + b"?" * 40):
         path.write_bytes(content)
-        with pytest.raises(TeacherCacheError, match=f"a.jsonl{ending} is not a whole .* Copy it again"):
+        with pytest.raises(TeacherCacheError, match=f"a.jsonl{ending} cannot be decompressed .* Copy it again"):
             read(path)
 
 
@@ -175,6 +200,7 @@ def test_a_whole_file_is_one_document(monkeypatch):
     with pytest.raises(TeacherCacheError, match=r"a\.csv is a table"):
         tables.read_whole(Path("a.csv"), "utf-8")
     monkeypatch.setattr(tables, "MAX_LINE", 10)
+    monkeypatch.setattr("teachercache.text.readers.lines._BLOCK", 4)
     Path("a.md").write_bytes(b"line\n" * 3 + b"\xff")  # the reading stops before the bad byte
     with pytest.raises(TeacherCacheError, match=r"a\.md has over 10 characters"):
         tables.read_whole(Path("a.md"), "utf-8")
