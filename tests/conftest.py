@@ -71,14 +71,15 @@ def held_out(tmp_path_factory):
 def caches(tmp_path_factory, teacher, corpus):
     """The folders of one corpus's caches, by the form of their tail. Tests must not change them."""
     root = tmp_path_factory.mktemp("caches")
-    forms = {"smooth": {}, "sampled": {"hidden_bits": 0}, "exact": {"exact": True}}
-    forms["bucket"] = {"samples": 0, "attention": False}
+    forms = {
+        "smooth": {"attention": True},
+        "sampled": {"attention": True, "hidden_bits": 0},
+        "exact": {"attention": True, "exact": True},
+        "bucket": {"attention": False, "hidden_bits": 0, "samples": 0},
+    }
     for name, options in forms.items():
-        build_cache(
-            corpus,
-            root / name,
-            CacheConfig(**{"teacher": teacher, "top_k": 8, "samples": 8, "device": "cpu"} | options),
-        )
+        config = CacheConfig(**{"teacher": teacher, "top_k": 8, "samples": 8, "device": "cpu"} | options)
+        build_cache(corpus, root / name, config)
     return {name: root / name for name in forms}
 
 

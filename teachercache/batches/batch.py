@@ -9,21 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from teachercache.batches.ragged import (
-    Block,
-    TokenSequence,
-    counting,
-    elements,
-    offsets,
-    runs_within,
-    tighter_order,
-    triangle,
-)
+from teachercache.batches import ragged
+from teachercache.batches.ragged import Block, TokenSequence, counting, offsets, runs_within, triangle
 from teachercache.batches.token_arrays import STORAGE, TokenTargets, split_columns
 from teachercache.runtime.transfers import send
 
 NO_TARGET = -100
-_PER_POSITION = ("input_ids", "position_ids", "labels", *STORAGE)
+_TENSORS = ("input_ids", "position_ids", "labels", *STORAGE, "attention")
 
 
 class TeacherHead(Protocol):
@@ -66,14 +58,13 @@ class Batch(TokenTargets):
 
     def tensors(self) -> dict[str, Any]:
         """The tensors that go to the device, by name."""
-        return {name: tensor for name in (*_PER_POSITION, "attention") if (tensor := getattr(self, name)) is not None}
+        return {name: getattr(self, name) for name in _TENSORS if getattr(self, name) is not None}
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
         """Move to a device. `non_blocking` copies to CUDA through pinned memory, without waiting."""
         where = torch.device(device)
-        moved: dict[str, Any] = {
-            name: send(x, where) if non_blocking else x.to(where) for name, x in self.tensors().items()
-        }
+        move = send if non_blocking else Tensor.to
+        moved: dict[str, Any] = {name: move(tensor, where) for name, tensor in self.tensors().items()}
         return replace(self, head=self.head and self.head.to(where), **moved)
 
     def padded(self, tokens: int, cells: int) -> "Batch":
@@ -86,39 +77,43 @@ class Batch(TokenTargets):
             return F.pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, spare), value=NO_TARGET if name == "labels" else 0)
 
         filled: dict[str, Any] = {name: pad(name, tensor) for name, tensor in self.tensors().items()}
-        indices, lengths = F.pad(self.indices, (0, spare), value=-1), F.pad(self.lengths, (0, spare), value=1)
+        indices = F.pad(self.indices, (0, spare), value=-1)
+        lengths = F.pad(self.lengths, (0, spare), value=1)
         return replace(self, indices=indices, lengths=lengths, padded_cells=cells, **filled)
 
     def arranged(self, max_tokens: int) -> "Batch":
         """The same sequences, in an order in which `split` makes fewer micro-batches if there is one."""
         lengths = self.lengths.numpy()
-        if self.attention is not None or (order := tighter_order(lengths, max_tokens)) is None:
+        order = ragged.tighter_order(lengths, max_tokens) if self.attention is None else None
+        if order is None:
             return self
-        places = torch.from_numpy(elements(lengths, order))
+        places = torch.from_numpy(ragged.elements(lengths, order))
         moved: dict[str, Any] = {name: tensor[:, places] for name, tensor in self.tensors().items()}
         return replace(self, indices=self.indices[order], lengths=self.lengths[order], **moved)
 
     def split(self, max_tokens: int) -> Iterator["Batch"]:
         """Micro-batches of whole sequences and at most `max_tokens` positions. A longer sequence goes alone."""
         lengths = self.lengths.numpy()
-        tokens, cells = offsets(lengths), offsets(triangle(lengths))
+        tokens = offsets(lengths)
+        cells = offsets(triangle(lengths))
+        per_position = {name: tensor for name, tensor in self.tensors().items() if name != "attention"}
         for run in runs_within(lengths, max_tokens):
-            pieces: dict[str, Any] = {
-                name: tensor[:, tokens[run.start] : tokens[run.stop]]
-                for name in _PER_POSITION
-                if (tensor := getattr(self, name)) is not None
-            }
-            attention = None if self.attention is None else self.attention[cells[run.start] : cells[run.stop]]
+            positions = slice(tokens[run.start], tokens[run.stop])
+            pieces = {name: tensor[:, positions] for name, tensor in per_position.items()}
             if self.read_attention:
-                attention, pieces["read_attention"] = self.read_attention(self.indices[run].tolist()), None
-            yield replace(self, indices=self.indices[run], lengths=self.lengths[run], attention=attention, **pieces)
+                pieces["attention"] = self.read_attention(self.indices[run].tolist())
+            elif self.attention is not None:
+                pieces["attention"] = self.attention[cells[run.start] : cells[run.stop]]
+            yield replace(self, indices=self.indices[run], lengths=self.lengths[run], read_attention=None, **pieces)
 
 
 def collate(
     sequences: Sequence[TokenSequence], teacher: TeacherShape | None = None, head: TeacherHead | None = None
 ) -> Batch:
     block = Block.of(sequences)
-    lengths, stored, positions = block.lengths, block.arrays, counting(block.lengths)
+    lengths = block.lengths
+    stored = block.arrays
+    positions = counting(lengths)
     # Each sequence has one token more than positions.
     places = np.arange(len(positions)) + np.repeat(np.arange(len(lengths)), lengths)
     ids = stored["input_ids"].astype(np.int64)

@@ -9,7 +9,8 @@ SPACING = {2: 0.9957, 4: 0.3352, 8: 0.0308}
 
 def pack(states: Tensor, bits: int) -> Tensor:
     """Turn (T, d) states, whose dimensions are about normal and alike, into (T, d · bits / 8 + 2) bytes."""
-    middle, spread = (2**bits - 1) / 2, states.square().mean(-1, keepdim=True).sqrt().clamp_min(1e-20)
+    middle = (2**bits - 1) / 2
+    spread = states.square().mean(-1, keepdim=True).sqrt().clamp_min(1e-20)
     codes = (states / (SPACING[bits] * spread) + middle).round_().clamp_(0, 2 * middle)
     # Least squares would shrink a state, and so flatten its distribution. This scale keeps its length along itself.
     scale = states.square().sum(-1, keepdim=True) / (states * (codes - middle)).sum(-1, keepdim=True).clamp_min(1e-20)

@@ -1,20 +1,19 @@
 """One shuffled epoch of packed batches, read a block at a time and ahead of need."""
 
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any, Protocol
-from weakref import WeakSet
+from typing import Protocol
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from teachercache.batches.batch import Batch, TeacherHead, TeacherShape, collate
-from teachercache.batches.order import STREAMS, epoch_order
+from teachercache.batches.order import STREAMS, EpochOrder
 from teachercache.batches.ragged import Block, TokenSequence
 from teachercache.errors import TeacherCacheError
 
@@ -61,88 +60,57 @@ class Loader(IterableDataset[Batch]):
         return max(-(-self.size // self.batch_size) - self.start, 0)
 
     def __iter__(self) -> Iterator[Batch]:
-        size, block_size = self.size, self.source.block_size
-        order = epoch_order(size, block_size, self.batch_size, self.seed, self.epoch, self.start, self.rank, self.ranks)
+        order = EpochOrder(self.size, self.source.block_size, self.seed, self.epoch)
+        firsts = range(self.start * self.batch_size, self.size, self.batch_size)
         if worker := get_worker_info():
-            order = islice(order, worker.id, None, worker.num_workers)
-        return self.batches(order)
+            firsts = firsts[worker.id :: worker.num_workers]
+        return self.batches(order.share(first, first + self.batch_size, self.rank, self.ranks) for first in firsts)
 
     def batches(self, order: Iterator[list[int]]) -> Iterator[Batch]:
         """Yield a batch for each list of indices."""
-        # Attention maps are too large to copy whole blocks of.
-        read = self.read if "attention" in self.arrays else self._in_rounds
-        batches = (collate(sequences, self.source.teacher, self.head) for sequences in read(order))
-        return (replace(batch, read_attention=self._attention) for batch in batches) if self.late_attention else batches
+        for sequences in self.read(order):
+            batch = collate(sequences, self.source.teacher, self.head)
+            yield replace(batch, read_attention=self._attention) if self.late_attention else batch
 
-    def _in_rounds(self, order: Iterator[list[int]]) -> Iterator[Sequence[TokenSequence]]:
-        """As `read`, but a block of every stream is dealt out at once, so that Python does no work for each row."""
-        size, steps = self.source.block_size, -(-STREAMS * self.source.block_size // self.batch_size)
-
-        def deal(lists: list[list[int]], blocks: list[Future[Block]]) -> list[Block]:
-            pool = Block.join([block.result() for block in blocks]) if blocks else Block.of([])
-            places = np.searchsorted(pool.records, np.fromiter(chain.from_iterable(lists), np.int64))
-            return list(pool.take(places).cut(list(map(len, lists))))
-
-        blocks: dict[int, Future[Block]] = {}
-        rounds: deque[Future[list[Block]]] = deque()
-        with _readers() as submit:
-            while lists := list(islice(order, steps)):
-                numbers = sorted({i // size for indices in lists for i in indices})
-                blocks = {number: blocks.get(number) or submit(self._block, number) for number in numbers}
-                rounds.append(submit(deal, lists, list(blocks.values())))
-                if len(rounds) > 1:
-                    yield from rounds.popleft().result()
-            while rounds:
-                yield from rounds.popleft().result()
+    def read(self, order: Iterator[list[int]]) -> Iterator[Sequence[TokenSequence]]:
+        """Yield each list's sequences. Threads read their blocks at least half a round of the streams ahead."""
+        block_size = self.source.block_size
+        round_batches = -(-min(STREAMS * block_size, self.size) // self.batch_size)
+        # Short rows are bound by Python, so a whole round is dealt at once. Attention maps are too large to copy so.
+        together = 1 if "attention" in self.arrays else round_batches
+        ahead = -(-round_batches // (2 * together))
+        waiting: deque[tuple[Future[list[Sequence[TokenSequence]]], dict[int, Future[Block]]]] = deque()
+        reading: WeakValueDictionary[int, Future[Block]] = WeakValueDictionary()  # while anything that waits needs it
+        pool = ThreadPoolExecutor(READERS, thread_name_prefix="teachercache-loader")
+        try:
+            while lists := list(islice(order, together)):
+                numbers = sorted({index // block_size for indices in lists for index in indices})
+                blocks = {number: reading.get(number) or pool.submit(self._block, number) for number in numbers}
+                reading.update(blocks)
+                waiting.append((pool.submit(self._deal, lists, blocks), blocks))
+                if len(waiting) > ahead:
+                    yield from waiting.popleft()[0].result()
+            while waiting:
+                yield from waiting.popleft()[0].result()
+        finally:
+            for dealing, blocks in waiting:  # shutdown's own cancel_futures fails while the interpreter exits
+                for future in (dealing, *blocks.values()):
+                    future.cancel()
+            pool.shutdown(wait=False)
 
     def _block(self, number: int) -> Block:
         size = self.source.block_size
         return Block.of(self.source.read(number * size, min((number + 1) * size, self.size), self.arrays))
 
+    def _deal(self, lists: list[list[int]], futures: dict[int, Future[Block]]) -> list[Sequence[TokenSequence]]:
+        blocks = {number: future.result() for number, future in futures.items()}
+        if len(lists) == 1 or not blocks:
+            size = self.source.block_size
+            return [[blocks[index // size][index % size] for index in indices] for indices in lists]
+        joined = Block.join(list(blocks.values()))
+        places = np.searchsorted(joined.records, np.fromiter(chain.from_iterable(lists), np.int64))
+        return list(joined.take(places).cut(list(map(len, lists))))
+
     def _attention(self, indices: list[int]) -> torch.Tensor:
         maps = [self.source.read(i, i + 1, ["attention"])[0].arrays["attention"] for i in indices]
         return torch.from_numpy(np.concatenate(maps))
-
-    def read(self, order: Iterator[list[int]]) -> Iterator[list[TokenSequence]]:
-        """Yield each list's sequences. A block is read when its stream is halfway through the one before."""
-        size = self.source.block_size
-        ahead = -(-STREAMS * size // (2 * self.batch_size))  # batches
-        blocks: dict[int, Future[Block]] = {}
-        uses: Counter[int] = Counter()  # by the batches that wait
-        waiting: deque[tuple[list[int], set[int]]] = deque()
-
-        def take() -> list[TokenSequence]:
-            indices, numbers = waiting.popleft()
-            ready = {number: blocks[number].result() for number in numbers}
-            for number in numbers:
-                uses[number] -= 1
-                if not uses[number]:
-                    del blocks[number], uses[number]
-            return [ready[i // size][i % size] for i in indices]
-
-        with _readers() as submit:
-            for indices in order:
-                waiting.append((indices, numbers := {i // size for i in indices}))
-                uses.update(numbers)
-                blocks.update({number: submit(self._block, number) for number in numbers - blocks.keys()})
-                if len(waiting) > ahead:
-                    yield take()
-            while waiting:
-                yield take()
-
-
-@contextmanager
-def _readers() -> Iterator[Callable[..., Future[Any]]]:
-    """Gives a function that starts work in a thread. Work that has not begun by the end is dropped."""
-    pool, futures = ThreadPoolExecutor(READERS, thread_name_prefix="teachercache-loader"), WeakSet[Future[Any]]()
-
-    def submit(*work: Any) -> Future[Any]:
-        futures.add(future := pool.submit(*work))
-        return future
-
-    try:
-        yield submit
-    finally:
-        for future in futures:  # shutdown's own cancel_futures fails while the interpreter exits
-            future.cancel()
-        pool.shutdown(wait=False)

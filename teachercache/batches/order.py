@@ -5,7 +5,6 @@ the sequences within each, and that order is cut into streams which are dealt ou
 one block of each stream, and a rank that takes whole streams reads only their blocks.
 """
 
-from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -45,20 +44,11 @@ class EpochOrder:
 
     def share(self, start: int, stop: int, rank: int = 0, ranks: int = 1) -> list[int]:
         """A rank's share of the sequences at these positions. It may be empty."""
-        size, positions = self._size, np.arange(start, min(stop, self._size))
+        size = self._size
+        positions = np.arange(start, min(stop, size))
         lanes = STREAMS * -(-ranks // STREAMS)  # more ranks than streams have to share them
         turn, stream = np.divmod(positions[positions % lanes % ranks == rank], STREAMS)
         places = stream * (size // STREAMS) + np.minimum(stream, size % STREAMS) + turn
         slots = np.searchsorted(self._starts, places, side="right") - 1
         within = (places - self._starts[slots]).tolist()
         return [self._shuffled(slot)[i] for slot, i in zip(slots.tolist(), within, strict=True)]
-
-
-def epoch_order(
-    size: int, block_size: int, batch_size: int, seed: int, epoch: int, start: int = 0, rank: int = 0, ranks: int = 1
-) -> Iterator[list[int]]:
-    """A rank's share of each batch from number `start` on. A share may be empty, and the last batch short."""
-    order = EpochOrder(size, block_size, seed, epoch)
-    return (
-        order.share(first, first + batch_size, rank, ranks) for first in range(start * batch_size, size, batch_size)
-    )

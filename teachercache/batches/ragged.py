@@ -107,7 +107,8 @@ def elements(lengths: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 def runs_within(lengths: np.ndarray, budget: int) -> Iterator[slice]:
     """Consecutive runs, each as long as the budget allows and never empty."""
-    starts, first = offsets(lengths), 0
+    starts = offsets(lengths)
+    first = 0
     while first < len(lengths):
         stop = max(int(np.searchsorted(starts, starts[first] + budget, side="right")) - 1, first + 1)
         yield slice(first, stop)
@@ -119,9 +120,11 @@ def tighter_order(lengths: np.ndarray, budget: int) -> np.ndarray | None:
     runs = sum(1 for _ in runs_within(lengths, budget))
     if runs <= -(-lengths.sum() // budget):
         return None
-    room, bins = np.full(runs - 1, budget), np.empty(len(lengths), np.int64)
+    room = np.full(runs - 1, budget)
+    bins = np.empty(len(lengths), np.int64)
     for i in np.argsort(-lengths, kind="stable"):
-        if not (fits := room >= min(lengths[i], budget)).any():
+        fits = room >= min(lengths[i], budget)
+        if not fits.any():
             return None
         bins[i] = fits.argmax()
         room[bins[i]] -= lengths[i]

@@ -93,7 +93,8 @@ def teacher_target(
 
     A narrower student lacks only the teacher's padding rows; the target is renormalised without them.
     """
-    tail, width = best_tail(batch) if tail == "auto" else tail, vocab if isinstance(vocab, int) else len(vocab.ids)
+    tail = best_tail(batch) if tail == "auto" else tail
+    width = vocab if isinstance(vocab, int) else len(vocab.ids)
 
     def take(field: Tensor | None) -> Tensor:
         if field is None or batch.teacher is None:
@@ -108,13 +109,15 @@ def teacher_target(
 
     if tail == "exact":
         return _dense(_logits(batch, take(batch.hidden), vocab), temperature)
-    ids, logprobs = columns(batch.top_ids), take(batch.top_logprobs).clamp_min(LOG_ZERO)
+    ids = columns(batch.top_ids)
+    logprobs = take(batch.top_logprobs).clamp_min(LOG_ZERO)
     logmass = take(batch.tail_logmass).clamp_min(LOG_ZERO)[:, None]
     assert batch.teacher is not None
     if tail == "smooth":
         logits = _logits(batch, unpack(take(batch.hidden_codes), batch.teacher.hidden_bits), vocab)
         if (vocab if isinstance(vocab, int) else vocab.vocab_size) < batch.teacher.vocab_size:
-            logits, ids = F.pad(logits, (0, 1), value=LOG_ZERO), ids.clamp_max(width)  # a column for those it lacks
+            logits = F.pad(logits, (0, 1), value=LOG_ZERO)  # a column for the tokens that the student lacks
+            ids = ids.clamp_max(width)
         total = torch.logaddexp(logprobs.logsumexp(-1, keepdim=True), logmass)
         torch.log_softmax(logits.scatter_(1, ids, LOG_ZERO), -1, out=logits)
         whole = logits.add_(logmass - total).scatter_(1, ids, logprobs - total)
@@ -126,7 +129,8 @@ def teacher_target(
         # max(p, τ), scaled to the tail's known mass: a slight bias that makes the weights sum to 1.
         estimate = torch.maximum(drawn, take(batch.tail_threshold)[:, None]).log_softmax(-1) + logmass
         ids = torch.cat([ids, columns(batch.tail_ids)], 1)
-        logprobs, logweights = torch.cat([logprobs, drawn], 1), torch.cat([logprobs, estimate], 1)
+        logweights = torch.cat([logprobs, estimate], 1)
+        logprobs = torch.cat([logprobs, drawn], 1)
     # A slot stands for weight / p tokens like itself, each of which weighs p^(1/T) at temperature T.
     logweights = (logweights - logprobs + logprobs / temperature).masked_fill(ids >= width, -torch.inf)
     total = logweights.logsumexp(-1, keepdim=True)

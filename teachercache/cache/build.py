@@ -1,23 +1,23 @@
-"""Building a cache: claim the destination, then write the parts that it lacks."""
+"""Building a cache: claim the destination, then write whatever it lacks or has lost."""
 
 import re
 import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import safetensors.torch
 
 from teachercache.cache.build_options import CacheConfig
+from teachercache.cache.origins import note_origins
 from teachercache.cache.plan import Plan, Sources, plan_build, plan_with
 from teachercache.cache.reader import TeacherCache
 from teachercache.cache.served_caches import check_same_kind, same_teacher
 from teachercache.cache.sizing import check_room
 from teachercache.cache.store.destination import MAX_SHARDS, Destination
+from teachercache.cache.store.folder import DamagedError
 from teachercache.cache.store.manifest import MANIFEST, Manifest, PartManifest, read_manifest, write_manifest
-from teachercache.cache.store.parts import has_part, missing_parts, part_name, write_group
-from teachercache.cache.store.teacher_files import HEAD_FILE, TEACHER_FOLDER
+from teachercache.cache.store.parts import GROUP, missing_parts, part_faults, part_name
+from teachercache.cache.store.teacher_files import HEAD_FILE, TEACHER_FOLDER, confined
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource, with_inputs_found
 from teachercache.model.teacher import Teacher
@@ -36,96 +36,134 @@ def build_cache(
     shard: str = "0/1",
     results: str | Path = "results",
 ) -> TeacherCache:
-    """Build, resume, or do nothing. Shard I/N writes every Nth part; the cache is whole once all N have run.
+    """Build, resume, mend or do nothing. Shard I/N writes every Nth part; the cache is whole once all N have run.
 
     Under torchrun the processes share the work, and each returns when all of it is done.
     """
     index, shards = parse_shard(shard)
-    destination, config = Destination(out), with_inputs_found(config or CacheConfig(), results)
-    build_shard(destination, plan_for(destination, corpus, config), index, shards)
+    destination = Destination(out)
+    plan = plan_for(destination, corpus, with_inputs_found(config or CacheConfig(), results))
+    build_shard(destination, plan, index, shards)
     return TeacherCache.open(out, allow_incomplete=shards > 1)
 
 
 def write_cache(
     teacher: Teacher, source: ModelSource, sequences: Sequences, out: str | Path, config: CacheConfig
 ) -> TeacherCache:
-    """As `build_cache`, for a teacher that is loaded and a corpus that is read. It keeps the maps that it is given."""
+    """As `build_cache`, for a teacher that is loaded and a corpus that is read.
+
+    The teacher settles the precision and which attention maps there are, and the sequences settle the text's options.
+    """
     destination = Destination(out)
-    destination.check_ours()
-    build_shard(destination, plan_with(teacher, source, sequences, config))
+    build_shard(destination, plan_with(teacher, source, sequences, with_stored_choices(destination, config)))
     return TeacherCache.open(out)
 
 
-def check_destination(destination: Destination, config: CacheConfig) -> None:
-    """Refuse a folder that this build could not go on in, before any weights are downloaded."""
-    destination.check_ours()
-    if destination.folder.exists(MANIFEST):
-        manifest = read_manifest(destination.folder, MANIFEST, Manifest)
-        check_same_kind(destination.folder.location, manifest, config.endpoint)
-
-
 def plan_for(destination: Destination, corpus: Sources, config: CacheConfig) -> Plan:
-    check_destination(destination, config)
-    return plan_build(corpus, config)
+    return plan_build(corpus, with_stored_choices(destination, config))
+
+
+def with_stored_choices(destination: Destination, config: CacheConfig) -> CacheConfig:
+    """Where the options leave a choice to the build, take the one that the cache at the destination was built with."""
+    manifest = destination.manifest()
+    if manifest is None:
+        return config
+    check_same_kind(destination.folder.location, manifest, config.endpoint)
+    stored = manifest.options
+    choices = {name: stored[name] for name in {"max_length", "long_rows"} & stored.keys() if not config.given(name)}
+    if config.precision == "auto":
+        choices["precision"] = stored["precision"]
+    if config.hidden_bits is None and config.exact == stored["exact"]:
+        choices["hidden_bits"] = stored["hidden_bits"]
+    if config.attention is None and config.layers is None:
+        choices["attention"] = bool(manifest.teacher.attention_layers)
+        if 0 < len(manifest.teacher.attention_layers) < manifest.teacher.layers:
+            choices["layers"] = stored["layers"]
+    return config.model_copy(update=choices)
 
 
 def build_shard(destination: Destination, plan: Plan, index: int = 0, shards: int = 1) -> None:
     folder = destination.folder
-    resumed = folder.exists(MANIFEST)
-    missing = missing_parts(folder, adopt(destination, plan) if resumed else plan.manifest)
-    mine = [number for number in missing if number % shards == index]
-    check_room(destination, plan, mine, resumed)
-    if not resumed:
+    begun = adopt(destination, plan)
+    missing = set(missing_parts(folder, plan.manifest))
+    mine = range(index, plan.manifest.parts, shards)
+    damaged = [number for number in mine if number not in missing and part_faults(folder, plan.manifest, number)]
+    to_write = sorted(missing.intersection(mine).union(damaged))
+    check_room(destination, plan, to_write, begun)
+    if not begun or folder.faults(plan.manifest.files):
         destination.mark()
-        with destination.locked("manifest"):  # of several shards, the first to come writes it
-            if folder.exists(MANIFEST):
-                adopt(destination, plan)
-            elif _foreign_parts(destination, plan):
-                raise TeacherCacheError(
-                    f"{folder.location} holds parts that were built from other inputs. "
-                    "Use those inputs to restore its manifest, or choose another --out."
-                )
-            else:
+        with destination.locked("manifest"):  # of several processes, the first to come writes it
+            if not adopt(destination, plan):
+                _check_orphaned_parts(destination, plan.manifest)
                 write_shared(destination, plan)
+            elif faults := folder.faults(plan.manifest.files):
+                say(f"{faults[0].file} {faults[0].fault}. Writing the teacher's files again.")
+                write_shared(destination, plan)
+    note_origins(folder, plan.manifest, plan.source.name, [source.name for source in plan.corpus.sources])
     if shards > 1 and missing:
         destination.note_shards(shards)
-    if mine:
-        write_parts(destination, plan, _own_first(mine, shards), lambda number: not has_part(folder, number))
+    if damaged:
+        say(f"{folder.location} has {count(len(damaged), 'damaged part')}, starting with {part_name(damaged[0])}.")
+    if to_write:
+        # A rank takes its own parts first, then the others' from the end, so that a fast rank helps a slow one.
+        rank, ranks, _ = launched()
+        own = [number for number in to_write if number // shards % ranks == rank]
+        write_parts(destination, plan, own + sorted(set(to_write) - set(own), reverse=True))
     else:
         say(f"Nothing to do: {'this shard of ' if shards > 1 else ''}{folder.location} is already built.")
 
 
-def adopt(
-    destination: Destination, plan: Plan, fix: str = "Restore them to resume, or choose another --out."
-) -> Manifest:
-    """Go on with the cache that is there, and by its division into parts, if it has the same inputs."""
-    manifest = read_manifest(destination.folder, MANIFEST, Manifest)
-    names, then, now = [source.name for source in plan.manifest.sources], manifest.teacher, plan.manifest.teacher
-    if then.name == now.name and then.revision and now.revision not in (None, then.revision):
-        fix += f" It was built from another commit of {then.name}: pass --revision {then.revision} to load that."
-    if manifest.upgrade_step:
-        fix += f" {manifest.upgrade_step}"
-    if same_teacher(manifest, plan.manifest):
-        plan.manifest.fingerprints.teacher_weights = manifest.fingerprints.teacher_weights
-    elif manifest.served:
-        fix += f" The server does not give the values that {manifest.served.model} gave: serve the same weights."
-    for inputs in (partial(_inputs, names), _tokens):  # other tokens are worth naming only if nothing explains them
-        check_same_inputs(destination.folder.location, CacheConfig, inputs(manifest), inputs(plan.manifest), fix)
-    plan.manifest = manifest
-    return manifest
+def adopt(destination: Destination, plan: Plan, fix: str = "Restore them to resume, or choose another --out.") -> bool:
+    """Whether a cache is there. If so, the plan goes on with its parts, or is refused if it has other inputs."""
+    stored = destination.manifest()
+    if stored is None:
+        return False
+    planned = plan.manifest
+    commit = stored.teacher.revision
+    if stored.teacher.name == planned.teacher.name and commit and planned.teacher.revision not in (None, commit):
+        fix += f" It was built from another commit of {stored.teacher.name}: pass --revision {commit} to load that."
+    if stored.upgrade_step:
+        fix += f" {stored.upgrade_step}"
+    if same_teacher(stored, planned):
+        planned.fingerprints.teacher_weights = stored.fingerprints.teacher_weights
+    elif stored.served:
+        fix += f" The server does not give the values that {stored.served.model} gave: serve the same weights."
+
+    def inputs(manifest: Manifest) -> Inputs:
+        fingerprints = {
+            "the number of corpus files": len(manifest.sources),
+            "the teacher's checkpoint": manifest.fingerprints.teacher_weights,
+            "the teacher's config": manifest.fingerprints.teacher_config,
+            "the teacher's tokenizer": manifest.fingerprints.tokenizer,
+        }
+        for today, source in zip(plan.corpus.sources, manifest.sources, strict=False):
+            fingerprints[f"the corpus file {today.name}"] = source.hash
+        return Inputs(manifest.options, fingerprints)
+
+    def tokens(manifest: Manifest) -> Inputs:
+        what = "the way that the tokenizer or its chat template splits the corpus"
+        return Inputs({}, {what: manifest.fingerprints.tokens})
+
+    for compared in (inputs, tokens):  # other tokens are worth naming only if nothing explains them
+        check_same_inputs(destination.folder.location, CacheConfig, compared(stored), compared(planned), fix)
+    # If the manifest has to be written again, it gets today's format and names.
+    today = {name: getattr(planned, name) for name in ("format_version", "teacher", "served", "sources")}
+    plan.manifest = stored.model_copy(update=today)
+    return True
 
 
 def write_shared(destination: Destination, plan: Plan) -> None:
     """Write all that lies outside the parts, the manifest last. The caller holds the manifest's lock."""
+    files = {"zarr.json": GROUP, "parts/zarr.json": GROUP}
     with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch)
-        write_group(root)
-        write_group(root / "parts")
-        plan.source.config.save_pretrained(root / TEACHER_FOLDER)
-        plan.source.tokenizer.save_pretrained(root / TEACHER_FOLDER)
+        root = Path(scratch, TEACHER_FOLDER)
+        plan.source.config.save_pretrained(root)
+        plan.source.tokenizer.save_pretrained(root)
         settings = load_generation_config(plan.source.name, plan.source.revision)
-        generation_config_for(plan.corpus.layout, settings).save_pretrained(root / TEACHER_FOLDER)
-        files = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+        generation_config_for(plan.corpus.layout, settings).save_pretrained(root)
+        for path in filter(Path.is_file, root.rglob("*")):
+            name = path.relative_to(scratch).as_posix()
+            files[name] = confined(path.read_bytes(), name)
     if head := plan.teacher_pass.stored_head():
         tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
         files[HEAD_FILE] = safetensors.torch.save({name: x.cpu().contiguous() for name, x in tensors.items()})
@@ -137,28 +175,30 @@ def write_shared(destination: Destination, plan: Plan) -> None:
         write_manifest(draft, plan.manifest)
 
 
-def write_parts(destination: Destination, plan: Plan, numbers: list[int], wanted: Callable[[int], bool]) -> None:
-    """Write each part that is still `wanted` once its lock is held: another process may have got there first."""
-    manifest, teacher = plan.manifest, plan.teacher_pass.teacher
-    tokens = {number: int(plan.corpus.lengths[manifest.records_of(number)].sum()) for number in numbers}
+def write_parts(destination: Destination, plan: Plan, numbers: list[int], every_byte: bool = False) -> None:
+    """Write each part that still has a fault once its lock is held: another process may have got there first."""
+    manifest = plan.manifest
+    teacher = plan.teacher_pass.teacher
     rank, ranks, _ = launched()
-    where = f"on {teacher.device}" if ranks == 1 else f"with {ranks} ranks on {teacher.device.type}"
-    where = (
-        f"from {served.model} on {served.server}" if (served := manifest.served) else f"{where} in {teacher.precision}"
-    )
+    if manifest.served:
+        where = f"from {manifest.served.model} on {manifest.served.server}"
+    elif ranks > 1:
+        where = f"with {ranks} ranks on {teacher.device.type} in {teacher.precision}"
+    else:
+        where = f"on {teacher.device} in {teacher.precision}"
     announce(f"Writing {len(numbers)} of {count(manifest.parts, 'part')} {where}.")
-    started, written = time.monotonic(), 0
-    with progress("Caching", sum(tokens.values()), "tokens") as advance:
+    started = time.monotonic()
+    written = 0
+    with progress("Caching", plan.tokens_in(numbers), "tokens") as advance:
         for number in numbers:
             with destination.locked(str(number)):
-                if not wanted(number):
-                    advance(tokens[number])
+                if not part_faults(destination.folder, manifest, number, every_byte):
+                    advance(plan.tokens_in([number]))
                     continue
+                records = manifest.records_of(number)
                 with destination.draft(part_name(number)) as draft:
-                    plan.teacher_pass.write_part(
-                        draft, manifest, number, plan.corpus, manifest.records_of(number), advance
-                    )
-                written += tokens[number]
+                    plan.teacher_pass.write_part(draft, manifest, number, plan.corpus, records, advance)
+                written += plan.tokens_in([number])
     seconds = time.monotonic() - started
     who = f"Rank {rank}: " if ranks > 1 else ""
     say(f"{who}Cached {count(written, 'token')} in {duration(seconds)}, {written / seconds:,.0f} a second.")
@@ -173,33 +213,16 @@ def parse_shard(shard: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _own_first(numbers: list[int], shards: int) -> list[int]:
-    """Order the parts: a rank's own, then the others' from the end, so that a fast rank helps a slow one."""
-    rank, ranks, _ = launched()
-    own = [number for number in numbers if number // shards % ranks == rank]
-    return own + sorted(set(numbers) - set(own), reverse=True)
-
-
-def _foreign_parts(destination: Destination, plan: Plan) -> bool:
-    """Whether parts that outlived their manifest belong to another build than this one."""
-    found = set(range(plan.manifest.parts)) - set(missing_parts(destination.folder, plan.manifest))
-    parts = (read_manifest(destination.folder, f"{part_name(n)}/{MANIFEST}", PartManifest) for n in sorted(found))
-    return any(part.cache != plan.manifest.identity for part in parts)
-
-
-def _inputs(names: list[str], manifest: Manifest) -> Inputs:
-    """What a cache is built from, with its corpus files under today's `names`."""
-    prints, files = manifest.fingerprints, zip(names, manifest.sources, strict=False)
-    fingerprints = {
-        "the number of corpus files": len(manifest.sources),
-        "the teacher's checkpoint": prints.teacher_weights,
-        "the teacher's config": prints.teacher_config,
-        "the teacher's tokenizer": prints.tokenizer,
-    }
-    return Inputs(manifest.options, fingerprints | {f"the corpus file {name}": file.hash for name, file in files})
-
-
-def _tokens(manifest: Manifest) -> Inputs:
-    return Inputs(
-        {}, {"the way that the tokenizer or its chat template splits the corpus": manifest.fingerprints.tokens}
-    )
+def _check_orphaned_parts(destination: Destination, manifest: Manifest) -> None:
+    """Parts that outlived their manifest are kept, so they must belong to this build."""
+    folder = destination.folder
+    for number in set(range(manifest.parts)).difference(missing_parts(folder, manifest)):
+        try:
+            part = read_manifest(folder, f"{part_name(number)}/{MANIFEST}", PartManifest)
+        except DamagedError:
+            continue
+        if part.cache != manifest.identity:
+            raise TeacherCacheError(
+                f"{folder.location} holds parts that were built from other inputs. "
+                "Use those inputs to restore its manifest, or choose another --out."
+            )

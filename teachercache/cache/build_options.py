@@ -17,16 +17,18 @@ class _Targets(Options):
 
     teacher: Location = option(DEFAULT_TEACHER, "A Hub id, a folder or a run's name.", Role.MODEL)
     top_k: int = option(32, "How many of the most likely tokens to keep at each position.", ge=1)
-    samples: int = option(32, "How many of the other tokens to sample. 0 keeps only their total mass.", ge=0)
+    samples: int = option(32, "How many of the other tokens to sample, for a sampled tail.", ge=0)
     exact: bool = option(False, "Also keep the last hidden state and the head, which give the whole distribution.")
     hidden_bits: int | None = option(
         None,
         "Keep the last hidden state in 2, 4 or 8 bits. It gives a smooth tail, which stays faithful over many epochs. "
-        f"Default: {DEFAULT_BITS} with attention maps, else 0.",
+        f"Default: {DEFAULT_BITS}, or 0 for a huge corpus.",
         ge=0,
         le=8,
     )
-    attention: bool = option(True, "Keep attention maps. They grow with the square of a row's length.")
+    attention: bool | None = option(
+        None, "Keep attention maps, which grow with the square of a row's length. Default: for short rows only."
+    )
     layers: str | None = option(None, "Keep the attention maps of these layers only, from 0, as in 0,5,11.")
     limit: int | None = option(None, "Cache a seeded sample of this many rows.", ge=1)
     skip: int = option(0, "Leave out the rows that --limit N would take: to hold them out, or to add more.", ge=0)

@@ -1,23 +1,23 @@
-"""What a build will store, worked out before any of it is written."""
+"""What a build will store, worked out before any of it is written.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+Whatever is chosen here follows from the corpus, the teacher and the options, and never from the machine's free memory
+or disk. So shards and resumed builds choose alike.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 from rich.filesize import decimal
 
 from teachercache import __version__
 from teachercache.batches.hidden_codes import SPACING
 from teachercache.batches.ragged import triangle
 from teachercache.cache.build_options import DEFAULT_BITS, CacheConfig
-from teachercache.cache.served_caches import served_options
-from teachercache.cache.store.manifest import (
-    Fingerprints,
-    Manifest,
-    Served,
-    TeacherSummary,
-    array_encodings,
-)
+from teachercache.cache.origins import public_name
+from teachercache.cache.served_caches import served_options, served_summary
+from teachercache.cache.store.manifest import Fingerprints, Manifest, TeacherSummary, array_encodings
 from teachercache.cache.teacher_pass import TeacherPass, check_maps_fit
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
@@ -28,8 +28,14 @@ from teachercache.model.text_settings import layout_of
 from teachercache.runtime.devices import choose_device, token_budget
 from teachercache.runtime.terminal import announce
 from teachercache.text.sequences import Sequences, read_sequences
+from teachercache.text.text_options import TextOptions
 
-NOTE_ATTENTION = 10  # times the bytes of the logits
+# Where attention maps are cheap. BabyLM's longest lines, its stories, have a median of 47 tokens and 97 cells a token.
+SENTENCE_TOKENS = 100  # in the median row
+SENTENCE_CELLS = 128  # of a map, for each token
+SMALL_MAPS = 5 * 10**8  # bytes: of the longest row, and of a corpus in which a few long rows hold most of the cells
+HUGE_MAPS = 50 * 10**9  # bytes
+SMOOTH_TOKENS = 250 * 10**6  # a larger corpus is seldom trained on more often than a sampled tail allows
 MIN_PART_BLOCKS = 8
 PART_PASSES = 4
 MOST_PARTS_BUILT = 256  # of at most 18 files each
@@ -44,6 +50,10 @@ class Plan:
     teacher_pass: TeacherPass
     manifest: Manifest
 
+    def tokens_in(self, parts: Iterable[int]) -> int:
+        size = self.manifest.part_size
+        return sum(int(self.corpus.lengths[part * size : (part + 1) * size].sum()) for part in parts)
+
 
 def plan_build(locations: Sources, config: CacheConfig) -> Plan:
     """Tokenise the corpus and load the teacher. What can be refused without them is refused first."""
@@ -55,77 +65,94 @@ def plan_build(locations: Sources, config: CacheConfig) -> Plan:
     source = ModelSource(config.teacher, commit or config.revision, config.allow_pickle)
     architecture = source.config.get_text_config()
     layers = _attention_layers(config, architecture.num_hidden_layers)
-    _check_top_k(config.top_k, architecture.vocab_size)
-    _hidden_bits(config)
+    _check_targets(config, architecture.vocab_size)
     if config.endpoint is not None:
-        return _plan_served(locations, source, config)
-    device, corpus = choose_device(config.device), _read_corpus(locations, source, config)
-    check_maps_fit(corpus.longest, maps := len(layers) * getattr(architecture, "num_attention_heads", 1), device)
-    _note_attention(corpus, config, maps)
-    teacher = LocalTeacher(source, config.device, config.precision, layers, config.max_memory)
+        from teachercache.model.served.served_teacher import ServedTeacher  # OpenAI's client takes a second to import
+
+        served = ServedTeacher(source, config.top_k, config)
+        corpus = _read_corpus(locations, source, config)
+        served.check_length(corpus.longest + 1)
+        return plan_with(served, source, corpus, config)
+
+    device = choose_device(config.device)
+    corpus = _read_corpus(locations, source, config)
+    maps = len(layers) * getattr(architecture, "num_attention_heads", 1)
+    automatic = config.attention is None and config.layers is None
+    reason = _why_no_maps(corpus, maps) if automatic else None
+    if not reason:
+        check_maps_fit(corpus.longest, maps, device)
+    teacher = LocalTeacher(source, config.device, config.precision, () if reason else layers, config.max_memory)
+    if automatic and not teacher.model.gives_maps():
+        teacher.shape = replace(teacher.shape, attention_layers=())
+        announce("Keeping no attention maps, since the teacher does not have one for each layer.")
+    elif reason:
+        announce(f"Keeping no attention maps, since {reason}. To train with --kd attention, build with --attention.")
+    elif automatic:
+        size = decimal(2 * maps * int(triangle(corpus.lengths).sum()))
+        announce(f"Keeping attention maps, since the rows are short. They take up to {size}; --no-attention saves it.")
     return plan_with(teacher, source, corpus, config)
 
 
 def plan_with(teacher: Teacher, source: ModelSource, corpus: Sequences, config: CacheConfig) -> Plan:
     """The plan for caching any teacher on a corpus."""
-    shape, head = teacher.shape, teacher.head
-    _check_top_k(config.top_k, shape.vocab_size)
-    samples, layers = min(config.samples, shape.vocab_size - config.top_k), ",".join(map(str, shape.attention_layers))
-    text = corpus.layout.options.model_dump(include={"max_length", "chat_template"})
-    targets = {"samples": samples, "layers": layers, "hidden_bits": _hidden_bits(config) if head else 0}
-    config = config.model_copy(update=text | targets | {"precision": teacher.precision, "attention": bool(layers)})
+    shape = teacher.shape
+    head = teacher.head
+    tokens = int(corpus.lengths.sum())
+    _check_targets(config, shape.vocab_size)
+    if config.attention and not shape.attention_layers:
+        raise TeacherCacheError(f"{source.name} was loaded without attention maps. Build with --no-attention.")
+    layers = () if config.attention is False else shape.attention_layers
+    bits = config.hidden_bits if head and not config.exact else 0
+    if bits is None and tokens > SMOOTH_TOKENS:
+        announce(f"Keeping no smooth tail for so large a corpus. For many epochs, pass --hidden-bits {DEFAULT_BITS}.")
+        bits = 0
+    resolved = corpus.layout.options.model_dump(include=set(TextOptions.model_fields)) | {
+        "samples": min(config.samples, shape.vocab_size - config.top_k),
+        "hidden_bits": DEFAULT_BITS if bits is None else bits,
+        "attention": bool(layers),
+        "layers": ",".join(map(str, layers)),
+        "precision": teacher.precision,
+    }
+    config = config.model_copy(update=resolved)
     teacher_pass = TeacherPass(teacher, config)
+    row_shapes = teacher_pass.row_shapes() | ({"target_mask": ()} if corpus.has_mask else {})
+    # A pass ends with its part, so the large passes of a streamed teacher need large parts.
+    streamed = isinstance(teacher, LocalTeacher) and teacher.budget > token_budget(teacher.device)
+    least_records = int(PART_PASSES * teacher.budget / corpus.lengths.mean()) if streamed else 0
     manifest = Manifest(
         written_by=f"teachercache {__version__}",
         options=config.identity(),
         teacher=TeacherSummary(
             name=source.name,
+            local=Path(source.name).exists(),
             revision=source.revision,
             vocab_size=shape.vocab_size,
             layers=shape.layers,
-            attention_layers=shape.attention_layers,
+            attention_layers=layers,
             logit_scale=head.scale if head else 1.0,
             logit_softcap=head.softcap if head else None,
         ),
+        served=served_summary(teacher) if config.endpoint is not None else None,
         fingerprints=Fingerprints(
             teacher_weights=teacher.fingerprint,
             teacher_config=config_fingerprint(source.name, source.revision),
             tokenizer=tokenizer_fingerprint(source.tokenizer),
             tokens=corpus.fingerprint,
         ),
-        sources=corpus.sources,
+        sources=[file.model_copy(update={"name": public_name(file.name)}) for file in corpus.sources],
         rows=corpus.counts,
         sentences=len(corpus),
-        tokens=int(corpus.lengths.sum()),
+        tokens=tokens,
         longest=corpus.longest,
         block_size=corpus.block_size,
-        part_size=part_size(len(corpus), corpus.block_size, _least_records(teacher, corpus)),
-        arrays=array_encodings(
-            shape.vocab_size, teacher_pass.row_shapes() | ({"target_mask": ()} if corpus.has_mask else {})
-        ),
+        part_size=part_size(len(corpus), corpus.block_size, least_records),
+        arrays=array_encodings(shape.vocab_size, row_shapes),
     )
     return Plan(source, corpus, teacher_pass, manifest)
 
 
 def part_size(records: int, block_size: int, least: int = 0) -> int:
     return block_size * max(MIN_PART_BLOCKS, -(-records // (block_size * MOST_PARTS_BUILT)), -(-least // block_size))
-
-
-def _least_records(teacher: Teacher, corpus: Sequences) -> int:
-    """A pass ends with its part, so the large passes of a streamed teacher need large parts."""
-    streamed = isinstance(teacher, LocalTeacher) and teacher.budget > token_budget(teacher.device)
-    return int(PART_PASSES * teacher.budget / corpus.lengths.mean()) if streamed else 0
-
-
-def _plan_served(locations: Sources, source: ModelSource, config: CacheConfig) -> Plan:
-    from teachercache.model.served.served_teacher import ServedTeacher  # OpenAI's client takes a second to import
-
-    teacher = ServedTeacher(source, config.top_k, config)
-    corpus, server = _read_corpus(locations, source, config), teacher.server
-    teacher.check_length(corpus.longest + 1)
-    plan = plan_with(teacher, source, corpus, config)
-    plan.manifest.served = Served(server=server.dialect.name, model=server.model, signature=teacher.signature)
-    return plan
 
 
 def _read_corpus(locations: Sources, source: ModelSource, config: CacheConfig) -> Sequences:
@@ -136,39 +163,31 @@ def _read_corpus(locations: Sources, source: ModelSource, config: CacheConfig) -
     return corpus
 
 
-def _note_attention(corpus: Sequences, config: CacheConfig, heads: int) -> None:
-    """Say so if attention maps that were not asked for, of so many heads in all, would dwarf the logits."""
-    maps, logits = (
-        2 * heads * int(triangle(corpus.lengths).sum()),
-        4 * (config.top_k + config.samples) * int(corpus.lengths.sum()),
-    )
-    if maps > NOTE_ATTENTION * logits and not config.model_fields_set & {"attention", "layers"}:
-        announce(
-            f"Attention maps will take up to {decimal(maps)}, {maps / logits:,.0f} times as much as the logits. "
-            "Unless you train with --kd attention or both, leave them out with --no-attention."
-        )
+def _why_no_maps(corpus: Sequences, maps: int) -> str | None:
+    """Why so many attention maps for each row would be wasteful, or None if they are cheap."""
+    cells = triangle(corpus.lengths)
+    size = 2 * maps * int(cells.sum())  # in fp16
+    mostly_long = cells.sum() > SENTENCE_CELLS * corpus.lengths.sum() and size > SMALL_MAPS
+    if corpus.counts.conversations:
+        return f"they would take {decimal(size)} for conversations"
+    if np.median(corpus.lengths) > SENTENCE_TOKENS or mostly_long or 2 * maps * int(cells.max()) > SMALL_MAPS:
+        return f"they would take {decimal(size)} for such long rows"
+    return f"they would take {decimal(size)} for so many rows" if size > HUGE_MAPS else None
 
 
-def _check_top_k(top_k: int, vocab_size: int) -> None:
-    if top_k > vocab_size:
-        raise TeacherCacheError(f"--top-k {top_k} is more than the teacher's {vocab_size:,} tokens. Lower it.")
-
-
-def _hidden_bits(config: CacheConfig) -> int:
-    """Beside attention maps a hidden state adds little to a cache's size, so there it is kept unless declined."""
-    if (bits := config.hidden_bits) is None:
-        return DEFAULT_BITS if config.attention and not config.exact else 0
-    if bits and bits not in SPACING:
-        raise TeacherCacheError(f"--hidden-bits {bits}: choose 2, 4 or 8, or 0 to keep no hidden state.")
-    if bits and config.exact:
+def _check_targets(config: CacheConfig, vocab_size: int) -> None:
+    if config.top_k > vocab_size:
+        raise TeacherCacheError(f"--top-k {config.top_k} is more than the teacher's {vocab_size:,} tokens. Lower it.")
+    if config.hidden_bits and config.hidden_bits not in SPACING:
+        raise TeacherCacheError(f"--hidden-bits {config.hidden_bits}: choose 2, 4 or 8, or 0 to keep no hidden state.")
+    if config.hidden_bits and config.exact:
         raise TeacherCacheError("--exact keeps the hidden state in 16 bits. Leave out --hidden-bits, or --exact.")
-    return bits
 
 
 def _attention_layers(config: CacheConfig, depth: int) -> tuple[int, ...]:
     if config.layers is None:
-        return tuple(range(depth if config.attention else 0))
-    if not config.attention:
+        return () if config.attention is False else tuple(range(depth))
+    if config.attention is False:
         raise TeacherCacheError("--layers chooses attention maps, and --no-attention keeps none. Give only one.")
     names = [name.strip() for name in config.layers.split(",")]
     if not all(name.isdecimal() and int(name) < depth for name in names):

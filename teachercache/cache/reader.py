@@ -27,13 +27,10 @@ class TeacherCache(StoredCache):
 
     @cached_property
     def teacher(self) -> TeacherShape:
-        teacher, options = self.manifest.teacher, self.manifest.options
+        teacher = self.manifest.teacher
+        options = self.manifest.options
         return TeacherShape(
-            teacher.vocab_size,
-            teacher.layers,
-            teacher.attention_layers,
-            options["top_k"],
-            options.get("hidden_bits", 0),
+            teacher.vocab_size, teacher.layers, teacher.attention_layers, options["top_k"], options["hidden_bits"]
         )
 
     def __getitem__(self, index: int) -> Record:
@@ -43,7 +40,11 @@ class TeacherCache(StoredCache):
         index %= len(self)
         arrays = [name for name in (*TOKEN_ARRAYS, "attention") if name in self.manifest.arrays]
         sequences = self.read(index, index + 1, arrays)
-        return Record.of(sequences[0], collate(sequences, self.teacher, self.head))
+        sequence = sequences[0]
+        batch = collate(sequences, self.teacher, self.head)
+        assert batch.top_ids is not None and batch.top_logprobs is not None
+        ids = torch.tensor(sequence.arrays["input_ids"].tolist())
+        return Record(ids, batch.top_ids[0], batch.top_logprobs[0], sequence.source_row, sequence.target_start, batch)
 
     def loader(
         self,
@@ -67,7 +68,7 @@ class TeacherCache(StoredCache):
             raise TeacherCacheError(f"--sentences {sentences}: {self._folder.location} has 1 to {len(self):,} to give.")
         if attention and "attention" not in self.manifest.arrays:
             raise TeacherCacheError(
-                f"{self._folder.location} has no attention maps. Use --kd logits, or build without --no-attention."
+                f"{self._folder.location} has no attention maps. Use --kd logits, or build one with --attention."
             )
         wanted = dict.fromkeys(TOKEN_ARRAYS, logits) | {"attention": attention is not False}
         arrays = [name for name in self.manifest.arrays if wanted.get(name)]
@@ -99,7 +100,8 @@ class TeacherCache(StoredCache):
 
     @cached_property
     def head(self) -> Head | None:
-        manifest, teacher = self.manifest, self.manifest.teacher
+        manifest = self.manifest
+        teacher = manifest.teacher
         if manifest.head_width is None:
             return None
         data = self._folder.checked(HEAD_FILE, manifest.files.get(HEAD_FILE, ""))
@@ -118,8 +120,10 @@ class TeacherCache(StoredCache):
         """What `tc cache show --json` prints: one record in words."""
         if not 0 <= index < len(self):
             raise TeacherCacheError(f"{self._folder.location} has no record {index}. Choose from 0 to {len(self) - 1}.")
-        record, decode = self[index], self.tokenizer.decode
-        ids, targets = record.input_ids.tolist(), record.target_mask.tolist()
+        record = self[index]
+        decode = self.tokenizer.decode
+        ids = record.input_ids.tolist()
+        targets = record.target_mask.tolist()
         guesses = zip(record.top_ids[:, :top].tolist(), record.top_logprobs[:, :top].exp().tolist(), strict=True)
         positions = [
             {

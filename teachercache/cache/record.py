@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from teachercache.batches.batch import NO_TARGET, Batch
-from teachercache.batches.ragged import TokenSequence
 from teachercache.batches.targets import Bucket, Dense, teacher_target
 from teachercache.model.layouts import square_maps
 
@@ -19,14 +18,6 @@ class Record:
     source_row: int  # its row in the corpus, from 0, counting empty rows and running on across files
     target_start: int  # the first position that has a target
     _batch: Batch = field(repr=False)
-
-    @classmethod
-    def of(cls, sequence: TokenSequence, batch: Batch) -> "Record":
-        assert batch.top_ids is not None and batch.top_logprobs is not None
-        input_ids = torch.tensor(sequence.arrays["input_ids"].tolist())
-        return cls(
-            input_ids, batch.top_ids[0], batch.top_logprobs[0], sequence.source_row, sequence.target_start, batch
-        )
 
     @property
     def target_mask(self) -> Tensor:

@@ -4,53 +4,45 @@ from pathlib import Path
 
 from teachercache.cache.build import adopt, write_parts, write_shared
 from teachercache.cache.build_options import CacheConfig, RepairConfig
+from teachercache.cache.origins import find_corpus
 from teachercache.cache.plan import plan_build
-from teachercache.cache.reader import TeacherCache
 from teachercache.cache.served_caches import check_same_kind
 from teachercache.cache.store.destination import Destination
-from teachercache.cache.store.parts import part_faults
+from teachercache.cache.stored import StoredCache
 from teachercache.errors import ServerError, TeacherCacheError
 from teachercache.runtime.terminal import say
 
 
 def repair_cache(location: str | Path, config: RepairConfig | None = None) -> dict[str, str]:
     """Verify, and rebuild each part that has a fault. Gives the faults that it fixed, as `verify` does."""
-    config, cache = config or RepairConfig(), TeacherCache.open(location, allow_incomplete=True)
-    if not (faults := cache.verify()):
+    config = config or RepairConfig()
+    cache = StoredCache.open(location, allow_incomplete=True)
+    faults = cache.verify()
+    if not faults:
         return {}
-    destination, manifest = Destination(location), cache.manifest
+    destination = Destination(location)
+    manifest = cache.manifest
     check_same_kind(destination.folder.location, manifest, config.endpoint)
-    files = [file.removeprefix(destination.folder.name("")).split("/") for file in faults]
-    in_parts = [int(steps[1]) for steps in files if steps[0] == "parts" and len(steps) > 2]
-    corpus = config.corpus or [_found(source.name, location) for source in manifest.sources]
-    teacher = config.teacher or _found(manifest.teacher.name, location)
+    corpus = config.corpus or find_corpus(destination.folder, manifest)
+    teacher = config.teacher or cache.teacher_location
     say(f"Repairing from the teacher {teacher} and the corpus {', '.join(corpus)}.")
     options = manifest.options | config.model_dump(exclude={"corpus"}) | {"teacher": teacher}
-    revision = manifest.teacher.revision if teacher == manifest.teacher.name else None
-    options |= {"layers": options["layers"] or None, "revision": revision}
+    options["layers"] = options["layers"] or None
+    options["revision"] = manifest.teacher.revision if teacher == manifest.teacher.name else None
     try:
         plan = plan_build(corpus, CacheConfig(**options))
     except ServerError:
         raise
     except TeacherCacheError as error:
         raise TeacherCacheError(
-            f"{error}\nA repair needs the build's inputs. Run it in the folder where the build ran, or name them with "
-            "--corpus and --teacher."
+            f"{error}\nA repair needs the build's inputs. If they have moved, name them with --corpus and --teacher."
         ) from None
     adopt(destination, plan, "Name the original inputs with --corpus and --teacher.")
-    if len(in_parts) < len(files):
+    files = {file.removeprefix(destination.folder.name("")) for file in faults}
+    if files & manifest.files.keys():
         with destination.locked("manifest"):
             write_shared(destination, plan)
-
-    def damaged(number: int) -> bool:
-        return bool(part_faults(destination.folder, manifest, number))
-
-    if in_parts:
-        write_parts(destination, plan, sorted(set(in_parts)), damaged)
+    parts = {int(file.split("/")[1]) for file in files - manifest.files.keys()}
+    if parts:
+        write_parts(destination, plan, sorted(parts), every_byte=True)
     return faults
-
-
-def _found(name: str, cache: str | Path) -> str:
-    """Look for a relative path beside the cache too, which is most often where the build ran."""
-    beside = Path(cache).expanduser().absolute().parent / name
-    return str(beside) if beside.exists() and not Path(name).exists() else name

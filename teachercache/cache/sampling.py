@@ -33,14 +33,18 @@ class Sampler:
 
     def __init__(self, head: Head, top_k: int, samples: int, seed: int, fast: bool | None = None) -> None:
         """Unless `fast` says which path to take, the fast one is checked on the head's device first."""
-        self._head, self._top_k, self._samples, self._seed = head, top_k, samples, seed
+        self._head = head
+        self._top_k = top_k
+        self._samples = samples
+        self._seed = seed
         device = head.weight.device
         self._fast = trusted(SAMPLER, device, partial(check_sampler, device)) if fast is None else fast
         self._noise = _noise_table(seed, WINDOWS + max(aligned(len(head.weight)), 2**18)).to(device)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> dict[str, Any]:
         """The top k and the tail for a batch's (T, d) hidden states, by their names in a `Batch`."""
-        head, windows = self._head, self.windows(batch)
+        head = self._head
+        windows = self.windows(batch)
         logits = head.aligned_logits if self._fast else head.logits
         chunks = [self.choose(logits(hidden[run]), windows[run]) for run in head.chunks(len(hidden))]
         return {name: torch.cat([chunk[name] for chunk in chunks])[None] for name in chunks[0]}
@@ -57,16 +61,19 @@ class Sampler:
         topk = largest if self._fast else Tensor.topk
         top, top_ids = topk(logprobs, self._top_k)
         tail = logprobs.scatter_(1, top_ids, -torch.inf)
-        tail_ids, threshold = top_ids[:, :0], torch.full_like(top[:, 0], -torch.inf)
+        tail_ids = top_ids[:, :0]
+        threshold = torch.full_like(top[:, 0], -torch.inf)
         if self._samples:
             priorities, ids = topk(self._draws(windows, tail.shape[1]).add_(tail), self._samples + 1)
-            tail_ids, threshold = ids[:, :-1], priorities[:, -1]
+            tail_ids = ids[:, :-1]
+            threshold = priorities[:, -1]
         drawn = tail.gather(1, tail_ids)
         # Summed, because 1 minus the top's mass has no digits left where the teacher is sure.
         logmass = tail.exp_().sum(-1).log()
         last = len(self._head.weight) - 1  # a spare column has p = 0
-        kept = {"top_ids": top_ids.clamp_max(last), "tail_ids": tail_ids.clamp_max(last)}
-        return kept | {
+        return {
+            "top_ids": top_ids.clamp_max(last),
+            "tail_ids": tail_ids.clamp_max(last),
             "top_logprobs": top,
             "tail_logprobs": drawn,
             "tail_logmass": logmass,
@@ -80,15 +87,18 @@ class Sampler:
         return self._noise[windows[:, None] + torch.arange(width, device=windows.device)]
 
 
-@lru_cache(1)  # it takes a third of a second, and the check and a build most often want the same one
+@lru_cache(2)  # the check's and a build's, which are most often the same
 def _noise_table(seed: int, size: int) -> Tensor:
-    uniform = ((draw(Use.TAIL_NOISE, seed, np.arange(size)) >> 12) + 0.5) / 2**52
-    return torch.from_numpy(-np.log(uniform)).float()
+    table = np.empty(size, np.float32)
+    for places in np.array_split(np.arange(size), size // 2**13):  # pieces that stay in the CPU's cache
+        table[places] = -np.log(((draw(Use.TAIL_NOISE, seed, places) >> 12) + 0.5) / 2**52)
+    return torch.from_numpy(table)
 
 
 def check_sampler(device: torch.device) -> bool:
     """Whether the fast sampler keeps the same tokens, with the same values, as the plain one does on this device."""
-    vocab_size, tokens = 5003, 24  # odd, and wide enough for `largest` to work in groups
+    vocab_size = 5003  # odd, and wide enough for `largest` to work in groups
+    tokens = 24
     # Multiples of 1/8 multiply exactly, even in TF32, so rounding cannot reorder the tokens. The bias breaks ties.
     weight, hidden = (noise(n, 16, device=device, seed=n).mul(4).round() / 8 for n in (vocab_size, tokens))
     head = Head(weight, noise(vocab_size, device=device))
@@ -99,12 +109,12 @@ def check_sampler(device: torch.device) -> bool:
 
 def largest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """`values.topk(k)` for wide rows. The k largest lie in the k groups of columns with the largest maxima."""
-    rows, groups = len(values), values.shape[1] // GROUP
+    groups = values.shape[1] // GROUP
     if groups < 4 * k:
         return values.topk(k)
     best = values[:, : GROUP * groups].unflatten(1, (GROUP, groups)).amax(1).topk(k, sorted=False).indices
     columns = torch.arange(values.shape[1], device=values.device)
     members = (best[:, None] + columns[: GROUP * groups : groups, None]).flatten(1)
-    candidates = torch.cat([members, columns[GROUP * groups :].expand(rows, -1)], 1)
+    candidates = torch.cat([members, columns[GROUP * groups :].expand(len(values), -1)], 1)
     top, places = values.gather(1, candidates).topk(k)
     return top, candidates.gather(1, places)

@@ -1,13 +1,19 @@
 """What differs for the cache of a served teacher: the targets that it can hold, and how its teacher is known again."""
 
+from typing import TYPE_CHECKING, cast
+
 from teachercache.cache.build_options import CacheConfig
-from teachercache.cache.store.manifest import Manifest
+from teachercache.cache.origins import public_name
+from teachercache.cache.store.manifest import Manifest, Served
 from teachercache.errors import TeacherCacheError
 from teachercache.model.served.rankings import alike
 from teachercache.options import flag
 
-_SERVED = {"samples": 0, "exact": False, "attention": False, "layers": None, "precision": "auto", "max_memory": None}
-_SERVED |= {"hidden_bits": 0}
+if TYPE_CHECKING:
+    from teachercache.model.served.served_teacher import ServedTeacher
+
+_SERVED = {"samples": 0, "hidden_bits": 0, "exact": False, "attention": False, "layers": None}
+_SERVED |= {"precision": "auto", "max_memory": None}
 
 
 def served_options(config: CacheConfig) -> CacheConfig:
@@ -21,14 +27,19 @@ def served_options(config: CacheConfig) -> CacheConfig:
     return config.model_copy(update=_SERVED)
 
 
+def served_summary(teacher: object) -> Served:
+    served = cast("ServedTeacher", teacher)
+    return Served(server=served.server.dialect.name, model=public_name(served.server.model), signature=served.signature)
+
+
 def check_same_kind(location: str, manifest: Manifest, endpoint: str | None) -> None:
     """Refuse to mix a server's targets with a local teacher's, before any weights are downloaded."""
-    if manifest.served and endpoint is None:
-        served = manifest.served
+    served = manifest.served
+    if served and endpoint is None:
         raise TeacherCacheError(
             f"{location} was built from {served.model} on a {served.server} server. Pass --endpoint with its URL."
         )
-    if not manifest.served and endpoint is not None:
+    if not served and endpoint is not None:
         raise TeacherCacheError(f"{location} was built from a teacher on the same machine. Leave out --endpoint.")
 
 

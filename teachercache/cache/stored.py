@@ -1,23 +1,24 @@
 """A cache as files: opening, describing and verifying it. None of that waits for torch to load."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from teachercache.batches.ragged import TokenSequence
-from teachercache.cache.build_options import LOCAL_COPY_GB, CacheConfig
+from teachercache.cache.build_options import LOCAL_COPY_GB
+from teachercache.cache.origins import find_teacher
 from teachercache.cache.store.destination import missing_shards
-from teachercache.cache.store.folder import DamagedError, Folder
-from teachercache.cache.store.local_copy import LocalCopy
-from teachercache.cache.store.manifest import MANIFEST, REMAKE_MANIFEST, Manifest, read_manifest
+from teachercache.cache.store.folder import Folder, LocalCopy
+from teachercache.cache.store.manifest import MANIFEST, Manifest, read_manifest
 from teachercache.cache.store.parts import Part, missing_parts, part_faults, part_name
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.terminal import progress
 
 
 def is_cache(location: str | Path) -> bool:
-    return (folder := Folder(location)).exists(MANIFEST) and folder.is_ours()
+    folder = Folder(location)
+    return folder.exists(MANIFEST) and folder.is_ours()
 
 
 class StoredCache:
@@ -28,9 +29,8 @@ class StoredCache:
                 fix = "Run the same `tc cache build` again, which restores it and keeps the parts"
             raise TeacherCacheError(f"{folder.location} is not a cache: it has no {MANIFEST}. {fix}.")
         self._folder = folder
-        self.manifest = manifest = read_manifest(folder, MANIFEST, Manifest)
-        _check_options(folder, manifest)
-        self.block_size = manifest.block_size
+        self.manifest = read_manifest(folder, MANIFEST, Manifest)
+        self.block_size = self.manifest.block_size
         self._parts: dict[int, Part] = {}
 
     @classmethod
@@ -46,8 +46,10 @@ class StoredCache:
 
         The first `local_copy_gb` that are read are also kept under the folder `local_copy`, and read from there again.
         """
-        cache = cls(Folder(location, None if local_copy is None else LocalCopy(local_copy, int(local_copy_gb * 1e9))))
-        if not allow_incomplete and (missing := missing_parts(cache._folder, cache.manifest)):
+        copy = None if local_copy is None else LocalCopy(local_copy, int(local_copy_gb * 1e9))
+        cache = cls(Folder(location, copy))
+        missing = [] if allow_incomplete else missing_parts(cache._folder, cache.manifest)
+        if missing:
             shards = missing_shards(cache._folder, missing)
             raise TeacherCacheError(
                 f"{location} is incomplete: it lacks {len(missing)} of {cache.manifest.parts} parts, starting with "
@@ -55,6 +57,11 @@ class StoredCache:
                 + (f" with each of --shard {', '.join(shards)}." if shards else " to finish it.")
             )
         return cache
+
+    @cached_property
+    def teacher_location(self) -> str:
+        """The teacher's Hub id, or its folder on this machine. A folder that no build here has used is loaded once."""
+        return find_teacher(self._folder, self.manifest)
 
     def __len__(self) -> int:
         return self.manifest.sentences
@@ -65,7 +72,8 @@ class StoredCache:
 
     def info(self) -> dict[str, Any]:
         """What `tc cache info --json` prints. Sizes and mass are of the parts that are there."""
-        manifest, missing = self.manifest, missing_parts(self._folder, self.manifest)
+        manifest = self.manifest
+        missing = missing_parts(self._folder, manifest)
         parts = [self._part(number).manifest for number in sorted(set(range(manifest.parts)) - set(missing))]
         tokens = sum(part.arrays["tail"].rows for part in parts)
         sizes = {name: sum(part.arrays[name].bytes for part in parts) for name in manifest.arrays}
@@ -89,16 +97,11 @@ class StoredCache:
 
     def verify(self) -> dict[str, str]:
         """Read every byte. Maps each missing or damaged file to its fault, so a sound cache gives {}."""
-        faults: list[DamagedError] = []
         folder = Folder(self._folder.location) if self._folder.copy else self._folder  # the original is in question
-        for file, expected in self.manifest.files.items():
-            try:
-                folder.checked(file, expected)
-            except DamagedError as error:
-                faults.append(error)
+        faults = folder.faults(self.manifest.files)
         with progress("Verifying", self.manifest.parts, "parts") as advance:
             for number in range(self.manifest.parts):
-                faults += part_faults(folder, self.manifest, number)
+                faults += part_faults(folder, self.manifest, number, every_byte=True)
                 advance(1)
         return {error.file: error.fault for error in faults}
 
@@ -106,12 +109,3 @@ class StoredCache:
         if number not in self._parts:
             self._parts[number] = Part(self._folder, self.manifest, number)
         return self._parts[number]
-
-
-def _check_options(folder: Folder, manifest: Manifest) -> None:
-    """Refuse options that no build stores, since a repair and a run act on them."""
-    with suppress(TeacherCacheError):
-        if manifest.options.items() <= CacheConfig(**manifest.options).identity().items():
-            return
-    fault = "claims what no cache can hold (its options are not those of a build)"
-    raise folder.damaged(MANIFEST, fault, REMAKE_MANIFEST)

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -34,12 +34,17 @@ MAP_COPIES = 5  # a pass holds its attention maps twice in fp32 and once in fp16
 LARGEST_MAPS = 4 * 10**9  # bytes, of one row. A reader holds at least 16 rows
 
 _Fetched = Callable[[], dict[str, Tensor]]
+# A whitening and its head cost a product of the whole head with a square matrix, and one job writes several caches.
+_whitenings: WeakKeyDictionary[Teacher, Whitening] = WeakKeyDictionary()
 
 
 class TeacherPass:
     def __init__(self, teacher: Teacher, config: CacheConfig) -> None:
-        self.teacher, self._exact, self._bits = teacher, config.exact, config.hidden_bits or 0
-        self._whitening = Whitening(teacher.head) if teacher.head and self._bits else None
+        self.teacher = teacher
+        self._config = config
+        if teacher.head and config.hidden_bits and teacher not in _whitenings:
+            _whitenings[teacher] = Whitening(teacher.head)
+        self._whitening = _whitenings[teacher] if teacher.head and config.hidden_bits else None
         self._sampler = teacher.head and Sampler(teacher.head, config.top_k, config.samples, config.seed)
         fix = "Hold less of the teacher there with --max-memory, or build with a lower --max-length or --no-attention."
         self._size = PassSize(teacher.budget, teacher.device, fix)
@@ -47,8 +52,8 @@ class TeacherPass:
     def stored_head(self) -> Head | None:
         """The head that reads the hidden states which are kept, if any are."""
         if self._whitening:
-            return self._whitening.head()
-        return self.teacher.head.to(self.teacher.weights_dtype) if self.teacher.head and self._exact else None
+            return self._whitening.head
+        return self.teacher.head.to(self.teacher.weights_dtype) if self.teacher.head and self._config.exact else None
 
     def row_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of a row of each array of targets, found by running one short sequence."""
@@ -68,14 +73,14 @@ class TeacherPass:
         """Write these records as a part. One batch is compressed and written while the teacher works on the next."""
         lengths = corpus.lengths[records.start : records.stop]
         with ThreadPoolExecutor(COMPRESSORS) as compressors, ThreadPoolExecutor(1) as writer:
-            part = writer.submit(PartWriter, path, manifest, number, lengths, compressors.map)
-            writing: Future[Any] = part
+            part = PartWriter(path, manifest, number, lengths, compressors.map)
+            writing = writer.submit(lambda: None)
             for sequences, targets in self._passes(corpus, records):
                 writing.result()
-                writing = writer.submit(_append, part.result(), sequences, targets)
+                writing = writer.submit(_append, part, sequences, targets)
                 advance(sum(sequence.length for sequence in sequences))
             writing.result()
-            return part.result().finish()
+            return part.finish()
 
     def _passes(self, corpus: Sequences, records: range) -> Iterator[tuple[list[TokenSequence], _Fetched]]:
         """Each pass's sequences and targets. A pass that runs out of memory is made again with fewer."""
@@ -84,7 +89,8 @@ class TeacherPass:
             lengths = corpus.lengths[first : min(records.stop, first + self._size.tokens)]
             run = next(runs_within(lengths, self._size.tokens))
             sequences = corpus.read(first, first + run.stop)
-            if targets := self._size.once(partial(self._targets, sequences), int(lengths[run].sum()), run.stop):
+            targets = self._size.once(partial(self._targets, sequences), int(lengths[run].sum()), run.stop)
+            if targets:
                 fetched = fetch(targets)
                 del targets  # or they stay on the device through the next pass
                 yield sequences, fetched
@@ -97,16 +103,18 @@ class TeacherPass:
             hidden = batch.hidden[0]
             kept = self._sampler(hidden, batch)
             if self._whitening:
-                kept["hidden_codes"] = pack(self._whitening(hidden), self._bits)[None]
-            batch = replace(batch, hidden=batch.hidden if self._exact else None, **kept)
+                kept["hidden_codes"] = pack(self._whitening(hidden), self._config.hidden_bits or 0)[None]
+            batch = replace(batch, hidden=batch.hidden if self._config.exact else None, **kept)
         dtypes = {name: "int32" if each.dtype == IDS else each.dtype for name, each in STORAGE.items()}
-        dtypes["attention"] = "float16"
+        if self._config.attention is not False:
+            dtypes["attention"] = "float16"
         return {name: x.to(getattr(torch, dtypes[name])) for name, x in batch.tensors().items() if name in dtypes}
 
 
 def check_maps_fit(longest: int, maps: int, device: torch.device) -> None:
     """Refuse a row whose attention maps are too large to make. A host that runs out of memory gives no error."""
-    size, limit = 2 * maps * triangle(longest), min(free_bytes(device) // MAP_COPIES, LARGEST_MAPS)
+    size = 2 * maps * triangle(longest)
+    limit = min(free_bytes(device) // MAP_COPIES, LARGEST_MAPS)
     if size > limit:
         raise TeacherCacheError(
             f"The {maps:,} attention maps of the longest row, of {longest:,} tokens, would take {decimal(size)} to "

@@ -7,6 +7,7 @@ large ones over all. It follows from the head alone, so shards, resumed builds a
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -21,7 +22,8 @@ RIDGE = 1e-6
 
 class Whitening:
     def __init__(self, head: Head) -> None:
-        self._head, (vocab_size, width) = head, head.weight.shape
+        self._head = head
+        vocab_size, width = head.weight.shape
         rows = head.weight[:: max(vocab_size // max(SAMPLED_ROWS, 4 * width), 1)].cpu().double()
         self._centre = rows.mean(0) * (head.softcap is None)  # a softmax does not see it, but a cap would
         rows = rows - self._centre
@@ -34,6 +36,7 @@ class Whitening:
     def __call__(self, hidden: Tensor) -> Tensor:
         return hidden.float() @ self._forward
 
+    @cached_property
     def head(self) -> Head:
         """The head for states in this basis, on the CPU. It is so well scaled that bf16 holds it."""
         inverse = torch.linalg.solve_triangular(self._factor.T, self._rotation, upper=True).float()

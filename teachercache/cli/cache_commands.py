@@ -35,7 +35,7 @@ def build(
     results: Runs = Path("results"),
     json: Json = False,
 ) -> None:
-    """Run the teacher over a corpus and store its targets. The same command again resumes.
+    """Run the teacher over a corpus and store its targets. The same command again resumes, and mends damage.
 
     Example: tc cache build corpus.txt --out cache --limit 5000
     """
@@ -50,15 +50,13 @@ def build(
 
 
 def _print_estimate(corpus: list[str], out: str, config: CacheConfig, results: Path, json: bool) -> None:
-    from teachercache.cache.build import check_destination
+    from teachercache.cache.build import with_stored_choices
     from teachercache.cache.sizing import estimate_cache
     from teachercache.cache.store.destination import Destination
     from teachercache.model.finding import with_inputs_found
 
-    config = with_inputs_found(config, results)
     destination = Destination(out)
-    check_destination(destination, config)
-    estimate = estimate_cache(corpus, config)
+    estimate = estimate_cache(corpus, with_stored_choices(destination, with_inputs_found(config, results)))
     free = destination.free_bytes()
     if json:
         print_json(asdict(estimate) | {"free_bytes": free})
@@ -158,20 +156,25 @@ def _print_info(cache: "StoredCache", json: bool) -> None:
     if json:
         print_json(info)
         return
-    options, rows, missing = info["options"], info["rows"], len(info["missing_parts"])
-    tail = f"{options['samples']} samples of the tail" if options["samples"] else "a bucket for the rest"
-    smooth = f"; also a smooth tail from {bits} bits" if (bits := options.get("hidden_bits")) else ""
+    options = info["options"]
+    rows = info["rows"]
+    missing = len(info["missing_parts"])
     how = f"served by {info['served']['server']}" if info["served"] else f"in {options['precision']}"
+    counts = [f"{rows[kind]:,} {kind}" for kind in ("read", "empty", "cut", "malformed")]
+    counts += [f"{number:,} {reason}" for reason, number in rows["unwanted"].items()]
+    tails = {
+        "exact": "exact",
+        "smooth": f"smooth, from {options['hidden_bits']} bits",
+        "sampled": f"sampled, with {options['samples']} tokens",
+    }
     summary = [
         ("cache", f"{info['cache']} (format {info['format_version']})"),
         ("teacher", f"{info['teacher']['name']} {how}"),
         ("sequences", f"{info['sentences']:,} with {count(info['tokens'], 'token')}"),
-        (
-            "rows",
-            f"{rows['read']:,} read, {rows['empty']:,} empty, {rows['cut']:,} cut, {rows['malformed']:,} malformed",
-        ),
+        ("rows", ", ".join(counts)),
         ("parts", f"{info['parts']}" + (f", with {missing} still to build" if missing else "")),
-        ("targets", f"the top {options['top_k']} and {tail}{'; also exact' if options['exact'] else smooth}"),
+        ("targets", f"the top {options['top_k']}"),
+        ("tails", "; ".join(tails[tail] for tail in cache.manifest.tails if tail in tails) or "a bucket"),
         ("attention", f"layers {options['layers']}" if options["layers"] else "none"),
     ]
     if rows["targets"]:

@@ -16,7 +16,9 @@ from teachercache.model.layouts import square_maps
 @pytest.fixture
 def reads(monkeypatch):
     """Counts the requests and the bytes read of each array."""
-    requests, sizes, read = Counter(), Counter(), Folder.read
+    requests = Counter()
+    sizes = Counter()
+    read = Folder.read
 
     def counted(folder, file, *bounds):
         data = read(folder, file, *bounds)
@@ -30,7 +32,8 @@ def reads(monkeypatch):
 
 
 def test_in_a_second_epoch_every_target_belongs_to_its_sentence(corpus, teacher, small_parts):
-    cache, model = build_cache(corpus, "cache", CacheConfig(teacher=teacher)), tiny.load(teacher)
+    cache = build_cache(corpus, "cache", CacheConfig(teacher=teacher))
+    model = tiny.load(teacher)
     first, second = (list(cache.loader(7, seed=3, epoch=epoch)) for epoch in (0, 1))
     assert first[0].indices.tolist() != second[0].indices.tolist()
     pieces = [piece for batch in second for piece in batch.split(1)]
@@ -54,13 +57,14 @@ def test_workers_started_after_the_parent_has_read_give_each_sentence_once(cache
 
 def test_only_the_arrays_asked_for_are_read(caches, reads):
     batch = next(iter(TeacherCache.open(caches["exact"]).loader(logits=False)))
-    assert batch.top_ids is None and batch.attention is not None
+    assert batch.top_ids is None
+    assert batch.attention is not None
     assert set(reads[0]) == {"records", "input_ids", "attention"}
 
 
 def test_a_shuffled_epoch_reads_whole_blocks_and_little_else(teacher, reads):
     text = tiny.write_lines(Path("a.txt"), tiny.LINES * 5)
-    cache = build_cache(text, "cache", CacheConfig(teacher=teacher, max_length=16))
+    cache = build_cache(text, "cache", CacheConfig(teacher=teacher, max_length=16, long_rows="cut"))
     assert sum(len(batch.indices) for batch in cache.loader()) == 3500
     requests, sizes = reads
     assert requests["attention"] < 3500 / 50
@@ -75,10 +79,11 @@ def test_a_subset_is_the_same_under_every_seed(caches):
 
 @pytest.mark.parametrize(("size", "ranks"), [(1, 1), (7, 1), (50, 1), (3, 4)])
 def test_whole_blocks_collate_as_single_rows_do(corpus, teacher, small_parts, size, ranks):
-    cache = build_cache(corpus, "cache", CacheConfig(teacher=teacher, max_length=8))
+    cache = build_cache(corpus, "cache", CacheConfig(teacher=teacher, max_length=8, long_rows="cut"))
     loaders = (cache.loader(size, attention=x, rank=ranks - 1, ranks=ranks) for x in (False, True))
     for ours, plain in zip(*loaders, strict=True):
-        assert torch.equal(ours.indices, plain.indices) and torch.equal(ours.lengths, plain.lengths)
+        assert torch.equal(ours.indices, plain.indices)
+        assert torch.equal(ours.lengths, plain.lengths)
         for name in plain.tensors().keys() - {"attention"}:
             torch.testing.assert_close(getattr(ours, name), getattr(plain, name), atol=0, rtol=0)
 
@@ -89,4 +94,6 @@ def test_an_arranged_batch_has_the_same_rows_in_no_more_passes(lengths):
     batch = tiny.batch(lengths)
     before, after = ({int(x.indices): x.labels.tolist() for x in each.split(1)} for each in (batch, batch.arranged(20)))
     passes = [len(list(each.split(20))) for each in (batch, batch.arranged(20))]
-    assert before == after and passes[1] <= passes[0] and (lengths != [12, 12, 8, 8] or passes == [3, 2])
+    assert before == after
+    assert passes[1] <= passes[0]
+    assert lengths != [12, 12, 8, 8] or passes == [3, 2]

@@ -1,4 +1,5 @@
 from collections import Counter
+from fractions import Fraction
 from itertools import islice
 from pathlib import Path
 
@@ -8,15 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, sql
+from teachercache import CacheConfig, TeacherCacheError, build_cache, sql
+from teachercache.batches import mixing
 from teachercache.batches.loader import Loader
-from teachercache.batches.mixing import steps
+from teachercache.batches.mixing import apportion, steps
 from teachercache.batches.ragged import TokenSequence
 from teachercache.train import TrainConfig, train
 
 
 class Numbers:
-    block_size, teacher = 4, None
+    block_size = 4
+    teacher = None
 
     def read(self, start, stop, arrays):
         return [TokenSequence(i, i, 0, {"input_ids": np.zeros(2, int)}) for i in range(start, stop)]
@@ -57,16 +60,31 @@ def test_weights_set_the_shares_and_a_small_source_repeats_evenly():
     assert Counter(i for step in taken for source, i in step if source == 0) == dict.fromkeys(range(6), 10)
 
 
+@given(st.integers(0, 10**6), st.lists(st.fractions(Fraction(1, 100), 50), min_size=1, max_size=8))
+def test_each_share_is_its_weights_part_of_what_is_left(total, weights):
+    shares = apportion(total, weights)
+    for i, weight in enumerate(weights):
+        assert shares[i] == (total - sum(shares[:i])) * weight // sum(weights[i:])
+
+
+def test_the_shares_of_a_step_are_worked_out_once_for_all_sources(monkeypatch):
+    totals = []
+    divide = mixing._apportion
+    monkeypatch.setattr(mixing, "_apportion", lambda total, weights: totals.append(total) or divide(total, weights))
+    [step] = order([8] * 30, 32, [Fraction(n, 10) for n in range(1, 31)])
+    assert len(step) == 32
+    assert len(totals) <= len(set(totals)) + 1  # and once for how far each reads ahead
+
+
 def metric(run, name):
     return sql("SELECT value FROM metrics WHERE run = ? AND name = ? ORDER BY step", parameters=[run, name])[
         "value"
     ].to_pylist()
 
 
-def test_caches_of_any_k_tail_and_format_train_as_one_corpus(caches, held_out, teacher, tc):
-    build_cache(held_out, "old", CacheConfig(teacher=teacher, top_k=3, samples=0, attention=False))
-    sources = {"a": caches["exact"], "b": "old", "c": caches["sampled"]}
-    assert TeacherCache.open("old").info()["format_version"] == 1
+def test_caches_of_any_k_and_tail_train_as_one_corpus(caches, held_out, teacher, tc):
+    build_cache(held_out, "bucket", CacheConfig(teacher=teacher, top_k=3, samples=0, hidden_bits=0, attention=False))
+    sources = {"a": caches["exact"], "b": "bucket", "c": caches["sampled"]}
     still = ["--lr", 0, "--dropout", 0, "--seed", 1, "--precision", "fp32"]
     for name, cache in sources.items():
         tc("train", "--from-cache", cache, "--name", name, "--batch-size", 60, *still)
@@ -105,5 +123,6 @@ def test_caches_that_cannot_be_mixed_are_refused(caches, corpus, other, options,
 
 
 def test_a_flag_that_takes_one_value_says_when_it_drops_another(caches, tc):
-    said = tc("train", "--from-cache", caches["bucket"], "--steps", 2, "--steps=1", "--max-length", 128)
-    assert said.code == 0 and "--steps takes one value and was given 2" in said.err
+    said = tc("train", "--from-cache", caches["bucket"], "--steps", 2, "--steps=1")
+    assert said.code == 0
+    assert "--steps takes one value and was given 2" in said.err

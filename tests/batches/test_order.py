@@ -1,7 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from teachercache.batches.order import epoch_order
+from teachercache.batches.order import EpochOrder
+
+
+def epoch_order(size, block_size, batch_size, seed, epoch, start=0, rank=0, ranks=1):
+    order = EpochOrder(size, block_size, seed, epoch)
+    firsts = range(start * batch_size, size, batch_size)
+    return (order.share(first, first + batch_size, rank, ranks) for first in firsts)
+
 
 shapes = st.tuples(st.integers(1, 600), st.sampled_from([1, 2, 16, 128]), st.integers(1, 70), st.integers(0, 2**62))
 

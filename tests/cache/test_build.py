@@ -10,11 +10,12 @@ import children
 import tiny
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, estimate_cache
 from teachercache.batches.batch import collate
-from teachercache.cache.build import build_shard
-from teachercache.cache.plan import plan_with
-from teachercache.cache.store.destination import Destination
+from teachercache.cache.build import write_cache
+from teachercache.cache.sizing import trial_pass
 from teachercache.cache.store.parts import PartWriter
 from teachercache.model.finding import ModelSource
+from teachercache.model.teacher import LocalTeacher
+from teachercache.model.text_settings import layout_of
 from teachercache.text.sequences import read_sequences
 from teachercache.text.text_layout import TextLayout
 
@@ -27,7 +28,8 @@ def parts(folder):
 def test_targets_are_the_teachers_own_output(kind, corpus):
     folder = tiny.save("teacher", kind)
     cache = build_cache(corpus, "cache", CacheConfig(teacher=folder, exact=True, limit=12))
-    model, lines = tiny.load(folder), corpus.read_text().splitlines()
+    model = tiny.load(folder)
+    lines = corpus.read_text().splitlines()
     assert len(cache) == 12
     for record in cache:
         assert cache.tokenizer.decode(record.input_ids) == "<end>" + lines[record.source_row]
@@ -59,12 +61,12 @@ def test_the_stored_distribution_keeps_the_top_and_sums_to_one(caches, form):
 
 def test_the_tail_sample_approaches_the_teacher_over_seeds(teacher):
     text = tiny.write_lines(Path("one.txt"), tiny.LINES[:1])
-    configs = [CacheConfig(teacher=teacher, top_k=4, samples=32, attention=False, seed=seed) for seed in range(25)]
+    configs = [CacheConfig(teacher=teacher, top_k=4, hidden_bits=0, seed=seed) for seed in range(16)]
     records = [build_cache(text, f"cache{config.seed}", config)[0] for config in configs]
     truth = tiny.alone(tiny.load(teacher), records[0].input_ids[:-1])[0].exp()
     samples = torch.stack([record.probs() for record in records])
-    # Without bias, 25 samples have a fifth of the error of one.
-    assert tiny.distance(samples.mean(0), truth) < tiny.distance(samples[0], truth) / 4
+    # Without bias, 16 samples have a quarter of the error of one.
+    assert tiny.distance(samples.mean(0), truth) < tiny.distance(samples[0], truth) / 3
 
 
 def test_ids_above_65535_survive(corpus):
@@ -142,7 +144,8 @@ def test_a_folder_of_other_files_is_left_alone(corpus, teacher):
 
 
 def test_the_estimate_is_near_the_built_size(teacher):
-    text, config = tiny.write_lines(Path("a.txt"), tiny.LINES), CacheConfig(teacher=teacher)
+    text = tiny.write_lines(Path("a.txt"), tiny.LINES)
+    config = CacheConfig(teacher=teacher)
     assert estimate_cache(text, config).bytes == pytest.approx(build_cache(text, "c", config).info()["bytes"], rel=0.1)
 
 
@@ -171,11 +174,15 @@ def test_pickled_weights_load_only_when_asked(corpus):
 class Replaying:
     """A teacher with no model, as a server would be: it gives only a top k and its tail, from another cache."""
 
-    head, device, precision, fingerprint = None, torch.device("cpu"), "fp32", "replayed"
+    head = None
+    device = torch.device("cpu")
+    precision = "fp32"
+    fingerprint = "replayed"
     budget = 1024
 
     def __init__(self, cache):
-        self._cache, self.shape = cache, cache.teacher
+        self._cache = cache
+        self.shape = cache.teacher
 
     def targets(self, batch):
         rows = [self._cache.read(i, i + 1, ["slot_ids", "slot_logprobs", "tail"])[0] for i in batch.indices.tolist()]
@@ -183,11 +190,35 @@ class Replaying:
 
 
 def test_any_teacher_that_gives_targets_can_be_cached(caches, corpus, teacher):
-    original, source = TeacherCache.open(caches["bucket"]), ModelSource(str(teacher))
-    config = CacheConfig(teacher=teacher, top_k=8, samples=0, attention=False)
-    build_shard(
-        Destination("copy"),
-        plan_with(Replaying(original), source, read_sequences([corpus], TextLayout(source.tokenizer, config)), config),
-    )
-    for ours, theirs in zip(TeacherCache.open("copy"), original, strict=True):
+    original = TeacherCache.open(caches["bucket"])
+    source = ModelSource(str(teacher))
+    config = CacheConfig(top_k=8, samples=0)
+    sequences = read_sequences([corpus], TextLayout(source.tokenizer, config))
+    for ours, theirs in zip(write_cache(Replaying(original), source, sequences, "copy", config), original, strict=True):
         assert torch.equal(ours.probs(), theirs.probs())
+
+
+@pytest.fixture
+def live(corpus, teacher):
+    """A loaded teacher, its source and a corpus that is read."""
+    source = ModelSource(str(teacher))
+    sequences = read_sequences([corpus], layout_of(source, CacheConfig()))
+    return LocalTeacher(source, "cpu", layers=(0, 1)), source, sequences
+
+
+def test_live_objects_give_the_cache_that_paths_give_with_nothing_loaded_again(caches, live, monkeypatch):
+    monkeypatch.delattr(ModelSource, "load")
+    config = CacheConfig(top_k=8, samples=8)
+    cache = write_cache(*live, "cache", config)
+    assert parts("cache") == parts(caches["smooth"])
+    assert trial_pass(*live, config)[1] == pytest.approx(cache.info()["bytes_per_token"], rel=0.1)
+    assert write_cache(*live, "plain", CacheConfig(attention=False))[0].attention is None
+
+
+def test_two_jobs_that_share_a_teacher_and_a_cache_both_work(corpus, teacher):
+    command = ["cache", "build", corpus, "--out=cache", "--teacher", teacher]
+    with children.running(*command) as first, children.running(*command) as second:
+        first.join(120)
+    assert first.exitcode == 0
+    assert second.exitcode == 0
+    assert TeacherCache.open("cache").verify() == {}

@@ -38,42 +38,49 @@ def test_anothers_folder_is_not_a_cache_and_is_left_as_it_is(tc, build, corpus, 
         build(corpus, "--out=theirs", "--dry-run"),
         tc("cache", "verify", "theirs", "--repair"),
     ):
-        assert code == 1 and "not a cache" in err and "Delete" not in err and "Move" not in err
-    assert tiny.contents(Path("theirs")) == before and not is_cache("theirs")
+        assert code == 1
+        assert "not a cache" in err
+        assert "Delete" not in err
+        assert "Move" not in err
+    assert tiny.contents(Path("theirs")) == before
+    assert not is_cache("theirs")
 
 
 def test_a_cache_inside_its_corpus_resumes_from_any_state(tc, build, corpus):
     write("data", {"a.txt": corpus.read_text()})
     Path("data/cache/.locks").mkdir(parents=True)  # stopped at once
     assert build("data", "--out=data/cache").code == 0
-    sound, manifest = tiny.contents(Path("data/cache")), Path("data/cache/manifest.json")
+    sound = tiny.contents(Path("data/cache"))
+    manifest = Path("data/cache/manifest.json")
 
     shutil.rmtree("data/cache/.locks")  # as in a copy that left hidden files out
     manifest.write_bytes(bytes(100))
-    assert "Move it out of the cache and run the same" in build("data", "--out=data/cache").err
-    manifest.rename("damaged.json")
     assert "Nothing to do" in build("data", "--out=data/cache").err
 
-    shutil.rmtree("data/cache/parts"), manifest.unlink()  # stopped while the teacher's files were written
+    shutil.rmtree("data/cache/parts")  # stopped while the teacher's files were written
+    manifest.unlink()
     code, _, err = build("data", "--out=data/cache")
-    assert code == 0 and "Warning" not in err and tiny.contents(Path("data/cache")) == sound
+    assert code == 0
+    assert "Warning" not in err
+    assert tiny.contents(Path("data/cache")) == sound
 
 
-@pytest.mark.parametrize("released", [False, True])
 @pytest.mark.parametrize("location", ["d", "d/*"])
-def test_no_output_is_found_among_the_data(caches, capsys, location, released):
+def test_no_output_is_found_among_the_data(caches, capsys, location):
     theirs = ["d/a.txt", "d/format-1.txt", "d/other/manifest.json", "d/other/runs/b.txt"]
     write(".", dict.fromkeys([*theirs, "d/student/config.json", "d/student/distil.json", "d/teachercache-copy/a"], "x"))
     shutil.copytree(caches["exact"], "d/other/cache")
     for results in ("d", "d/results"):
         with (run := RunFolder(results, "run")).locked():
             run.write("jobs", "job", [{}])
-    assert [path.as_posix() for path in find_sources(location, released)] == theirs
-    assert find_sources("d/**/*.json") == [Path("d/other/manifest.json")] and not capsys.readouterr().err
-    assert find_sources("d/runs/run/jobs/*.parquet", released) == [Path("d/runs/run/jobs/job.parquet")]  # asked for
+    assert [path.as_posix() for path in find_sources(location)] == theirs
+    assert find_sources("d/**/*.json") == [Path("d/other/manifest.json")]
+    assert not capsys.readouterr().err
+    assert find_sources("d/runs/run/jobs/*.parquet") == [Path("d/runs/run/jobs/job.parquet")]  # asked for
 
 
 def test_a_cache_that_is_given_as_a_corpus_is_named(tc, caches, teacher):
     err = tc("train", "--corpus", caches["bucket"], "--teacher", teacher).err
-    assert "is a cache" in err and "pass --from-cache in place of --corpus" in err
+    assert "is a cache" in err
+    assert "pass --from-cache in place of --corpus" in err
     assert tc("train", "--from-cache", caches["bucket"], "--steps=1").code == 0

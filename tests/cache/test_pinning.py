@@ -8,14 +8,16 @@ import pytest
 
 import tiny
 
-FIRST, SECOND = "a" * 40, "b" * 40
+FIRST = "a" * 40
+SECOND = "b" * 40
 
 
 @pytest.fixture
 def push(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").absolute()))
-    (repository := Path("hub/models--owner--teacher")).joinpath("refs").mkdir(parents=True)
+    repository = Path("hub/models--owner--teacher")
+    (repository / "refs").mkdir(parents=True)
 
     def commit(name, seed):
         tiny.save(repository / "snapshots" / name, seed=seed)
@@ -35,10 +37,12 @@ def test_the_commit_is_recorded_and_outlives_its_branch(tc, push, corpus):
     assert f"--revision was fixed at '{FIRST}'" in tc(*train).err
     for named in ([], ["--teacher=owner/teacher"]):
         shutil.rmtree("cache/parts/00000/tail")
-        assert tc("cache", "verify", "cache", "--repair", *named).code == 0 and tiny.contents(Path("cache")) == sound
+        assert tc("cache", "verify", "cache", "--repair", *named).code == 0
+        assert tiny.contents(Path("cache")) == sound
 
     shutil.rmtree("cache/parts/00000")
     code, _, err = tc(*build)
-    assert code == 1 and "checkpoint changed" in err
+    assert code == 1
+    assert "checkpoint changed" in err
     assert tc(*build, *re.search(r"--revision \w+", err)[0].split()).code == 0
     assert tiny.contents(Path("cache")) == sound

@@ -20,7 +20,8 @@ from teachercache.cache.store.folder import Folder
 
 @given(st.lists(st.integers(1, 3000), min_size=1, max_size=4), st.sampled_from([(), (5,), (3, 4)]), st.data())
 def test_any_run_of_rows_reads_back(tmp_path_factory, pieces, row_shape, data):
-    root, encoding = tmp_path_factory.mktemp("array"), Encoding(dtype="float32", row_shape=row_shape)
+    root = tmp_path_factory.mktemp("array")
+    encoding = Encoding(dtype="float32", row_shape=row_shape)
     rows = np.random.default_rng(0).random((sum(pieces), *row_shape), np.float32)
     writer = ArrayWriter(root / "a", encoding, len(rows), 10)
     for piece in np.split(rows, np.cumsum(pieces)[:-1]):
@@ -32,8 +33,18 @@ def test_any_run_of_rows_reads_back(tmp_path_factory, pieces, row_shape, data):
     assert np.array_equal(zarr.open(root / "a", mode="r")[start:stop], rows[start:stop])
 
 
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "uint16", "uint32", "int64", "float16"])
+def test_plain_zarr_reads_every_type(dtype):
+    rows = np.arange(7).astype(dtype)
+    writer = ArrayWriter(Path("array"), Encoding(dtype=dtype), len(rows), 1)
+    writer.append(rows)
+    writer.finish()
+    assert np.array_equal(zarr.open("array", mode="r")[:], rows)
+
+
 def test_plain_zarr_reads_a_record_as_the_docs_say(caches):
-    part, record = zarr.open(caches["sampled"], mode="r")["parts/00000"], TeacherCache.open(caches["sampled"])[5]
+    part = zarr.open(caches["sampled"], mode="r")["parts/00000"]
+    record = TeacherCache.open(caches["sampled"])[5]
     start, length, cell_start, _, source_row = part["records"][5]
     assert source_row == record.source_row
     assert part["input_ids"][start + 5 : start + 5 + length + 1].tolist() == record.input_ids.tolist()
@@ -61,7 +72,8 @@ def test_damage_to_any_file_is_named_and_never_read_as_data(caches, harm):
         if not name.endswith("zarr.json"):  # only plain Zarr needs those
             with pytest.raises(TeacherCacheError, match=re.escape(name)):
                 cache = TeacherCache.open("cache")
-                cache.teacher_config(), list(cache.loader())
+                cache.teacher_config()
+                list(cache.loader())
         Path("cache", name).write_bytes(content)
 
 
@@ -81,7 +93,8 @@ def test_a_newer_format_is_refused(caches):
 
 def test_a_cache_opens_through_fsspec(caches):
     fsspec.filesystem("memory").put(f"{caches['exact']}/", "/bucket/cache", recursive=True)
-    remote, local = TeacherCache.open("memory://bucket/cache"), TeacherCache.open(caches["exact"])
+    remote = TeacherCache.open("memory://bucket/cache")
+    local = TeacherCache.open(caches["exact"])
     assert torch.equal(remote[7].probs(), local[7].probs())
     assert remote.tokenizer.get_vocab() == local.tokenizer.get_vocab()
 

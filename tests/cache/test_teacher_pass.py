@@ -19,12 +19,14 @@ LARGEST = sampling.largest
 def pass_on_meta(kind, fast, monkeypatch):
     """The calls of a teacher pass on the meta device. The probes need values, so the teacher moves there after them."""
     teacher = LocalTeacher(ModelSource(str(tiny.save("teacher", kind))), torch.device("cpu"), layers=(1,))
-    teacher.device, teacher.head = META, teacher.model.to(META).head
+    teacher.device = META
+    teacher.head = teacher.model.to(META).head
     monkeypatch.setattr(sampling, "trusted", lambda *_: fast)
     with one_device() as calls:
         running = teacher_pass.TeacherPass(teacher, CacheConfig(top_k=2, samples=2, exact=True))
         targets = running._targets(tiny.sentences([3, 20, 1]))
-    assert {"hidden", "attention", "tail_ids"} < targets.keys() and all(x.is_meta for x in targets.values())
+    assert {"hidden", "attention", "tail_ids"} < targets.keys()
+    assert all(x.is_meta for x in targets.values())
     return calls
 
 
@@ -60,19 +62,21 @@ def test_a_broken_sampler_is_switched_off_with_one_line(name, broken, caches, co
         torch.testing.assert_close(ours.probs(), theirs.probs(), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("flags", [["--dry-run"], []])
+@pytest.mark.parametrize("flags", [["--attention", "--dry-run"], ["--attention"]])
 def test_maps_that_no_memory_holds_are_refused_before_the_weights_load(tc, flags):
     tiny.model(n_layer=12, n_head=12, n_embd=12, n_positions=8192).config.save_pretrained("teacher")
     tiny.tokenizer().save_pretrained("teacher")
     book = tiny.write_lines(Path("book.txt"), [" ".join(tiny.LINES)])
-    code, _, err = tc("cache", "build", book, "--teacher", "teacher", "--out", "out", "--max-length", 8192, *flags)
-    assert code == 1 and re.search(r"144 attention maps .* 9\.7 GB to store .* --no-attention", err)
+    code, _, err = tc("cache", "build", book, "--teacher", "teacher", "--out", "out", "--max-length=8192", *flags)
+    assert code == 1
+    assert re.search(r"144 attention maps .* 9\.7 GB to store .* --no-attention", err)
 
 
 def test_the_limit_on_maps_follows_the_free_memory(tc, corpus, teacher, monkeypatch):
     monkeypatch.setattr(teacher_pass, "free_bytes", lambda _: 5000)
     command = ["cache", "build", corpus, "--teacher", teacher, "--out", "out", "--dry-run"]
-    assert "may take 1.0 kB here" in tc(*command).err and tc(*command, "--no-attention").code == 0
+    assert "may take 1.0 kB here" in tc(*command).err
+    assert tc(*command, "--no-attention").code == 0
 
 
 def test_a_build_needs_nothing_that_windows_lacks(corpus, teacher, monkeypatch):

@@ -19,7 +19,8 @@ import tiny
 from teachercache import TeacherCache, TeacherCacheError
 from teachercache.cache.store.arrays import ArrayWriter
 from teachercache.runtime import terminal
-from teachercache.runtime.hashes import digest, fingerprint
+from teachercache.runtime.hashes import digest
+from teachercache.storage.seals import read_sealed_json, sealed_json
 from teachercache.text.chat.messages import Conversation, Message
 from teachercache.text.text_layout import TextLayout
 from teachercache.text.text_options import TextOptions
@@ -30,21 +31,14 @@ def cache(caches):
     return Path(shutil.copytree(caches["exact"], "cache"))
 
 
-def forge(path, change):
-    content = json.loads(path.read_bytes())
-    del content["hash"]
-    change(content)
-    path.write_text(json.dumps(content | {"hash": fingerprint(content)}))
-
-
 def claim(path, place, value):
-    def change(content):
-        *steps, last = place.split(" ")
-        for step in steps:
-            content = content[step]
-        content[last] = value
-
-    forge(path, change)
+    """Set one value of a manifest, and seal it again."""
+    content = within = read_sealed_json(path.read_bytes(), path.name)
+    *steps, last = place.split(" ")
+    for step in steps:
+        within = within[step]
+    within[last] = value
+    path.write_bytes(sealed_json(content, path.name))
 
 
 def forge_file(cache, name, **settings):
@@ -78,13 +72,13 @@ def forge_file(cache, name, **settings):
 )
 def test_a_manifest_that_claims_too_much_is_refused_on_opening(cache, place, value):
     claim(cache / "manifest.json", place, value)
-    with pytest.raises(TeacherCacheError, match=r"manifest\.json claims what no cache can hold"):
+    with pytest.raises(TeacherCacheError, match=r"manifest\.json is invalid"):
         TeacherCache.open(cache)
 
 
 @pytest.mark.parametrize("field", ["rows", "chunk_rows", "bytes"])
 @pytest.mark.parametrize("array", ["records", "attention"])
-def test_so_is_a_parts(cache, array, field):
+def test_a_parts_manifest_that_claims_too_much_is_refused(cache, array, field):
     claim(cache / "parts/00000/manifest.json", f"arrays {array} {field}", 10**13)
     with pytest.raises(TeacherCacheError, match="does not agree with the cache's manifest"):
         TeacherCache.open(cache)[0]
@@ -94,7 +88,8 @@ def test_so_is_a_parts(cache, array, field):
     ("array", "value"), [("records", 2**40), ("records", -1), ("records", 120), ("input_ids", 999)]
 )
 def test_offsets_and_ids_that_point_nowhere_are_refused(cache, array, value):
-    encoding, part = TeacherCache.open(cache).manifest.arrays[array], cache / "parts/00000"
+    encoding = TeacherCache.open(cache).manifest.arrays[array]
+    part = cache / "parts/00000"
     rows = json.loads((part / "manifest.json").read_bytes())["arrays"][array]["rows"]
     shutil.rmtree(part / array)
     writer = ArrayWriter(part / array, encoding, rows, 1)
@@ -112,7 +107,9 @@ def test_a_link_out_of_the_cache_is_neither_read_nor_written(tc, cache, name):
     (cache / name).symlink_to(Path("outside/it").absolute())
     before = tiny.contents(Path("outside"))
     code, _, err = tc("cache", "verify", "cache", "--repair")
-    assert code == 1 and "leads out of the cache" in err and tiny.contents(Path("outside")) == before
+    assert code == 1
+    assert "leads out of the cache" in err
+    assert tiny.contents(Path("outside")) == before
 
 
 def test_a_pipe_in_place_of_a_file_is_not_waited_for(cache):
@@ -135,7 +132,9 @@ def test_a_config_cannot_run_code(tc, cache):
     claim(cache / "manifest.json", "files teacher/evil.py", digest((cache / "teacher/evil.py").read_bytes()))
     forge_file(cache, "teacher/config.json", model_type="evil", auto_map={"AutoConfig": "evil.Config"})
     code, _, err = tc("train", "--from-cache", "cache")
-    assert code == 1 and "Cannot load the model" in err and not Path("ran").exists()
+    assert code == 1
+    assert "Cannot load the model" in err
+    assert not Path("ran").exists()
 
 
 def cap_memory():
@@ -169,12 +168,15 @@ def test_past_a_limit_is_refused_under_caps_on_memory_and_time(cache, corpus, te
     elif name == "layers":
         forge_file(cache, "teacher/config.json", n_layer=10**9)
     code, log = children.run(*command, "--device", "cpu", limits={resource.RLIMIT_CPU: 10}, prepare=cap_memory)
-    assert code == 1 and message in log and "Traceback" not in log
+    assert code == 1
+    assert message in log
+    assert "Traceback" not in log
 
 
-@given(st.integers(6, 40), st.sampled_from([None, "The dog"]), st.integers(0, 600), st.integers(1, 2))
-def test_a_long_row_is_tokenised_only_as_far_as_it_is_kept(max_length, prompt, first, version):
-    tokenizer, seen = tiny.tokenizer(), []
+@given(st.integers(6, 40), st.sampled_from([None, "The dog"]), st.integers(0, 600))
+def test_a_long_row_is_tokenised_only_as_far_as_it_is_kept(max_length, prompt, first):
+    tokenizer = tiny.tokenizer()
+    seen = []
     body = " ".join(tiny.LINES[first:] * 3)
     expected = [0, *tokenizer(f"{prompt}\n{body}" if prompt else body)["input_ids"]][:max_length]
 
@@ -185,8 +187,10 @@ def test_a_long_row_is_tokenised_only_as_far_as_it_is_kept(max_length, prompt, f
 
     tokenizer.__class__ = Watched
     row = Conversation((Message("user", prompt), Message("assistant", body))) if prompt else body
-    [found] = TextLayout(tokenizer, TextOptions(max_length=max_length, layout_version=version)).encode([row])
-    assert (found.pieces[0].ids, found.cut) == (expected, True) and max(seen) < 5000 < len(body)
+    [found] = TextLayout(tokenizer, TextOptions(max_length=max_length, long_rows="cut")).encode([row])
+    assert found.pieces[0].ids == expected
+    assert found.cut
+    assert max(seen) < 5000 < len(body)
 
 
 @given(st.lists(st.text(st.sampled_from('=+-@a,"\r\n\t ')), min_size=1, max_size=4))
@@ -194,7 +198,8 @@ def test_no_cell_of_a_csv_file_starts_a_formula_or_a_row(cells):
     file = io.StringIO()
     terminal.write_csv(file, cells, [])
     [row] = csv.reader(io.StringIO(file.getvalue(), newline=""))
-    assert [cell.removeprefix("'") for cell in row] == cells and not any(cell[:1] in set("=+-@") for cell in row)
+    assert [cell.removeprefix("'") for cell in row] == cells
+    assert not any(cell[:1] in set("=+-@") for cell in row)
 
 
 def test_a_corpus_and_a_name_stay_text_in_the_terminal(tc, teacher):
@@ -207,4 +212,6 @@ def test_a_corpus_and_a_name_stay_text_in_the_terminal(tc, teacher):
         tc("runs"),
     ]
     for code, out, err in printed:
-        assert code == 0 and "[bold]" in out and not set("\x1b\x07\u202e") & set(out + err)
+        assert code == 0
+        assert "[bold]" in out
+        assert not set("\x1b\x07\u202e") & set(out + err)

@@ -15,7 +15,7 @@ import children
 import s3
 import tiny
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, repair_cache, sql
-from teachercache.cache.store import leases, remote
+from teachercache.cache.store import remote
 
 pytestmark = pytest.mark.skipif(not s3.MINIO, reason="needs an S3 server: run `make minio`")
 
@@ -33,7 +33,7 @@ def server(tmp_path_factory):
 def proxy(server, monkeypatch, small_parts):
     server.reset()
     monkeypatch.setattr(remote, "FIRST_WAIT", 0.001)
-    monkeypatch.setattr(leases, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(remote, "BEAT_SECONDS", 0.05)
     return server
 
 
@@ -110,14 +110,17 @@ def test_reading_outlasts_failing_replies(local, uploaded, proxy, fault):
 
 def test_slow_replies_overlap(local, uploaded, proxy):
     proxy.fault = every(1, "slow")
-    assert torch.equal(epoch(TeacherCache.open(uploaded)), epoch(local)) and proxy.most_open >= 3
+    assert torch.equal(epoch(TeacherCache.open(uploaded)), epoch(local))
+    assert proxy.most_open >= 3
 
 
 def test_an_outage_is_not_taken_for_damage_or_for_an_empty_bucket(tc, corpus, teacher, uploaded, proxy):
     proxy.fault = every(1, "error")
     for command in (["verify", uploaded], ["build", corpus, "--teacher", teacher, "--out", uploaded]):
         code, _, err = tc("cache", *command)
-        assert code == 1 and "keeps failing" in err and "run the same command again" in err
+        assert code == 1
+        assert "keeps failing" in err
+        assert "run the same command again" in err
     assert "PUT" not in dict(proxy.requests)
 
 
@@ -127,14 +130,17 @@ def test_a_wrong_bucket_key_or_prefix_is_named(corpus, config, uploaded):
     with pytest.raises(TeacherCacheError, match="exists and is not a cache"):
         build_cache(corpus, f"{uploaded}/teacher", config)
     code, log = children.run("cache", "info", uploaded, env={"AWS_SECRET_ACCESS_KEY": "another-dummy"})
-    assert code == 1 and "your credentials" in log
+    assert code == 1
+    assert "your credentials" in log
 
 
-def test_damage_in_a_bucket_is_named_and_repaired(uploaded):
+def test_damage_in_a_bucket_is_repaired_or_mended_by_the_build(corpus, config, uploaded):
     damaged = [f"{uploaded}/parts/0000{number}/tail/c/0/0" for number in (0, 2)]
     store().pipe(damaged[0], b"short")
     store().rm(damaged[1])
     assert list(repair_cache(uploaded)) == damaged
+    store().rm(damaged[0])
+    build_cache(corpus, uploaded, config)
     assert parts_at(uploaded) == tiny.contents(Path("local/parts"))
 
 
@@ -143,7 +149,8 @@ def test_a_build_killed_in_an_upload_resumes(corpus, teacher, config, local, url
     with children.running(*command) as process:
         proxy.fault = lambda _, path: "00001/tail" in path and os.kill(process.pid, signal.SIGKILL)
     proxy.reset()
-    assert process.exitcode == -signal.SIGKILL and store().find(f"{url}/parts/00001")
+    assert process.exitcode == -signal.SIGKILL
+    assert store().find(f"{url}/parts/00001")
     assert TeacherCache.open(url, allow_incomplete=True).info()["missing_parts"] == [1, 2]
     build_cache(corpus, url, config)
     assert parts_at(url) == tiny.contents(Path("local/parts"))
@@ -153,19 +160,23 @@ def test_a_lease_has_one_holder_for_as_long_as_it_lives(url, proxy):
     events = []
 
     def hold():
-        with leases.lease(remote.Remote(url), "lock"):
+        with remote.Remote(url).locked("lock"):
             events.append("in")
-            time.sleep(1.5 * leases.DEAD_BEATS * leases.BEAT_SECONDS)
+            time.sleep(1.5 * remote.DEAD_BEATS * remote.BEAT_SECONDS)
             events.append("out")
 
     threads = [threading.Thread(target=hold) for _ in range(2)]
-    [thread.start() for thread in threads], [thread.join() for thread in threads]
-    assert events == ["in", "out"] * 2 and not store().find(url)
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert events == ["in", "out"] * 2
+    assert not store().find(url)
 
 
 def test_a_holder_that_fell_silent_may_not_write_again(url, proxy):
-    silent = leases.Lease(remote.Remote(url), "lock")
-    with leases.lease(remote.Remote(url), "lock"), pytest.raises(TeacherCacheError, match="took over"):
+    silent = remote.Lease(remote.Remote(url), "lock")
+    with remote.Remote(url).locked("lock"), pytest.raises(TeacherCacheError, match="took over"):
         silent.renew()
 
 
@@ -175,8 +186,10 @@ def test_a_local_copy_saves_requests_keeps_its_bound_and_heals(local, uploaded, 
         assert torch.equal(epoch(TeacherCache.open(uploaded, local_copy=folder, local_copy_gb=gigabytes)), epoch(local))
         return sum("/c/" in path for _, path in proxy.requests)
 
-    assert requests("all", 1) > 0 and requests("all", 1) == 0
+    assert requests("all", 1) > 0
+    assert requests("all", 1) == 0
     next(Path("all").glob("*/??/*")).write_bytes(b"torn")
-    assert requests("all", 1) > 0 and requests("all", 1) == 0
+    assert requests("all", 1) > 0
+    assert requests("all", 1) == 0
     assert requests("some", 1e-4) > requests("some", 1e-4) > 0
     assert 0 < sum(path.stat().st_size for path in Path("some").glob("*/??/*")) <= 100_000

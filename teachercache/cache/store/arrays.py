@@ -1,10 +1,10 @@
 """A flat array as one Zarr v3 shard: compressed chunks of whole rows, end to end, then an index of them.
 
-Zarr writes the metadata, and plain `zarr.open` reads the result. The chunks are written and read here for three
-reasons: Zarr holds a whole shard in memory to write it, reads a missing chunk as zeros, and cannot check a chunk's
-hash against a manifest.
+Plain `zarr.open` reads the result. The library is not used here, since it holds a whole shard in memory to write it,
+reads a missing chunk as zeros, cannot check a chunk's hash against a manifest, and is slow to import.
 """
 
+import json
 import math
 import struct
 from collections.abc import Callable, Iterable
@@ -68,7 +68,8 @@ class ArrayWriter:
     """Takes rows in order and holds back less than one chunk of them. `each` maps the compression over chunks."""
 
     def __init__(self, folder: Path, encoding: Encoding, rows: int, rows_per_read: float, each: Map = map) -> None:
-        self._folder, self._encoding, self._rows, self._each = folder, encoding, rows, each
+        self._rows = rows
+        self._each = each
         # A read wastes about one chunk at its two ends, so a chunk is a quarter of the usual read.
         chunk_bytes = np.clip(rows_per_read * encoding.row_bytes / 4, *CHUNK_BYTES)
         chunk_rows = int(np.clip(chunk_bytes // encoding.row_bytes, 1, rows))
@@ -76,9 +77,10 @@ class ArrayWriter:
         self._filled = 0
         self._sizes: list[int] = []
         self._hashes: list[str] = []
-        self._write_metadata()
         self._shard = folder / shard_name(encoding)
         self._shard.parent.mkdir(parents=True)
+        self._metadata = _zarr_metadata(encoding, rows, chunk_rows)
+        (folder / "zarr.json").write_bytes(self._metadata)
 
     def append(self, rows: np.ndarray) -> None:
         size = len(self._chunk)
@@ -88,7 +90,8 @@ class ArrayWriter:
         if self._filled == size:
             *whole, rest = np.split(rows, range(size, len(rows) + 1, size))
             self._write_chunks([self._chunk, *whole])
-            self._chunk[: len(rest)], self._filled = rest, len(rest)
+            self._chunk[: len(rest)] = rest
+            self._filled = len(rest)
 
     def finish(self) -> StoredArray:
         assert len(self._sizes) * len(self._chunk) + self._filled == self._rows
@@ -102,7 +105,7 @@ class ArrayWriter:
             rows=self._rows,
             chunk_rows=len(self._chunk),
             bytes=sum(self._sizes) + len(index),
-            metadata_hash=digest((self._folder / "zarr.json").read_bytes()),
+            metadata_hash=digest(self._metadata),
             index_hash=digest(index),
             chunk_hashes="".join(self._hashes),
         )
@@ -117,28 +120,35 @@ class ArrayWriter:
         with self._shard.open("ab") as file:
             file.write(data)
 
-    def _write_metadata(self) -> None:
-        import zarr  # readers do without it
-        from zarr.codecs import BloscCodec, BytesCodec, ShardingCodec
 
-        row_shape, chunk_rows = self._encoding.row_shape, len(self._chunk)
-        codecs = BytesCodec(), BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
-        zarr.create_array(
-            self._folder,
-            shape=(self._rows, *row_shape),
-            dtype=self._encoding.dtype,
-            chunks=(-(-self._rows // chunk_rows) * chunk_rows, *row_shape),
-            serializer=ShardingCodec(chunk_shape=self._chunk.shape, codecs=codecs, index_codecs=[BytesCodec()]),
-            compressors=None,
-            zarr_format=3,
-        )
+def _zarr_metadata(encoding: Encoding, rows: int, chunk_rows: int) -> bytes:
+    def named(name: str, **configuration: object) -> dict[str, object]:
+        return {"name": name, "configuration": configuration}
+
+    dtype = np.dtype(encoding.dtype)
+    raw = named("bytes", endian="little")
+    codecs = [raw, named("blosc", typesize=dtype.itemsize, cname="zstd", clevel=1, shuffle="shuffle", blocksize=0)]
+    chunk_shape = [chunk_rows, *encoding.row_shape]
+    metadata = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": [rows, *encoding.row_shape],
+        "data_type": encoding.dtype,
+        "fill_value": dtype.type(0).item(),
+        "chunk_grid": named("regular", chunk_shape=[-(-rows // chunk_rows) * chunk_rows, *encoding.row_shape]),
+        "chunk_key_encoding": named("default", separator="/"),
+        "codecs": [named("sharding_indexed", chunk_shape=chunk_shape, codecs=codecs, index_codecs=[raw])],
+    }
+    return json.dumps(metadata, indent=2).encode()
 
 
 class ArrayReader:
     """Reads a run of rows with one request, and checks each chunk before it is decoded."""
 
     def __init__(self, folder: Folder, name: str, encoding: Encoding, stored: StoredArray) -> None:
-        self._folder, self._name, self._encoding, self._stored = folder, name, encoding, stored
+        self._folder = folder
+        self._encoding = encoding
+        self._stored = stored
         self._shard = f"{name}/{shard_name(encoding)}"
         end = stored.bytes - INDEX_ENTRY * stored.chunks
         index = folder.checked(self._shard, stored.index_hash, end, stored.bytes + 1)  # a byte more shows a longer file
@@ -148,11 +158,14 @@ class ArrayReader:
         self._bounds = np.append(0, sizes.cumsum())
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        encoding, chunk_rows = self._encoding, self._stored.chunk_rows
+        encoding = self._encoding
+        chunk_rows = self._stored.chunk_rows
         if not 0 <= start < stop <= self._stored.rows or (stop - start) * encoding.row_bytes > MAX_READ:
             raise self.misshapen()
-        first, end = start // chunk_rows, (stop - 1) // chunk_rows + 1
-        bounds, hashes = self._bounds[first : end + 1].tolist(), self._stored.chunk_hashes[16 * first : 16 * end]
+        first = start // chunk_rows
+        end = (stop - 1) // chunk_rows + 1
+        bounds = self._bounds[first : end + 1].tolist()
+        hashes = self._stored.chunk_hashes[16 * first : 16 * end]
 
         def decode(data: bytes) -> np.ndarray:
             rows = np.empty((end - first, chunk_rows, *encoding.row_shape), np.dtype(encoding.dtype).newbyteorder("<"))
@@ -177,7 +190,6 @@ class ArrayReader:
             raise self.misshapen() from None
 
     def verify(self) -> None:
-        self._folder.checked(f"{self._name}/zarr.json", self._stored.metadata_hash)
         step = 16 * self._stored.chunk_rows
         for start in range(0, self._stored.rows, step):
             self.read(start, min(start + step, self._stored.rows))

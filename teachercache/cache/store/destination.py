@@ -4,8 +4,8 @@ import re
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from teachercache.cache.store.folder import Folder
-from teachercache.cache.store.manifest import MANIFEST
+from teachercache.cache.store.folder import DamagedError, Folder
+from teachercache.cache.store.manifest import MANIFEST, Manifest, read_manifest
 from teachercache.errors import TeacherCacheError
 from teachercache.text.readers.own_files import CACHE_MARK, LOCKS
 
@@ -17,13 +17,18 @@ class Destination:
         self.folder = Folder(location)
         self._store = self.folder.store
 
-    def check_ours(self) -> None:
+    def manifest(self) -> Manifest | None:
+        """The manifest of the cache that is here, or None if one has to be written. Refuses any other folder."""
         store = self._store
         # A build that is stopped as it begins may leave an empty folder of locks.
-        if store.is_file() or ((set(store.list("")) - {LOCKS} or store.list(LOCKS)) and not self.folder.is_ours()):
+        if (set(store.list("")) - {LOCKS} or store.list(LOCKS) or store.is_file()) and not self.folder.is_ours():
             raise TeacherCacheError(
                 f"{self.folder.location} exists and is not a cache. Choose a new or empty folder for --out."
             )
+        try:
+            return read_manifest(self.folder, MANIFEST, Manifest)
+        except DamagedError:
+            return None
 
     def mark(self) -> None:
         """Mark the folder as a cache's, so that it is known as one before it has a manifest."""
@@ -32,7 +37,7 @@ class Destination:
     def free_bytes(self) -> int | None:
         return self._store.free_bytes()
 
-    def locked(self, name: str) -> AbstractContextManager[None]:
+    def locked(self, name: str) -> AbstractContextManager[object]:
         """Take a lock, waiting for any other holder. A holder that dies lets go."""
         return self._store.locked(f"{LOCKS}/{name}")
 

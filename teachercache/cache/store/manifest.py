@@ -1,38 +1,33 @@
 """A cache's manifest says what it will hold. Each part's manifest says what that part holds."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import (
-    BaseModel,
-    Field,
-    FiniteFloat,
-    PositiveInt,
-    StrictBool,
-    StrictInt,
-    StringConstraints,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, StringConstraints, ValidationError, model_validator
 
 from teachercache.batches.order import MAX_BLOCK
 from teachercache.batches.token_arrays import IDS, TOKEN_ARRAYS
+from teachercache.cache.build_options import CacheConfig
 from teachercache.cache.store.arrays import Encoding, StoredArray
 from teachercache.cache.store.folder import Folder
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.hashes import fingerprint
 from teachercache.storage.migrations import read_manifest_fields
-from teachercache.storage.seals import sealed_json
+from teachercache.storage.seals import is_sealed, sealed_json
 from teachercache.text.tallies import RowCounts, SourceSummary
 
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
-REMAKE_MANIFEST = "Move it out of the cache and run the same `tc cache build` again"  # a repair needs a sound one
 # What a manifest may claim. A reader sizes its memory and its work by these before it has seen any data.
-MAX_BYTES, MAX_VOCAB, MAX_LAYERS, MAX_POSITIONS, MAX_WIDTH = 2**26, 2**22, 2**10, 2**24, 2**20
-MAX_BLOCKS, MAX_PARTS, MAX_FILES = 2**26, 2**12, 2**8
+MAX_BYTES = 2**26
+MAX_LAYERS = 2**10  # and heads
+MAX_WIDTH = 2**20
+MAX_BLOCKS = 2**26
+MAX_PARTS = 2**12
 
+_RESOLVED = {"top_k", "samples", "exact", "hidden_bits", "layers", "precision"}  # options that readers look up
 RECORD_COLUMNS = ("start", "length", "cell_start", "target_start", "source_row")
 # No step of the path starts with a dot, so none leads out of the cache.
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
@@ -40,8 +35,9 @@ FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")
 
 class TeacherSummary(BaseModel):
     name: str
+    local: bool = False  # whether the name is only the last name of a folder
     revision: str | None
-    vocab_size: PositiveInt = Field(le=MAX_VOCAB)
+    vocab_size: PositiveInt = Field(le=2**22)
     layers: PositiveInt = Field(le=MAX_LAYERS)
     attention_layers: tuple[int, ...] = Field(max_length=MAX_LAYERS)
     logit_scale: float
@@ -63,15 +59,6 @@ class Fingerprints(BaseModel):
     tokens: str
 
 
-class _TargetOptions(BaseModel):
-    """The options that the arrays must agree with."""
-
-    top_k: StrictInt
-    samples: StrictInt
-    exact: StrictBool
-    hidden_bits: Literal[0, 2, 4, 8] = 0
-
-
 class Manifest(BaseModel):
     format: Literal["teachercache"] = "teachercache"
     format_version: int = FORMAT_VERSION
@@ -86,18 +73,26 @@ class Manifest(BaseModel):
     rows: RowCounts
     sentences: PositiveInt
     tokens: PositiveInt
-    longest: PositiveInt = Field(le=MAX_POSITIONS)
+    longest: PositiveInt = Field(le=2**24)
     block_size: PositiveInt = Field(le=MAX_BLOCK)
     part_size: PositiveInt
     arrays: dict[str, Encoding]
-    files: dict[FileName, str] = Field({}, max_length=MAX_FILES)  # the hashes of all files outside the parts
+    files: dict[FileName, str] = Field({}, max_length=2**8)  # the hashes of all files outside the parts
 
     @model_validator(mode="after")
     def _check_claims(self) -> Self:
         if self.parts > MAX_PARTS or self.sentences > MAX_BLOCKS * self.block_size or self.part_size % self.block_size:
             raise ValueError(f"it may have {MAX_PARTS:,} parts of whole blocks, and {MAX_BLOCKS:,} blocks in all")
-        options, teacher = _TargetOptions(**self.options), self.teacher
-        slots, layers = options.top_k + options.samples, teacher.attention_layers
+        # A repair and a run act on the options, so they may hold only what a build stores, such as no --allow-pickle.
+        try:
+            options = CacheConfig(**self.options)
+        except TeacherCacheError as error:
+            raise ValueError(f"{error!s:.200}") from None
+        if not self.options.keys() >= _RESOLVED or not self.options.items() <= options.identity().items():
+            raise ValueError("its options are not those of a build")
+        teacher = self.teacher
+        layers = teacher.attention_layers
+        slots = options.top_k + options.samples
         widths = {name: array.row_shape[-1] for name, array in self.arrays.items() if array.row_shape}
         shapes: dict[str, tuple[int, ...]] = {name: (widths[name],) for name in TOKEN_ARRAYS if name in widths}
         shapes |= {"slot_ids": (slots,), "slot_logprobs": (slots,), "tail": (2,)}
@@ -107,13 +102,12 @@ class Manifest(BaseModel):
             shapes["attention"] = len(layers), widths.get("attention", 1)
         hidden = options.exact, bool(options.hidden_bits)
         agree = hidden == ("hidden" in shapes, "hidden_codes" in shapes) and not all(hidden)
-        expected = array_encodings(teacher.vocab_size, shapes) if agree else None
+        known_bits = options.hidden_bits in (0, 2, 4, 8)
+        expected = array_encodings(teacher.vocab_size, shapes) if agree and known_bits else None
         if self.arrays != expected or slots > teacher.vocab_size or not set(layers) <= set(range(teacher.layers)):
             raise ValueError("its arrays do not agree with its options and its teacher")
-        if (
-            any(widths.get(name, 0) > max(MAX_WIDTH, slots) for name in TOKEN_ARRAYS)
-            or widths.get("attention", 0) > MAX_LAYERS
-        ):
+        widest = max(widths.get(name, 0) for name in TOKEN_ARRAYS)
+        if widest > max(MAX_WIDTH, slots) or widths.get("attention", 0) > MAX_LAYERS:
             raise ValueError(f"a teacher may have a width of {MAX_WIDTH:,} and {MAX_LAYERS:,} heads")
         if not self.identity:
             sources = [source.hash for source in self.sources]
@@ -137,7 +131,7 @@ class Manifest(BaseModel):
     @property
     def head_width(self) -> int | None:
         """The width of the stored head, if there is one."""
-        if bits := self.options.get("hidden_bits"):
+        if bits := self.options["hidden_bits"]:
             return (self.arrays["hidden_codes"].row_shape[0] - 2) * 8 // bits
         return self.arrays["hidden"].row_shape[0] if self.options["exact"] else None
 
@@ -183,7 +177,7 @@ def read_manifest(folder: Folder, file: str, kind: type[Kind]) -> Kind:
         if kind is not Manifest:
             return folder.damaged(file, fault)
         if folder.is_ours():
-            return folder.damaged(file, fault, REMAKE_MANIFEST)
+            return folder.damaged(file, fault, "Run the same `tc cache build` again")  # a repair needs a sound one
         return TeacherCacheError(
             f"{folder.location} is not a cache: teachercache did not write its {file}. Check the path."
         )
@@ -191,11 +185,13 @@ def read_manifest(folder: Folder, file: str, kind: type[Kind]) -> Kind:
     def parse(data: bytes) -> Kind:
         if len(data) > MAX_BYTES:
             raise damaged(f"is over {MAX_BYTES:,} bytes, which no manifest is")
+        claimed = re.search(rb'"format_version":\s*(\d{1,9})', data)
+        version = int(claimed[1]) if claimed else FORMAT_VERSION
         try:
             content = read_manifest_fields(data, MANIFEST)
-            version = int(content.get("format_version", FORMAT_VERSION))
         except (ValueError, LookupError, AttributeError, TypeError, RecursionError):
-            raise damaged("is damaged: it does not match its hash") from None
+            if version <= FORMAT_VERSION or is_sealed(data):  # a newer format may be hashed in another way
+                raise damaged("is damaged: it does not match its hash") from None
         if version > FORMAT_VERSION:
             raise TeacherCacheError(
                 f"{folder.location} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
@@ -207,6 +203,6 @@ def read_manifest(folder: Folder, file: str, kind: type[Kind]) -> Kind:
             fault = error.errors()[0]
             claim = ".".join(map(str, fault["loc"]))[:80]
             reason = f"{claim}: {fault['msg']}" if claim else fault["msg"].removeprefix("Value error, ")
-            raise damaged(f"claims what no cache can hold ({reason})") from None
+            raise damaged(f"is invalid ({reason})") from None
 
     return folder.decoded(file, 0, MAX_BYTES + 1, None, parse)

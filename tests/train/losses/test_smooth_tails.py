@@ -28,16 +28,18 @@ def test_states_come_back_within_their_rounding_and_unshrunk(bits, size, seed):
     states = size * torch.randn(40, 64, generator=torch.Generator().manual_seed(seed))
     stored = pack(states, bits)
     back = unpack(stored, bits).float()
-    assert stored.shape == (40, 8 * bits + 2) and tiny.distance(back, states) < ERRORS[bits]
+    assert stored.shape == (40, 8 * bits + 2)
+    assert tiny.distance(back, states) < ERRORS[bits]
     assert float((back * states).sum() / states.square().sum()) == pytest.approx(1, abs=0.03)
 
 
 def test_a_huge_dimension_that_the_head_hardly_reads_costs_nothing():
     torch.manual_seed(0)
     sizes = torch.tensor([300.0, *[1] * 29])
-    head, hidden = Head(torch.randn(500, 30) / sizes + 5), torch.randn(20, 30) * sizes
+    head = Head(torch.randn(500, 30) / sizes + 5)
+    hidden = torch.randn(20, 30) * sizes
     whitening = Whitening(head)
-    logits = whitening.head().to(torch.float32).logits(unpack(pack(whitening(hidden), 8), 8))
+    logits = whitening.head.to(torch.float32).logits(unpack(pack(whitening(hidden), 8), 8))
     assert (logits.log_softmax(-1) - head.logits(hidden).log_softmax(-1)).abs().mean() < 0.1
 
 
@@ -46,7 +48,8 @@ def test_the_top_k_and_the_tails_mass_are_exact_and_the_rest_is_near(corpus, kin
     teacher = tiny.save(Path("teacher"), kind)
     config = CacheConfig(teacher=teacher, top_k=4, samples=0, attention=False, hidden_bits=bits, limit=6)
     for record in build_cache(corpus, "cache", config):
-        true, probs = tiny.alone(tiny.load(teacher), record.input_ids[:-1])[0], record.probs()
+        true = tiny.alone(tiny.load(teacher), record.input_ids[:-1])[0]
+        probs = record.probs()
         torch.testing.assert_close(probs.gather(1, record.top_ids), true.exp().topk(4).values, atol=0, rtol=5e-3)
         assert F.kl_div(probs.log(), true, reduction="batchmean", log_target=True) < 2 * ERRORS[bits] ** 2
 
@@ -54,22 +57,14 @@ def test_the_top_k_and_the_tails_mass_are_exact_and_the_rest_is_near(corpus, kin
 @pytest.mark.parametrize("temperature", [1, 2])
 @pytest.mark.parametrize("vocab_size", [tiny.VOCAB, tiny.VOCAB + 48])
 def test_a_smooth_cache_gives_nearly_the_exact_ones_gradient(caches, vocab_size, temperature):
-    student, gradients = tiny.model(seed=1, vocab_size=vocab_size), {}
+    student = tiny.model(seed=1, vocab_size=vocab_size)
+    gradients = {}
     for form in ("exact", "smooth", "sampled"):
         batch = next(iter(TeacherCache.open(caches[form]).loader(6)))
         loss = distillation_loss(PackedModel(student)(batch), batch, LossConfig(temperature=temperature)).loss
         gradients[form] = tiny.gradient(student, loss)
     assert tiny.distance(gradients["smooth"], gradients["exact"]) < 0.01
     assert tiny.distance(gradients["sampled"], gradients["exact"]) > 0.05
-
-
-@pytest.mark.parametrize(
-    ("options", "tail"),
-    [({}, "smooth"), ({"attention": False}, "sampled"), ({"exact": True}, "exact")],
-)
-def test_only_a_cache_with_attention_maps_is_smooth_unasked(corpus, teacher, options, tail):
-    cache = build_cache(corpus, "cache", CacheConfig(teacher=teacher, limit=2, **options))
-    assert cache.manifest.best_tail == tail and Path("cache/head.safetensors").exists() == (tail != "sampled")
 
 
 @pytest.mark.parametrize(
@@ -102,7 +97,8 @@ def test_a_run_says_which_metrics_are_estimates_and_gives_the_true_kl(caches, ca
 
     still = {"lr": 0, "steps": 1, "dropout": 0, "sentences": 4}
     run(caches["smooth"], "true", **still)
-    assert "Estimated" not in capsys.readouterr().err and estimates("true") == "[]"
+    assert "Estimated" not in capsys.readouterr().err
+    assert estimates("true") == "[]"
     run(caches["smooth"], "sampled", tail="sampled", validation=caches["sampled"], **still)
     assert "Estimated from a sample: loss, logit_kl, val_loss, val_logit_kl." in capsys.readouterr().err
     assert "logit_kl" in estimates("sampled")
@@ -122,8 +118,10 @@ def test_a_sweep_chooses_a_smooth_tail_for_long_runs_and_keeps_the_caches_it_has
         Path("s.toml").write_text(f'corpus = "{corpus}"\ncache.attention = false\n[[grid]]\n{grid}')
         return [(cell.cache.hidden_bits, cell.train.from_cache) for cell in read_cells(Path("s.toml"), Path("results"))]
 
-    [plain], [smooth] = chosen("epochs = 2"), chosen("epochs = 9")
-    assert (plain[0], smooth[0]) == (None, 8) and plain[1] != smooth[1]
+    [plain] = chosen("epochs = 2")
+    [smooth] = chosen("epochs = 9")
+    assert (plain[0], smooth[0]) == (None, 8)
+    assert plain[1] != smooth[1]
     assert chosen("steps = 5") == chosen('steps = 99\nkd = "none"') == [plain]  # of 32 rows, of the corpus's 60
     assert chosen("steps = 6") == chosen("steps = 2\nsentences = 9") == [smooth]
     assert chosen("epochs = [2, 9]") == [smooth, smooth]
