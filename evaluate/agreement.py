@@ -1,5 +1,6 @@
 """How closely a model follows its teacher on a held-out cache. The teacher does not run."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from teachercache.batches.batch import NO_TARGET, Batch
 from teachercache.batches.targets import teacher_target
 from teachercache.cache.reader import TeacherCache
 from teachercache.evaluate.intervals import interval, resampled_token_means
+from teachercache.evaluate.overlap import TrainingSentences
 from teachercache.evaluate.scorer import check_numbers
 from teachercache.evaluate.subject import Subject
 from teachercache.model.head import Head
@@ -19,8 +21,9 @@ from teachercache.model.loading import check_fit, check_same_tokens
 from teachercache.model.packed import PackedModel
 from teachercache.model.weights.placement import pass_tokens
 from teachercache.runtime.devices import autocast
+from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.memory import PassSize
-from teachercache.runtime.terminal import progress
+from teachercache.runtime.terminal import progress, say, warn
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,11 @@ class Agreement:
 
 @torch.no_grad()
 def measure_agreement(
-    model: PackedModel, cache: TeacherCache, device: torch.device, precision: str = "fp32"
+    model: PackedModel, cache: TeacherCache, device: torch.device, precision: str = "fp32", skip: Sequence[int] = ()
 ) -> Agreement:
     """Score a model that is on `device`. It is left as it was, and nothing is stored.
 
-    Its layers autocast to `precision`, and its head runs in fp32.
+    Its layers autocast to `precision`, and its head runs in fp32. The records in `skip` are left out.
     """
     head = model.head.to(torch.float32)
     size = PassSize(pass_tokens(model.model), device, "Use a lower --max-memory, or a cache of shorter rows.")
@@ -64,6 +67,7 @@ def measure_agreement(
             rows.append(torch.stack([cross_entropy, kl, agreed], 1).cpu().numpy())
         return np.concatenate(rows)
 
+    skipped = torch.tensor(skip, dtype=torch.int64)
     values = []  # of each target, at 12 bytes each
     targets: list[int] = []  # in each sequence
     modes = {module: module.training for module in model.modules()}
@@ -71,6 +75,7 @@ def measure_agreement(
     try:
         with progress("Comparing", cache.manifest.tokens, "tokens") as advance:
             for batch in loader:
+                batch.labels[0, torch.isin(batch.indices, skipped).repeat_interleave(batch.lengths)] = NO_TARGET
                 values.append(size.attempt(partial(score, batch), batch.labels.numel(), int(batch.lengths.min())))
                 check_numbers(values[-1], precision)
                 labels = batch.labels[0].split(batch.lengths.tolist())
@@ -134,9 +139,23 @@ class AgreementJob:
 
     def run(self) -> dict[str, Any]:
         """The row of `agreements`, measured and stored unless it is stored already."""
-        return self._subject.stored("agreements", self._cache.manifest.identity, self._measure)
+        cache = self._cache
+        seen: list[int] = []  # records that the run trained on
+        if training := TrainingSentences.of(self._subject):
+            starts = range(0, len(cache), cache.block_size)
+            blocks = (cache.read(start, min(start + cache.block_size, len(cache)), ()) for start in starts)
+            rows = [sequence.arrays["input_ids"].tolist() for block in blocks for sequence in block]
+            seen = np.flatnonzero(training.contains(rows)).tolist()
+        skip = seen if len(seen) < len(cache) else []
+        if skip:
+            say(f"Leaving out {len(seen):,} of the {len(cache):,} rows of {self._location}: the run trained on them.")
+        elif seen:
+            warn(f"{self._location} is the run's training data, so this is no held-out score.")
 
-    def _measure(self) -> dict[str, Any]:
-        scorer = self._subject.scorer
-        agreement = measure_agreement(scorer.model, self._cache, scorer.device, scorer.precision)
-        return agreement_row(agreement, self._cache, self._location, self._subject.step)
+        def measure() -> dict[str, Any]:
+            scorer = self._subject.scorer
+            agreement = measure_agreement(scorer.model, cache, scorer.device, scorer.precision, skip)
+            return agreement_row(agreement, cache, self._location, self._subject.step)
+
+        stem = fingerprint([cache.manifest.identity, skip]) if skip else cache.manifest.identity
+        return self._subject.stored("agreements", stem, measure)

@@ -1,7 +1,7 @@
 """How closely a student matches its teacher on sentences that neither trained on (Figure S2 of Yamakoshi et al.)."""
 
-from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,8 @@ from teachercache.batches.batch import Batch, collate
 from teachercache.batches.ragged import TokenSequence
 from teachercache.evaluate.agreement import compare_with_teacher
 from teachercache.evaluate.eval_options import EvalConfig
-from teachercache.evaluate.pairs.benchmarks import Benchmark, Pair
-from teachercache.evaluate.pairs.conventions import encode_pairs
-from teachercache.evaluate.scorer import Scorer
+from teachercache.evaluate.pairs.benchmarks import Benchmark
+from teachercache.evaluate.pairs.pair_scores import encode_pairs
 from teachercache.evaluate.subject import Subject
 from teachercache.model.attention_loss import squared_error
 from teachercache.model.finding import ModelSource
@@ -31,66 +30,60 @@ class AlignmentJob:
     """Measures a student's alignment. The teacher is loaded on construction, so a wrong one fails before any work."""
 
     def __init__(self, benchmark: Benchmark, config: EvalConfig, subject: Subject) -> None:
-        self._config, self._subject, self._pairs = config, subject, sample(benchmark)
-        self._name = config.teacher or subject.source.options.get("teacher") or DEFAULT_TEACHER
-        revision = (
-            subject.source.options.get("revision") if self._name == subject.source.options.get("teacher") else None
-        )
-        source = ModelSource(self._name, revision, config.allow_pickle)
-        self._architecture = source.config
+        self._convention = config.convention
+        self._subject = subject
+        self._pairs = []
+        for pairs in benchmark.tasks.values():  # the same random items of every task, as in the paper
+            lots = draw(Use.ALIGNMENT_ITEMS, np.array([pair.item for pair in pairs]))
+            self._pairs += [pairs[i] for i in np.argsort(lots)[:ITEMS_PER_TASK]]
+        trained = subject.source.options
+        name = config.teacher or trained.get("teacher") or DEFAULT_TEACHER
+        revision = trained.get("revision") if name == trained.get("teacher") else None
+        self._source = ModelSource(name, revision, config.allow_pickle)
         fix = "Alignment compares the two token by token, so choose a --teacher with the student's tokenizer."
-        check_same_tokens(subject.folder.name, subject.source.tokenizer, source.tokenizer, fix)
-        self._teacher = LocalTeacher(source, config.device, subject.precision, max_memory=config.max_memory)
+        check_same_tokens(subject.folder.name, subject.source.tokenizer, self._source.tokenizer, fix)
+        self._teacher = LocalTeacher(self._source, config.device, subject.precision, max_memory=config.max_memory)
 
     def run(self) -> dict[str, Any]:
         """The row of `alignments`, measured and stored unless it is stored already."""
-        stem = fingerprint([self._teacher.fingerprint, self._config.convention, [p.hash for p in self._pairs]])
+        stem = fingerprint([self._teacher.fingerprint, self._convention, [pair.hash for pair in self._pairs]])
         return self._subject.stored("alignments", stem, self._measure)
 
     def _measure(self) -> dict[str, Any]:
-        subject, scorer, convention = self._subject, self._subject.scorer, self._config.convention
-        good = encode_pairs(scorer, self._pairs, "blimp", convention)[::2]
-        batch = collate(
-            [TokenSequence(i, i, 0, {"input_ids": np.array(s.ids)}) for i, s in enumerate(good) if s.ids[1:]]
-        )
-        longest, largest_id = int(batch.lengths.max()), int(batch.input_ids.max())
-        check_fit(self._architecture, "teacher", longest, largest_id, "Choose another --teacher.")
+        scorer = self._subject.scorer
         teacher = self._teacher
+        good = [span.ids for span in encode_pairs(scorer, self._pairs, "blimp", self._convention)[::2]]
+        batch = collate([TokenSequence(i, i, 0, {"input_ids": np.array(ids)}) for i, ids in enumerate(good) if ids[1:]])
+        longest = int(batch.lengths.max())
+        check_fit(self._source.config, "teacher", longest, int(batch.input_ids.max()), "Choose another --teacher.")
         maps = teacher.model.gives_maps() and scorer.model.gives_maps()
         if maps:
             teacher.shape = replace(teacher.shape, attention_layers=tuple(range(teacher.shape.layers)))
-        rules = {rule: value for rule, value in subject.source.options.items() if rule in ("layer_map", "head_map")}
-        totals = scorer.summed(lambda piece: _distances(scorer, teacher.targets(piece), rules), batch).numpy()
-        kl, attention, averaged = np.divide(totals, [batch.labels.numel(), len(batch.lengths), len(batch.lengths)])
+        tokens = batch.labels.numel()
+        kl, attention, averaged = scorer.size.attempt(partial(self._sums, batch), tokens, int(batch.lengths.min()))
         return {
-            "step": subject.step,
-            "convention": convention,
-            "teacher": self._name,
+            "step": self._subject.step,
+            "convention": self._convention,
+            "teacher": self._source.name,
             "sentences": len(batch.lengths),
-            "logit_kl": kl,
-            "attention_loss": attention if maps else None,
-            "averaged_attention_loss": averaged if maps else None,
+            "logit_kl": kl / tokens,
+            "attention_loss": attention / len(batch.lengths) if maps else None,
+            "averaged_attention_loss": averaged / len(batch.lengths) if maps else None,
         }
 
-
-def sample(benchmark: Benchmark) -> list[Pair]:
-    """Sample a few pairs of each task, at the same random indices for every task and every model."""
-    drawn: dict[str, list[tuple[int, Pair]]] = {}
-    for pair in benchmark.read():
-        lot = int(draw(Use.ALIGNMENT_ITEMS, pair.item)[0])
-        drawn[pair.task] = sorted([*drawn.get(pair.task, ()), (lot, pair)])[:ITEMS_PER_TASK]
-    return [pair for task in drawn.values() for _, pair in task]
-
-
-@torch.no_grad()
-def _distances(student: Scorer, batch: Batch, rules: Mapping[str, str]) -> torch.Tensor:
-    """Return the summed KL, attention loss, and attention loss after averaging over layers and heads."""
-    with autocast(student.device, student.precision):
-        output = student.model(batch, attention=batch.attention is not None)
-    _, divergences, _ = compare_with_teacher(output.hidden[0], student.head, batch)
-    kl = divergences.sum().item()
-    if batch.attention is None:
-        return torch.tensor([kl, 0, 0])
-    attention, _ = squared_error(output.maps, output.layers, batch, **rules)
-    averaged = torch.stack(list(output.maps.values()), 1).mean((1, 2)) - batch.attention.float().mean((1, 2))
-    return torch.tensor([kl, attention.item(), averaged.square().sum().item()])
+    @torch.no_grad()
+    def _sums(self, batch: Batch, max_tokens: int) -> np.ndarray:
+        """The summed KL, attention loss, and attention loss after averaging over layers and heads."""
+        student = self._subject.scorer
+        rules = {rule: x for rule, x in self._subject.source.options.items() if rule in ("layer_map", "head_map")}
+        sums = np.zeros(3)
+        for piece in map(self._teacher.targets, batch.split(max_tokens)):
+            with autocast(student.device, student.precision):
+                output = student.model(piece, attention=piece.attention is not None)
+            _, kl, _ = compare_with_teacher(output.hidden[0], student.head, piece)
+            sums[0] += kl.sum().item()
+            if piece.attention is not None:
+                attention, _ = squared_error(output.maps, output.layers, piece, **rules)
+                gap = torch.stack(list(output.maps.values()), 1).mean((1, 2)) - piece.attention.float().mean((1, 2))
+                sums[1:] += [attention.item(), gap.square().sum().item()]
+        return sums

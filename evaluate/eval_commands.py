@@ -31,6 +31,7 @@ def evaluate(model: Model, config: EvalConfig, results: Results = Path("results"
     """
     from teachercache.evaluate.pairs.benchmarks import find_benchmarks
 
+    # Misspelt paths are refused first, since importing torch takes seconds.
     if any(map(is_missing, [config.blimp, config.zorro, config.linzen])):
         for benchmark in find_benchmarks(config, config.encoding):
             next(benchmark.read(), None)
@@ -121,5 +122,6 @@ def _metric_rows(measure: dict[str, Any]) -> list[tuple[str, Any, str]]:
         if name in hidden or name.endswith(("_low", "_high")) or value is None:
             continue
         low, high = (measure.get(f"{name.removesuffix('_agreement')}_{end}") for end in ("low", "high"))
-        rows.append((name.replace("_", " "), value, "" if low is None else f"95% interval {low:.4g} to {high:.4g}"))
+        note = "" if low is None else f"95% interval {low:.4g} to {high:.4g}"
+        rows.append((name.replace("_", " "), value, "left out" if name == "texts_in_training" and value else note))
     return rows

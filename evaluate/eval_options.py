@@ -34,7 +34,7 @@ class BenchmarkOptions(Options):
 class _Scoring(Options):
     """Scoring"""
 
-    limit: int | None = option(None, "Score only the first N pairs of each task.", ge=1)
+    limit: int | None = option(None, "Score a fixed sample of N pairs of each task.", ge=1)
     rescore: bool = option(False, "Replace the stored scores of a benchmark whose files have changed.", Role.RUNTIME)
     precision: Literal["fp32", "bf16", "fp16"] = option(
         "fp32", "The precision of the model's layers; its head is always fp32."

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.agreement import AgreementJob
 from teachercache.evaluate.alignment import AlignmentJob
@@ -39,13 +41,19 @@ class Comparison:
     differences: list[Difference]
 
 
-def evaluate(model: str | Path, config: EvalConfig, results: str | Path = "results") -> Evaluation:
-    """Score a run, a folder or a Hub id. What is stored already is not computed again."""
+def evaluate(
+    model: str | Path, config: EvalConfig, results: str | Path = "results", *, seen: np.ndarray | None = None
+) -> Evaluation:
+    """Score a run, a folder or a Hub id. What is stored already is not computed again.
+
+    Perplexity also leaves out the texts whose `perplexity.text_hashes` are in `seen`.
+    """
     check_measures(config)
     benchmarks = find_benchmarks(config, config.encoding)
     subject = Subject(str(model), config, results, config.name, config.revision)
-    perplexity = None if config.perplexity is None else PerplexityJob(config.perplexity, config, subject)
-    alignment = AlignmentJob(benchmarks[0], with_inputs_found(config, results), subject) if _aligns(config) else None
+    perplexity = None if config.perplexity is None else PerplexityJob(config.perplexity, config, subject, seen)
+    aligns = config.alignment or config.teacher is not None
+    alignment = AlignmentJob(benchmarks[0], with_inputs_found(config, results), subject) if aligns else None
     agreement = None if config.from_cache is None else AgreementJob(config.from_cache, subject)
     with _scored(subject, benchmarks, config) as jobs:
         measures = [job.run() if job else None for job in (perplexity, alignment, agreement)]
@@ -57,7 +65,7 @@ def check_measures(config: EvalConfig) -> None:
     """Refuse a config that no model could be scored with. It reads no file."""
     if config.pairs or any(folder is not None for folder in (config.blimp, config.zorro, config.linzen)):
         return
-    if _aligns(config):
+    if config.alignment or config.teacher is not None:
         raise TeacherCacheError(
             "Alignment is measured on the good sentences of minimal pairs. Give --blimp, --zorro, --linzen or --pairs."
         )
@@ -73,18 +81,23 @@ def compare(
     """Compare two models' accuracy (A − B). Score the config's benchmarks first; with none, use stored scores."""
     config = config or CompareConfig()
     benchmarks = find_benchmarks(config, config.encoding)
-    first, second = subjects = [Subject(str(model), config, results) for model in (a, b)]
-    asked: Sequence[PairJob | None] = [None]
-    for subject in subjects:
+    first = Subject(str(a), config, results)
+    second = Subject(str(b), config, results)
+    for subject in (first, second):
         if benchmarks:
-            with _scored(subject, benchmarks, config) as asked:
+            with _scored(subject, benchmarks, config):
                 subject.unload()
-        elif not subject.folder.files("pair_scores"):
+            continue
+        if subject.folder.files("pair_scores") and Path(subject.source.name).exists():  # it may have been replaced
+            subject.identify()
+            subject.unload()
+        if not subject.folder.files("pair_scores"):
             raise TeacherCacheError(
                 f"{results} holds no pair scores of {subject.folder.name!r}. Check the name, or give --blimp, "
                 "--zorro, --linzen or --pairs to score it now."
             )
-    rows = [row for job in asked for row in differences(first, second, config.convention, config.limit, results, job)]
+    asked: Sequence[Benchmark | None] = benchmarks or [None]
+    rows = [row for benchmark in asked for row in differences(first, second, config, results, benchmark)]
     if not rows:
         raise TeacherCacheError(
             f"{first.folder.name!r} and {second.folder.name!r} have no scored pair in common under --convention "
@@ -93,16 +106,13 @@ def compare(
     return Comparison(first.folder.name, second.folder.name, config.convention, rows)
 
 
-def _aligns(config: EvalConfig) -> bool:
-    return config.alignment or config.teacher is not None
-
-
 @contextmanager
 def _scored(subject: Subject, benchmarks: Sequence[Benchmark], config: CompareConfig) -> Iterator[list[PairJob]]:
     """Check all input, then take the subject's lock and score. Bad input leaves nothing behind."""
-    folder, identity = subject.folder, subject.identify()
+    identity = subject.identify()
+    folder = subject.folder
     files = folder.files("pair_scores")
-    jobs = [PairJob(each, config.convention, config.limit, folder, subject.step, config.rescore) for each in benchmarks]
+    jobs = [PairJob(benchmark, config, folder, subject.step) for benchmark in benchmarks]
     for job in jobs:
         if job.missing:
             job.check(subject.scorer)
@@ -112,7 +122,7 @@ def _scored(subject: Subject, benchmarks: Sequence[Benchmark], config: CompareCo
         if identity:
             subject.claim(identity)
         for job in jobs:
-            if job.missing or job.stranded:
+            if job.missing:
                 job.run(subject.scorer)
             else:
                 say(f"Using the stored scores of {folder.name!r} on {job.benchmark.name}.")

@@ -4,9 +4,11 @@ Each row is scored on its own. Plain text gets BOS and no EOS, and of a conversa
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -21,129 +23,173 @@ from teachercache.model.loading import context_length
 from teachercache.model.text_settings import layout_of, trained_options
 from teachercache.runtime.draws import Use, permutation
 from teachercache.runtime.hashes import fingerprint
-from teachercache.runtime.terminal import count, progress, say
+from teachercache.runtime.terminal import count, progress, say, warn
 from teachercache.text.chat.messages import MalformedError
-from teachercache.text.forms import Content, FormReader, as_json, words_to_predict
+from teachercache.text.forms import Content, FormReader, Unwanted, as_json, words_to_predict
 from teachercache.text.readers.tables import Row, find_sources
 from teachercache.text.text_layout import TextLayout
 from teachercache.text.text_options import TextOptions
-from teachercache.text.tokens import Piece, start_token, token_ids
+from teachercache.text.tokens import Encoded, start_token, token_ids
 
 DEFAULT_WINDOW = 1024
 BLOCK_BYTES = 2**18  # of text that is tokenised and scored together
 
 
 class PerplexityJob:
-    """Measures perplexity on one text. It is read in full on construction, so bad input fails before any work."""
+    """Measures perplexity on one text. It is read in full on construction, so bad input fails before any work.
 
-    def __init__(self, location: str, config: EvalConfig, subject: Subject) -> None:
-        self._location, self._subject, context = location, subject, context_length(subject.source.config)
+    Rows that the run trained on are left out, and so are those whose `text_hashes` are in `seen`.
+    """
+
+    def __init__(self, location: str, config: EvalConfig, subject: Subject, seen: np.ndarray | None) -> None:
+        self._location = location
+        self._subject = subject
+        context = context_length(subject.source.config)
         self._window = config.window or min(context or DEFAULT_WINDOW, DEFAULT_WINDOW)
         if context and self._window > context:
             raise TeacherCacheError(f"--window {self._window} is more than the model takes. Use {context} or less.")
         reading = config.model_dump(include=TextOptions.model_fields.keys() - {"text_column"})
         reading["text_column"] = config.text_column if config.given("text_column") else None
         sliding = {"long_rows": "split", "max_length": self._window + 1, "overlap": self._window // 2}
-        scored = {"targets": "assistant"}
-        self._options = trained_options(subject.source, **reading | sliding | scored)
-        self._sample: set[int] | None = None
-        if config.perplexity_texts:
-            order = permutation(sum(1 for _ in self._read()), Use.CORPUS_ORDER, 0)
-            self._sample = set(order[: config.perplexity_texts].tolist())
-        content_hash, self._texts, self._size = xxhash.xxh3_64(), 0, 0
-        for _, _, whole in self._read():
-            content_hash.update(whole + b"\0")
-            self._texts, self._size = self._texts + 1, self._size + len(whole)
-        if not self._texts:
+        self._options = trained_options(subject.source, targets="assistant", **reading, **sliding)
+
+        unwanted: Counter[str] = Counter()
+        rows = sum(1 for _ in self._rows(unwanted))
+        if unwanted:
+            say(f"Skipped rows of {location}: {', '.join(f'{n:,} {reason}' for reason, n in unwanted.items())}.")
+        if not rows:
             raise TeacherCacheError(f"{location} is empty: no row holds text. Fill it, or leave out --perplexity.")
+        self._chosen = np.zeros(rows, bool)
+        self._chosen[permutation(rows, Use.CORPUS_ORDER, 0)[: config.perplexity_texts]] = True
+
+        training = TrainingSentences.of(subject)
+        # The run knows its rows by their tokens, so the text is split into sequences here as it was in training.
+        as_trained = layout_of(replace(subject.source), trained_options(subject.source)) if training else None
+        content_hash = xxhash.xxh3_64()
+        hashes: list[int] = []
+        trained_on: list[int] = []  # places among the chosen rows
+        for block in self._blocks():
+            contents = [content for _, content in block]
+            if training and as_trained:
+                pieces = [
+                    (place, piece.ids)
+                    for place, row in enumerate(as_trained.encode(contents), len(hashes))
+                    if isinstance(row, Encoded)
+                    for piece in row.pieces
+                    if piece is row.pieces[0] or len(piece.ids) >= 8  # a text's last few tokens could be any text's
+                ]
+                trained_on += compress([place for place, _ in pieces], training.contains([ids for _, ids in pieces]))
+            for data in map(_as_bytes, contents):
+                content_hash.update(data + b"\0")
+                hashes.append(xxhash.xxh3_64_intdigest(data))
         self._hash = content_hash.hexdigest()
+        self._looked = training is not None or seen is not None
+        self._left_out = np.isin(np.array(hashes, np.uint64), [] if seen is None else seen)
+        self._left_out[trained_on] = True
+        self._chosen[np.flatnonzero(self._chosen)[self._left_out]] = False
 
     def run(self) -> dict[str, Any]:
         """The row of `perplexities`, measured and stored unless it is stored already."""
-        template = (
-            self._layout.tokenizer.chat_template if self._options.chat_template or self._options.template_var else None
-        )
-        inputs = [self._hash, self._window, template] if template else [self._hash, self._window]
+        inputs: list[object] = [self._hash, self._window]
+        if self._options.chat_template or self._options.template_var:
+            inputs.append(self._layout.tokenizer.chat_template)
+        if self._left_out.all():
+            warn(f"Every text of {self._location} is in the training data, so it gives no perplexity. Give other text.")
+        if self._left_out.any():
+            inputs.append(np.flatnonzero(self._left_out).tolist())
         return self._subject.stored("perplexities", fingerprint(inputs), self._measure)
 
     def _measure(self) -> dict[str, Any]:
-        subject, scorer = self._subject, self._subject.scorer
-        start, training = start_token(scorer.tokenizer), TrainingSentences.of(subject)
-        logprob, tokens, size, seen, longest = 0.0, 0, 0, 0, 0
-        with progress("Perplexity", self._size, "bytes") as advance:
-            for block, share in self._blocks():
+        scorer = self._subject.scorer
+        start = start_token(scorer.tokenizer)
+        logprob = 0.0
+        tokens = 0
+        size = 0
+        longest = 0
+        with progress("Perplexity", int(self._chosen.sum()), "texts") as advance:
+            for block in self._blocks():
                 texts = [content for _, content in block if isinstance(content, str)]
-                rows, chats = token_ids(scorer.tokenizer, texts), self._laid_out(block)
-                spans = [span for ids in rows for span in windows((start, *ids), self._window)]
-                answers = [
-                    Span(tuple(x.ids[: each.stop]), each.start) for chat in chats for x in chat for each in x.targets
-                ]
-                logprob += math.fsum(scorer.logprobs(spans + answers, lambda done: advance(done * share)))  # noqa: B023
-                tokens += sum(len(span.ids) - span.start for span in spans + answers)
-                texts += (scorer.tokenizer.decode(span.ids[span.start :], skip_special_tokens=True) for span in answers)
+                spans = [x for ids in token_ids(scorer.tokenizer, texts) for x in windows((start, *ids), self._window)]
+                for answer in self._answers(block):
+                    spans.append(answer)
+                    texts.append(scorer.tokenizer.decode(answer.ids[answer.start :], skip_special_tokens=True))
+                logprob += math.fsum(scorer.logprobs(spans, lambda done: advance(done * len(block))))  # noqa: B023
+                tokens += sum(len(span.ids) - span.start for span in spans)
                 size += sum(len(text.encode()) for text in texts)
-                longest = max([longest, *map(len, rows), *(len(span.ids) - 1 for span in answers)])
-                if training:
-                    seen += training.count_among(
-                        [training.start + ids for ids in rows] + [x[0].ids for x in chats if x]
-                    )
-        if not tokens:
+                longest = max([longest, *(len(span.ids) - 1 for span in spans)])
+        if not tokens and not self._left_out.all():
             raise TeacherCacheError(f"{self._location} has no token to predict. Give other text.")
-        if (trained := subject.source.options.get("max_length")) and min(longest, self._window) > trained:
-            say(
-                f"Warning: the run trained on rows of up to {count(trained, 'token')}, and some of these texts are "
-                f"longer. Pass --window {trained - 1} to stay within the positions that it has learnt."
+        trained = self._subject.source.options.get("max_length") or longest
+        if longest > trained:
+            warn(
+                f"the run trained on rows of up to {count(trained, 'token')}, and some of these texts are longer. "
+                f"Pass --window {trained - 1} to stay within the positions that it has learnt."
             )
         return {
-            "step": subject.step,
+            "step": self._subject.step,
             "data": self._location,
             "data_hash": self._hash,
             "window_size": self._window,
-            "texts": self._texts,
-            "texts_in_training": seen if training else None,
+            "texts": len(self._left_out),
+            "texts_in_training": int(self._left_out.sum()) if self._looked else None,
             "tokens": tokens,
             "bytes": size,
-            "perplexity": float(np.exp(-logprob / tokens)),
-            "bits_per_byte": -logprob / math.log(2) / max(size, 1),
+            "perplexity": float(np.exp(-logprob / tokens)) if tokens else None,
+            "bits_per_byte": -logprob / math.log(2) / max(size, 1) if tokens else None,
         }
 
     @cached_property
     def _layout(self) -> TextLayout:
         return layout_of(replace(self._subject.source), self._options)  # a copy, with a tokenizer of its own
 
-    def _laid_out(self, block: list[tuple[Row, Content]]) -> list[list[Piece]]:
-        """The sequences of each row that is not plain text."""
-        pieces = []
+    def _answers(self, block: list[tuple[Row, Content]]) -> Iterator[Span]:
+        """Each run of targets in the rows that are not plain text."""
         for row, content in block:
             if not isinstance(content, str):
                 [encoded] = self._layout.encode([content])
                 if isinstance(encoded, MalformedError):
                     raise encoded.at(row.place)
-                pieces.append(encoded.pieces)
-        return pieces
+                for piece in encoded.pieces:
+                    yield from (Span(tuple(piece.ids[: each.stop]), each.start) for each in piece.targets)
 
-    def _read(self) -> Iterator[tuple[Row, Content, bytes]]:
-        return (each for i, each in enumerate(self._all()) if self._sample is None or i in self._sample)
-
-    def _all(self) -> Iterator[tuple[Row, Content, bytes]]:
-        """Yield each row that has something to predict, with its content and the bytes that stand for it."""
+    def _rows(self, unwanted: Counter[str]) -> Iterator[tuple[Row, Content]]:
+        """Each row that has something to predict. Those that their file marks as unwanted are only counted."""
         reader = FormReader(self._options)
-        for row, content in (each for source in find_sources(self._location) for each in reader.read(source)):
-            if isinstance(content, MalformedError):
-                raise content.at(row.place)
-            if words_to_predict(content, 1):
-                yield row, content, (content if isinstance(content, str) else as_json(content)).encode()
+        for source in find_sources(self._location, split="test"):
+            for row, content in reader.read(source):
+                if isinstance(content, MalformedError):
+                    raise content.at(row.place)
+                if isinstance(content, Unwanted):
+                    unwanted[content.reason] += 1
+                elif words_to_predict(content, 1):
+                    yield row, content
 
-    def _blocks(self) -> Iterator[tuple[list[tuple[Row, Content]], int]]:
-        block, size = [], 0
-        for row, content, whole in self._read():
+    def _blocks(self) -> Iterator[list[tuple[Row, Content]]]:
+        """The chosen rows, about BLOCK_BYTES at a time."""
+        block = []
+        size = 0
+        for row, content in compress(self._rows(Counter()), self._chosen):
             block.append((row, content))
-            size += len(whole)
+            size += len(_as_bytes(content))
             if size >= BLOCK_BYTES:
-                yield block, size
-                block, size = [], 0
+                yield block
+                block = []
+                size = 0
         if block:
-            yield block, size
+            yield block
+
+
+def text_hashes(locations: Sequence[str], options: TextOptions) -> Iterator[int]:
+    """A hash of each row of a corpus, so that several models can leave the same held-out rows out."""
+    reader = FormReader(options)
+    for source in (each for location in locations for each in find_sources(location, whole_files=options.whole_files)):
+        for _, content in reader.read(source):
+            if not isinstance(content, MalformedError | Unwanted):
+                yield xxhash.xxh3_64_intdigest(_as_bytes(content))
+
+
+def _as_bytes(content: Content) -> bytes:
+    return (content if isinstance(content, str) else as_json(content)).encode()
 
 
 def windows(ids: Sequence[int], window: int) -> Iterator[Span]:

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from teachercache.batches.batch import Batch
 from teachercache.errors import TeacherCacheError
 from teachercache.model.layouts import Layout
 from teachercache.model.loading import context_length
@@ -48,7 +47,8 @@ class _Trie:
         return next((i for i in range(depth) if before[i] != span.ids[i]), depth)
 
     def add(self, span: Span) -> None:
-        shared, first = self.shared(span), len(self.tokens)
+        shared = self.shared(span)
+        first = len(self.tokens)
         self.tokens += span.ids[shared:-1]
         self.depths += range(shared, len(span.ids) - 1)
         self.paths.append([*(self.paths[-1][:shared] if shared else ()), *range(first, len(self.tokens))])
@@ -75,12 +75,13 @@ class Scorer:
     def __init__(
         self, model: PackedModel, tokenizer: PreTrainedTokenizerBase, precision: str = "fp32", budget: int | None = None
     ) -> None:
-        self.model, self.tokenizer, self.precision = model, tokenizer, precision
-        self.device, self.context = model.model.device, context_length(model.model.config)
-        self.head, fix = (
-            model.head.to(torch.float32),
-            "Use a lower --max-memory, a smaller --window or --precision bf16.",
-        )
+        self.model = model
+        self.tokenizer = tokenizer
+        self.precision = precision
+        self.device = model.model.device
+        self.context = context_length(model.model.config)
+        self.head = model.head.to(torch.float32)
+        fix = "Use a lower --max-memory, a smaller --window or --precision bf16."
         self.size = PassSize(budget or pass_tokens(model.model), self.device, fix)
 
     @classmethod
@@ -102,28 +103,22 @@ class Scorer:
     ) -> Iterator[tuple[Span, np.ndarray]]:
         """Yield each distinct span, with a row for each scored token: its log-prob, and then those of `tokens`."""
         self.model.eval()
-        distinct, done = sorted({span for span in spans if span.start < len(span.ids)}), 0
-        if distinct and (largest := max(max(span.ids) for span in distinct)) >= len(self.head.weight):
+        distinct = sorted({span for span in spans if span.start < len(span.ids)})
+        largest = max((max(span.ids) for span in distinct), default=0)
+        if largest >= len(self.head.weight):
             raise TeacherCacheError(
                 f"The tokenizer gives the id {largest:,}, but the model has only {len(self.head.weight):,} tokens. "
                 "Save it with the tokenizer that it was trained with."
             )
+        done = 0
         while done < len(distinct):
             for trie in _tries(distinct[done:], self.size.tokens):
                 found = self.size.once(partial(self._predict, trie, tokens), len(trie.tokens), len(trie.spans))
-                if found is None:
+                if found is None:  # memory ran out, so the rest goes into smaller tries
                     break
                 yield from zip(trie.spans, found, strict=True)
                 done += len(trie.spans)
                 advance(len(trie.spans) / len(distinct))
-
-    def summed(self, measure: Callable[[Batch], torch.Tensor], batch: Batch) -> torch.Tensor:
-        """The fp64 sum of a measure over the pieces of a batch, which are as large as memory allows."""
-
-        def total(size: int) -> torch.Tensor:
-            return torch.stack([measure(piece).cpu().double() for piece in batch.split(size)]).sum(0)
-
-        return self.size.attempt(total, batch.labels.numel(), int(batch.lengths.min()))
 
     def _predict(self, trie: _Trie, tokens: Sequence[int]) -> list[np.ndarray]:
         layout = Layout(np.array([len(path) for path in trie.paths]), self.device, np.concatenate(trie.paths))

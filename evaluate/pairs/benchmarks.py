@@ -1,10 +1,9 @@
-"""Minimal pairs from BLiMP, Zorro, Linzen and a user's own table, as streams."""
+"""Minimal pairs from BLiMP, Zorro, Linzen and a user's own table."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +17,6 @@ from teachercache.text.readers.compression import uncompressed
 from teachercache.text.readers.lines import read_lines
 from teachercache.text.readers.tables import Row, Source, find_sources, is_lines, read_rows
 
-SUPPLEMENT = "blimp-supplement"  # the files under --blimp that are none of BLiMP's 67 tasks, such as BabyLM's five
 _SENTENCES = ("sentence_good", "sentence_bad")
 _COLUMN_FIX = "Pairs need the columns sentence_good and sentence_bad, with no title above the header."
 _GOLD_LINE = re.compile(r"(\d{1,9})\s+(\S+)\s+(\S+)\s+(\d{1,9})")
@@ -40,35 +38,47 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class Benchmark:
-    """A named stream of minimal pairs. It holds none in memory: each use reads the files again."""
-
     name: str
-    read: Callable[[], Iterator[Pair]]
+    read: Callable[[], Iterator[Pair]]  # in the order of its files
 
-    def first(self, limit: int | None) -> Iterator[Pair]:
-        """The first `limit` pairs of each task."""
-        seen: Counter[str] = Counter()
+    @cached_property
+    def tasks(self) -> dict[str, list[Pair]]:
+        """Each task's pairs, shuffled by their hashes. Files list a sentence's variants together, as Zorro's do."""
+        tasks: dict[str, list[Pair]] = {}
         for pair in self.read():
-            seen[pair.task] += 1
-            if limit is None or seen[pair.task] <= limit:
-                yield pair
+            tasks.setdefault(pair.task, []).append(pair)
+        return {task: sorted(pairs, key=lambda pair: pair.hash) for task, pairs in tasks.items()}
+
+    @property
+    def size(self) -> int:
+        """The number of pairs that a score must cover to count as complete."""
+        return max(sum(map(len, self.tasks.values())), PUBLISHED[self.name].pairs if self.name in PUBLISHED else 0)
+
+    def sample(self, limit: int | None) -> list[Pair]:
+        """`limit` pairs of each task. They are the same for every model, and a larger sample contains a smaller."""
+        return [pair for pairs in self.tasks.values() for pair in pairs[:limit]]
 
 
 def find_benchmarks(options: BenchmarkOptions, encoding: str) -> list[Benchmark]:
-    readers = {"zorro": (options.zorro, _zorro), "linzen": (options.linzen, _linzen)}
-    found = {} if options.blimp is None else _blimp_benchmarks(Path(options.blimp).expanduser(), encoding)
-    found |= {
-        name: Benchmark(name, partial(read, Path(folder).expanduser(), encoding))
-        for name, (folder, read) in readers.items()
-        if folder is not None
-    }
-    for source in (source for location in options.pairs or () for source in find_sources(location)):
-        name = _stem(source) if isinstance(source, Path) else str(source)
+    readers = {}
+    if options.blimp is not None:
+        files = _files(options.blimp, "blimp", "*.jsonl")
+        published = {Path(name).stem.lower() for name in PUBLISHED["blimp"].hashes}
+        # Other files, such as BabyLM's supplement, would shift BLiMP's score.
+        extra = {task: files.pop(task) for task in list(files) if task.lower() not in published}
+        groups = {"blimp": files, "blimp-supplement": extra}
+        readers = {name: partial(_blimp, group, encoding) for name, group in groups.items() if group}
+    if options.zorro is not None:
+        readers["zorro"] = partial(_zorro, options.zorro, encoding)
+    if options.linzen is not None:
+        readers["linzen"] = partial(_linzen, options.linzen, encoding)
+    for source in (source for location in options.pairs or () for source in find_sources(location, split="test")):
+        name = uncompressed(source).stem if isinstance(source, Path) else str(source)
         name = f"{name}-pairs" if name in PUBLISHED else name
-        if name in found:
+        if name in readers:
             raise TeacherCacheError(f"{source} and another file would both be the benchmark {name!r}. Rename one.")
-        found[name] = Benchmark(name, partial(_own, source, name, encoding))
-    return list(found.values())
+        readers[name] = partial(_own, source, name, encoding)
+    return [Benchmark(name, read) for name, read in readers.items()]
 
 
 def _own(source: Source, name: str, encoding: str) -> Iterator[Pair]:
@@ -86,15 +96,6 @@ def _own(source: Source, name: str, encoding: str) -> Iterator[Pair]:
         yield Pair(phenomenon, task, item, *_sentences(row), row.place)
 
 
-def _blimp_benchmarks(folder: Path, encoding: str) -> dict[str, Benchmark]:
-    """Divide a folder's files between BLiMP and its supplement, whose pairs would otherwise shift BLiMP's score."""
-    tasks = {Path(name).stem.lower() for name in PUBLISHED["blimp"].hashes}
-    groups: dict[str, dict[str, Path]] = {"blimp": {}, SUPPLEMENT: {}}
-    for task, path in _files(folder, "blimp", "*.jsonl").items():
-        groups["blimp" if task.lower() in tasks else SUPPLEMENT][task] = path
-    return {name: Benchmark(name, partial(_blimp, files, encoding)) for name, files in groups.items() if files}
-
-
 def _blimp(files: dict[str, Path], encoding: str) -> Iterator[Pair]:
     for task, path in files.items():
         for item, row in _table(path, encoding):
@@ -103,7 +104,7 @@ def _blimp(files: dict[str, Path], encoding: str) -> Iterator[Pair]:
             yield Pair(phenomenon, task, item, *_sentences(row), row.place)
 
 
-def _zorro(folder: Path, encoding: str) -> Iterator[Pair]:
+def _zorro(folder: str, encoding: str) -> Iterator[Pair]:
     for task, path in _files(folder, "zorro", "*-*.txt").items():
         lines = _filled_lines(path, encoding)
         for item, ((number, bad), second) in enumerate(zip_longest(lines, lines)):
@@ -115,22 +116,27 @@ def _zorro(folder: Path, encoding: str) -> Iterator[Pair]:
             yield Pair(task.rpartition("-")[0], task, item, second[1], bad, f"{path}, lines {number} and {second[0]}")
 
 
-def _linzen(folder: Path, encoding: str) -> Iterator[Pair]:
-    [text], [gold] = (_files(folder, "linzen", f"subj_agr_filtered.{ending}").values() for ending in ("text", "gold"))
-    for item, (sentence, answer) in enumerate(zip_longest(*(_filled_lines(path, encoding) for path in (text, gold)))):
+def _linzen(folder: str, encoding: str) -> Iterator[Pair]:
+    [text] = _files(folder, "linzen", "subj_agr_filtered.text").values()
+    [gold] = _files(folder, "linzen", "subj_agr_filtered.gold").values()
+    lines = zip_longest(_filled_lines(text, encoding), _filled_lines(gold, encoding))
+    for item, (sentence, answer) in enumerate(lines):
         if sentence is None or answer is None:
             longer, shorter = (gold, text) if sentence is None else (text, gold)
             raise TeacherCacheError(
                 f"{longer}, line {item + 1}: {shorter} has only {item:,} lines. "
                 "The two files must be of equal length. Copy both again."
             )
-        words, fields = sentence[1].removesuffix("<eos>").split(), _GOLD_LINE.fullmatch(answer[1])
+        words = sentence[1].removesuffix("<eos>").split()
+        fields = _GOLD_LINE.fullmatch(answer[1])
         if not fields:
             raise TeacherCacheError(
                 f"{gold}, line {item + 1}: expected the verb's index, its right form, its wrong form and the number "
                 "of attractors, with tabs between them. Copy the file again."
             )
-        verb, right, wrong, task = int(fields[1]), fields[2], fields[3], f"attractors_{fields[4]}"
+        verb = int(fields[1])
+        right, wrong = fields.group(2, 3)
+        task = f"attractors_{fields[4]}"
         if verb >= len(words) or words[verb].lower() != right.lower():
             raise TeacherCacheError(
                 f"{text}, line {item + 1}: word {verb} is not {right!r}, as that line of {gold} says. "
@@ -140,16 +146,18 @@ def _linzen(folder: Path, encoding: str) -> Iterator[Pair]:
         yield Pair(task, task, item, " ".join(words), " ".join(bad), f"{text}, line {item + 1}", verb)
 
 
-def _files(folder: Path, name: str, pattern: str) -> dict[str, Path]:
+def _files(location: str, name: str, pattern: str) -> dict[str, Path]:
     """A benchmark's files by their stems, from their own folder or from a clone of its repository."""
     source = PUBLISHED[name]
+    folder = Path(location).expanduser()
     if (folder / source.folder).is_dir():
         folder /= source.folder
     found: dict[str, Path] = {}
     for path in sorted(folder.iterdir()) if folder.is_dir() else ():
-        matches = path.name[0] != "." and Path(uncompressed(path).name.lower()).match(pattern)
-        if matches and (other := found.setdefault(_stem(path), path)) != path:
-            raise TeacherCacheError(f"{other} and {path} hold the same task. Remove one.")
+        plain = uncompressed(path)
+        matches = path.name[0] != "." and Path(plain.name.lower()).match(pattern)
+        if matches and found.setdefault(plain.stem, path) != path:
+            raise TeacherCacheError(f"{found[plain.stem]} and {path} hold the same task. Remove one.")
     if not found:
         fault = f"holds no {source.title} file named {pattern}" if folder.is_dir() else "is not a folder"
         raise TeacherCacheError(
@@ -157,10 +165,6 @@ def _files(folder: Path, name: str, pattern: str) -> dict[str, Path]:
             f"plain or compressed; `tc data fetch {name}` downloads them."
         )
     return found
-
-
-def _stem(path: Path) -> str:
-    return uncompressed(path).stem
 
 
 def _table(source: Source, encoding: str) -> Iterator[tuple[int, Row]]:
@@ -175,16 +179,17 @@ def _table(source: Source, encoding: str) -> Iterator[tuple[int, Row]]:
 
 
 def _label(row: Row, column: str) -> str:
-    value = row.cells[name] if (name := row.find(column)) is not None else None
-    return (row.text(column, "") if isinstance(value, str) else "" if value is None else str(value)).strip()
+    name = row.find(column)
+    if name is None or row.cells[name] is None:
+        return ""
+    return (row.text(column, "") if isinstance(row.cells[name], str) else str(row.cells[name])).strip()
 
 
 def _sentences(row: Row) -> tuple[str, str]:
     """Return a row's good and bad sentence, stripped: stray whitespace would change the tokens of one side only."""
-    good, bad = sentences = [row.text(column, _COLUMN_FIX).strip() for column in _SENTENCES]
-    for column, sentence in zip(_SENTENCES, sentences, strict=True):
-        if not sentence:
-            raise TeacherCacheError(f"{row.place}: {column} is empty. Fill it in, or remove the pair.")
+    good, bad = (row.text(column, _COLUMN_FIX).strip() for column in _SENTENCES)
+    if not (good and bad):
+        raise TeacherCacheError(f"{row.place}: {_SENTENCES[bool(good)]} is empty. Fill it in, or remove the pair.")
     return good, bad
 
 

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from teachercache.evaluate.eval_options import CompareConfig
 from teachercache.evaluate.intervals import mean_interval, wilson
+from teachercache.evaluate.pairs.benchmarks import Benchmark
 from teachercache.evaluate.pairs.pair_scores import PairJob
 from teachercache.evaluate.subject import Subject
 from teachercache.results.views import sql
@@ -12,8 +14,8 @@ from teachercache.results.views import sql
 _ACCURACY = """
 SELECT phenomenon, count(*) AS n, count(*) FILTER (correct) AS hits,
        count(*) FILTER (good_logprob = bad_logprob) AS ties
-FROM pair_scores JOIN (SELECT unnest($5) AS task, unnest($6) AS last_item) USING (task)
-WHERE run = $1 AND step = $2 AND convention = $3 AND benchmark = $4 AND item <= last_item
+FROM pair_scores JOIN (SELECT unnest($5) AS task, unnest($6::UBIGINT[]) AS last_hash) USING (task)
+WHERE run = $1 AND step = $2 AND convention = $3 AND benchmark = $4 AND pair_hash <= last_hash
 GROUP BY ROLLUP (phenomenon) ORDER BY phenomenon NULLS LAST
 """
 _PAIRED = """
@@ -22,7 +24,7 @@ WITH shared AS (
     FROM pair_scores a JOIN pair_scores b USING (convention, benchmark, task, item, pair_hash)
     WHERE a.run = $1 AND a.step = $2 AND b.run = $3 AND b.step = $4 AND convention = $5
       AND ($6::VARCHAR IS NULL OR (benchmark = $6 AND list_contains($7::VARCHAR[], task)))
-    QUALIFY row_number() OVER (PARTITION BY benchmark, task ORDER BY item) <= $8
+    QUALIFY row_number() OVER (PARTITION BY benchmark, task ORDER BY pair_hash) <= $8
 )
 SELECT benchmark, phenomenon, count(*) AS n, max(benchmark_pairs) AS size,
        avg(a::INT) AS a, avg(b::INT) AS b, count(*) FILTER (a > b) AS only_a, count(*) FILTER (b > a) AS only_b
@@ -57,9 +59,11 @@ class Difference:
 
 def accuracies(subject: Subject, job: PairJob, results: str | Path) -> list[Score]:
     """Compute accuracies over only the pairs that the job asked for, even if more are stored."""
-    name, asked = job.benchmark.name, [list(job.last_items), list(job.last_items.values())]
-    rows = sql(_ACCURACY, results, [subject.folder.name, subject.step, job.convention, name, *asked]).to_pylist()
-    partial = rows[-1]["n"] < job.size
+    name = job.benchmark.name
+    last_hashes = {pair.task: pair.hash for pair in job.pairs}  # a sample is the lowest hashes of each task
+    parameters = [subject.folder.name, subject.step, job.convention, name, list(last_hashes), [*last_hashes.values()]]
+    rows = sql(_ACCURACY, results, parameters).to_pylist()
+    partial = rows[-1]["n"] < job.benchmark.size
     return [
         Score(name, phenomenon, n, hits / n, *wilson(hits, n), ties, partial)
         for phenomenon, n, hits, ties in map(dict.values, rows)
@@ -67,18 +71,15 @@ def accuracies(subject: Subject, job: PairJob, results: str | Path) -> list[Scor
 
 
 def differences(
-    a: Subject, b: Subject, convention: str, limit: int | None, results: str | Path, job: PairJob | None = None
+    a: Subject, b: Subject, config: CompareConfig, results: str | Path, benchmark: Benchmark | None
 ) -> list[Difference]:
-    """Compute A − B on the pairs that both have scores for, limited to the job's tasks if a job is given."""
-    only = [job.benchmark.name, list(job.last_items)] if job else [None, None]
-    parameters = [a.folder.name, a.step, b.folder.name, b.step, convention, *only, limit or 2**62]
+    """Compute A − B on the pairs that both have scores for, in the tasks of one benchmark or else in all."""
+    only = [benchmark.name, list(benchmark.tasks)] if benchmark else [None, None]
+    parameters = [a.folder.name, a.step, b.folder.name, b.step, config.convention, *only, config.limit or 2**62]
     rows = sql(_PAIRED, results, parameters).to_pylist()
     partial = {row["benchmark"]: row["n"] < row["size"] for row in rows if row["phenomenon"] is None}
-    return [
-        Difference(name, phenomenon, n, ours, theirs, (won - lost) / n, *_paired(won, lost, n), partial[name])
-        for name, phenomenon, n, _, ours, theirs, won, lost in map(dict.values, rows)
-    ]
-
-
-def _paired(won: int, lost: int, n: int) -> tuple[float, float]:
-    return mean_interval([1, -1, 0], [won, lost, n - won - lost])
+    found = []
+    for name, phenomenon, n, _, ours, theirs, won, lost in map(dict.values, rows):
+        low, high = mean_interval([1, -1, 0], [won, lost, n - won - lost])
+        found.append(Difference(name, phenomenon, n, ours, theirs, (won - lost) / n, low, high, partial[name]))
+    return found

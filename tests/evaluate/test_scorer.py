@@ -35,14 +35,17 @@ def test_the_head_in_chunks_gives_the_same_sums(monkeypatch):
 
 
 def test_a_shared_prefix_is_computed_once():
-    scorer, widths = Scorer(PackedModel(model := tiny.model()), tiny.tokenizer()), []
+    model = tiny.model()
+    scorer = Scorer(PackedModel(model), tiny.tokenizer())
+    widths = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].numel()))
     scorer.logprobs([Span((0, 1, 2, 3, 4, 5)), Span((0, 7)), Span((0, 1, 2, 3, 6, 5))])
     assert widths == [6]
 
 
 def test_nan_and_unknown_tokens_are_refused():
-    scorer = Scorer(PackedModel(model := tiny.model()), tiny.tokenizer())
+    model = tiny.model()
+    scorer = Scorer(PackedModel(model), tiny.tokenizer())
     with pytest.raises(TeacherCacheError, match="gives the id 400"):
         scorer.logprobs([Span((0, tiny.VOCAB))])
     torch.nn.init.constant_(model.transformer.ln_f.bias, torch.nan)

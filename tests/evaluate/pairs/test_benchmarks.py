@@ -5,13 +5,8 @@ from pathlib import Path
 
 import pytest
 
-import tiny
 from teachercache.evaluate import EvalConfig
 from teachercache.evaluate.pairs.benchmarks import find_benchmarks
-from teachercache.model.packed import PackedModel
-from teachercache.runtime.hashes import fingerprint
-from teachercache.train import TrainConfig
-from teachercache.train.run.curves import Curves
 
 
 def blimp(*pairs, term="binding"):
@@ -21,7 +16,8 @@ def blimp(*pairs, term="binding"):
 
 
 HEADER = "sentence_good,sentence_bad\n"
-TEXT, GOLD = "d/subj_agr_filtered.text", "d/subj_agr_filtered.gold"
+TEXT = "d/subj_agr_filtered.text"
+GOLD = "d/subj_agr_filtered.gold"
 LINZEN = {TEXT: "the keys to it are here . <eos>\nit is . <eos>\n", GOLD: "4\tare\tis\t1\n1\tis\tare\t0\n"}
 CLEAN = {
     "blimp": (
@@ -97,7 +93,8 @@ def test_pairs_are_read_as_their_authors_mean_them(flag, saved):
 def test_bad_pairs_are_named_by_file_and_line_and_leave_nothing(tc, teacher, flag, files, message):
     write(files)
     code, out, err = tc("eval", teacher, f"--{flag}", "d")
-    assert (code, out) == (1, "") and message in err
+    assert (code, out) == (1, "")
+    assert message in err
     assert not Path("results").exists()
 
 
@@ -116,14 +113,6 @@ def test_babylms_supplement_is_scored_apart_from_blimp(tc, teacher):
     for task in ("causative", "wh_island"):
         Path(f"d/{task}.jsonl").unlink()
     assert [each.name for each in find_benchmarks(EvalConfig(blimp="d"), "utf-8")] == ["blimp-supplement"]
-
-
-def test_a_run_that_pooled_the_supplement_keeps_its_fingerprint():
-    write(BABYLM)
-    config = TrainConfig(blimp="d")
-    first, last, *extra = ((pair.task, pair.hash) for each in find_benchmarks(config, "utf-8") for pair in each.read())
-    curves = Curves(config, PackedModel(tiny.model()), tiny.tokenizer())
-    assert curves.fingerprint == fingerprint({"blimp": [first, *extra, last]})
 
 
 def test_a_partial_benchmark_is_scored_and_marked(tc, teacher):

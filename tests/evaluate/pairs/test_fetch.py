@@ -31,18 +31,24 @@ def server(tmp_path, monkeypatch):
 def test_fetched_files_are_credited_mended_and_scored(tc, server, teacher):
     _, out, err = tc(*server.fetch)
     folder = Path(out.strip())
-    assert folder.parent.name == "teachercache" and tiny.contents(folder) == FILES
-    assert "Huebner et al." in err and "MIT" in err
+    assert folder.parent.name == "teachercache"
+    assert tiny.contents(folder) == FILES
+    assert "Huebner et al." in err
+    assert "MIT" in err
     (folder / "a-b.txt").write_text("damaged")
     Path("served/c-d.txt").unlink()  # a whole file is not asked for again
-    assert tc(*server.fetch).code == 0 and tiny.contents(folder) == FILES
+    assert tc(*server.fetch).code == 0
+    assert tiny.contents(folder) == FILES
     assert tc("eval", teacher, "--zorro", folder, "--json").json["scores"][-1]["n"] == 2
 
 
 def test_a_wrong_file_is_not_kept_and_a_users_file_is_not_replaced(tc, server):
     Path("served/c-d.txt").write_text("other")
     code, _, err = tc(*server.fetch, "--out", "mine")
-    assert code == 1 and "c-d.txt" in err and "SHA256" in err and list(tiny.contents(Path("mine"))) == ["a-b.txt"]
+    assert code == 1
+    assert "c-d.txt" in err
+    assert "SHA256" in err
+    assert list(tiny.contents(Path("mine"))) == ["a-b.txt"]
     Path("mine/a-b.txt").write_text("edited")
     assert "not the published file" in tc(*server.fetch, "--out", "mine").err
     assert Path("mine/a-b.txt").read_text() == "edited"
@@ -52,7 +58,9 @@ def test_with_no_network_it_says_where_the_files_are(tc, server):
     server.shutdown()
     server.server_close()
     code, out, err = tc(*server.fetch)
-    assert (code, out) == (1, "") and "github.com/phueb/Zorro/tree/687ba43" in err and "--zorro DIR" in err
+    assert (code, out) == (1, "")
+    assert "github.com/phueb/Zorro/tree/687ba43" in err
+    assert "--zorro DIR" in err
 
 
 def test_every_published_file_is_pinned():
