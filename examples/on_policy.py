@@ -17,7 +17,8 @@ teacher, student, prompts = sys.argv[1:4]
 work = Path("on-policy")
 
 for number in range(int(sys.argv[4]) if sys.argv[4:] else 3):
-    answers, cache = work / f"answers-{number}.jsonl", work / f"cache-{number}"
+    answers = work / f"answers-{number}.jsonl"
+    cache = work / f"cache-{number}"
     generate(student, prompts, answers, GenerateConfig(temperature=1, max_new_tokens=64, seed=number))
     build_cache(answers, cache, CacheConfig(teacher=teacher, exact=True, attention=False))
     kl = evaluate(student, EvalConfig(from_cache=cache)).agreement["kl"]

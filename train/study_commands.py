@@ -3,12 +3,11 @@
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.filesize import decimal
@@ -39,56 +38,40 @@ def sweep(
     from teachercache.train.sweeps.cells import read_cells, run_pattern
 
     cells = read_cells(file, results)  # reports mistakes in the file before torch is imported
-    if dry_run:
-        return _print_costs(file, results, shard, json)
-    pattern, whole = run_pattern(cells), shard == "0/1"  # other shards may be halfway through their scores
+    from teachercache.train.reports.study import PERPLEXITY, StudyResults
     from teachercache.train.sweeps import running
+
+    if dry_run:
+        costs = running.estimate_sweep(file, results, shard)
+        if json:
+            return print_json([asdict(cost) for cost in costs])
+        lines = [(x.name, duration(x.seconds), decimal(x.bytes)) if x.seconds else (x.name, "done", "") for x in costs]
+        total = ("in all", duration(sum(x.seconds for x in costs)), decimal(sum(x.bytes for x in costs)))
+        return print_table(["cache or cell", "about how long", "about how large"], [*lines, total])
 
     keep_large_blocks()
     outcomes = running.sweep(file, results, shard, devices.replace(",", " ").split())
-    done = {"outcomes": list(map(asdict, outcomes)), "scores": _scores(results, pattern) if whole else {}}
-    if faulty := [outcome for outcome in outcomes if outcome.error]:
-        _print_outcomes(done, json)
-        if failed := sum(not outcome.busy for outcome in faulty):
-            raise TeacherCacheError(f"{count(failed, 'cell')} failed. Fix that, and run the same command again.")
+    pattern = run_pattern(cells)
+    if json:
+        print_json([asdict(outcome) for outcome in outcomes])
+    else:
+        columns: dict[str, dict[str, Decimal]] = defaultdict(dict)
+        with suppress(TeacherCacheError):  # no run has finished
+            # Other shards may be halfway through their scores.
+            for run, panel, value in StudyResults(results, pattern).overall if shard == "0/1" else ():
+                title, shown = (panel, value) if panel == PERPLEXITY else (f"{panel} %", 100 * value)
+                columns[title][run] = Decimal(f"{shown:.1f}")
+        rows = [(x.name, *(column.get(x.name) for column in columns.values()), x.error or "done") for x in outcomes]
+        print_table(["run", *columns, "status"], rows)
+    if failed := sum(bool(outcome.error) and not outcome.busy for outcome in outcomes):
+        raise TeacherCacheError(f"{count(failed, 'cell')} failed. Fix that, and run the same command again.")
+    if busy := sum(outcome.busy for outcome in outcomes):
         raise TeacherCacheError(
-            f"Another process is working on {count(len(faulty), 'cell')}. When it ends, run the same command again."
+            f"Another process is working on {count(busy, 'cell')}. When it ends, run the same command again."
         )
-    _print_outcomes(done, json)
     if not json:
         where = [] if results == Path("results") else ["--results", str(results)]
         say(f"Next: {shlex.join(['tc', 'report', '--out', 'report', '--runs', pattern, *where])}")
-
-
-def _print_costs(file: Path, results: Path, shard: str, json: bool) -> None:
-    from teachercache.train.sweeps import running
-
-    costs = running.estimate_sweep(file, results, shard)
-    if json:
-        return print_json([asdict(cost) for cost in costs])
-    rows = [(x.name, *((duration(x.seconds), decimal(x.bytes)) if x.seconds else ("done", ""))) for x in costs]
-    total = ("in all", duration(sum(x.seconds for x in costs)), decimal(sum(x.bytes for x in costs)))
-    print_table(["cache or cell", "about how long", "about how large"], [*rows, total])
-
-
-def _scores(results: Path, pattern: str) -> dict[str, dict[str, Decimal]]:
-    """Return the scores that the report will plot, by column and run."""
-    from teachercache.train.reports.study import PERPLEXITY, StudyResults
-
-    columns: dict[str, dict[str, Decimal]] = defaultdict(dict)
-    with suppress(TeacherCacheError):  # no run has finished
-        for run, panel, value in StudyResults(results, pattern).overall:
-            title, shown = (panel, value) if panel == PERPLEXITY else (f"{panel} %", 100 * value)
-            columns[title][run] = Decimal(f"{shown:.1f}")
-    return columns
-
-
-def _print_outcomes(done: Mapping[str, Any], json: bool) -> None:
-    if json:
-        return print_json(done["outcomes"])
-    columns = [{run: Decimal(score) for run, score in column.items()} for column in done["scores"].values()]
-    rows = [(x["name"], *(column.get(x["name"]) for column in columns), x["error"] or "done") for x in done["outcomes"]]
-    print_table(["run", *done["scores"], "status"], rows)
 
 
 @app.command()
@@ -112,8 +95,7 @@ def report(
 
     made = page.report(out, results, runs, dict(map(_target, target or [])))
     if json:
-        print_json(asdict(made))
-        return
+        return print_json(asdict(made))
     print(printable(str(made.page)))
 
 

@@ -1,13 +1,14 @@
-"""Compute the data of each figure of the report, or say which runs it still needs."""
+"""The numbers of each figure and table of the report, or which runs a figure still needs."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.intervals import mean_interval
@@ -48,25 +49,31 @@ class Need(NamedTuple):
     at_most: bool  # the smallest size reached it already
 
 
+class Contrast(NamedTuple):
+    sentences: int
+    method: str
+    against: str
+    benchmark: str
+    difference: float
+    low: float | None  # None with a single seed
+    high: float | None
+
+
 def charts(study: StudyResults) -> list[Chart]:
     def by_size(stem: str, title: str, values: Sequence[Value], needs: str) -> Chart:
-        runs = ((study.runs[each.run], each) for each in values if each.run in study.runs)
+        runs = study.of_runs(values)
         points = summarise(Point(each.panel, run.method, run.sentences, each.value) for run, each in runs if run.usual)
         return Chart(stem, title, SENTENCES, points, needs, [each for each in values if each.run in study.teachers])
 
     scores = "Score the runs with tc eval, or give the sweep an [eval] table"
+    phenomena = study.accuracies("phenomenon", "blimp")
     return [
         by_size("figure-2", "Figure 2. Scores by the size of the corpus", study.overall, f"{scores}."),
         _modes(study),
         _weights(study),
         by_size("figure-s2", "Figure S2. Distance from the teacher", study.alignments, f"{scores}, with alignment."),
         by_size("figure-s3", "Figure S3. BLiMP by task", study.accuracies("task", "blimp"), f"{scores}, with blimp."),
-        by_size(
-            "figure-s4",
-            "Figure S4. BLiMP by phenomenon",
-            study.accuracies("phenomenon", "blimp"),
-            f"{scores}, with blimp.",
-        ),
+        by_size("figure-s4", "Figure S4. BLiMP by phenomenon", phenomena, f"{scores}, with blimp."),
         by_size("figure-s5", "Figure S5. Zorro by task", study.accuracies("task", "zorro"), f"{scores}, with zorro."),
         _curves(study),
     ]
@@ -90,21 +97,17 @@ def sentences_needed(chart: Chart, targets: Mapping[str, float]) -> list[Need]:
     for point in sorted(chart.points, key=lambda point: point.x):
         lines[point.panel][point.method].append(point)
     if unknown := sorted(set(targets) - set(lines)):
-        raise TeacherCacheError(
-            f"--target {unknown[0]}: no run has that score. Choose from: {', '.join(lines) or 'none'}."
-        )
+        known = ", ".join(lines) or "none"
+        raise TeacherCacheError(f"--target {unknown[0]}: no run has that score. Choose from: {known}.")
     needs = []
     for measure, methods in lines.items():
         sign = -1 if measure == PERPLEXITY else 1
-        plain = [
-            sign * point.value for name, line in methods.items() if name.startswith(MODES["none"]) for point in line
-        ]
+        plain = [sign * x.value for name, line in methods.items() if name.startswith(MODES["none"]) for x in line]
         levels = {"the best without distillation": sign * max(plain)} if plain else {}
         levels |= {each.run: each.value for each in chart.teachers if each.panel == measure}
         for source, level in ({"--target": targets[measure]} if measure in targets else levels).items():
-            needs += [
-                Need(measure, level, source, name, *_crossing(line, level, sign)) for name, line in methods.items()
-            ]
+            for name, line in methods.items():
+                needs.append(Need(measure, level, source, name, *_crossing(line, level, sign)))
     return needs
 
 
@@ -120,23 +123,24 @@ def _crossing(line: Sequence[Point], level: float, sign: int) -> tuple[int | Non
 
 
 def _modes(study: StudyResults) -> Chart:
-    scored = [(study.runs[each.run], each) for each in study.overall if each.run in study.runs]
-    sizes = Counter(run.sentences for run, _ in scored if run.usual and run.kd == "both")
+    scored = [(run, each) for run, each in study.of_runs(study.overall) if run.usual]
+    sizes = Counter(run.sentences for run, _ in scored if run.kd == "both")
     size = max(sizes, key=lambda each: (sizes[each], each == PAPER_SIZE, each), default=None)
-    points = [
-        Point(x.panel, run.method, run.method, x.value) for run, x in scored if run.usual and run.sentences == size
-    ]
+    points = [Point(each.panel, run.method, run.method, each.value) for run, each in scored if run.sentences == size]
     title = "Figure 3. Both losses together" + (f", at {size:,} sentences" if size else "")
     teachers = [each for each in study.overall if each.run in study.teachers]
     return Chart("figure-3", title, "mode", points, 'Train and score a run with kd = "both".', teachers, banded=False)
 
 
 def _weights(study: StudyResults) -> Chart:
-    points, teachers, sizes = [], [], {}
+    points = []
+    teachers = []
+    sizes = {}
     for kd in ("logits", "attention"):
-        scored = [(run, each) for each in study.overall if (run := study.runs.get(each.run)) and run.kd == kd]
+        scored = [(run, each) for run, each in study.of_runs(study.overall) if run.kd == kd]
         tried = Counter(size for size, _ in {(run.sentences, run.options[f"alpha_{kd}"]) for run, _ in scored})
-        if tried and tried[size := max(tried, key=lambda each: (tried[each], each))] > 1:
+        size = max(tried, key=lambda each: (tried[each], each), default=0)
+        if tried[size] > 1:
             sizes[kd] = size
             for run, each in (pair for pair in scored if pair[0].sentences == size):
                 points.append(Point(f"{kd}: {each.panel}", run.method, run.options[f"alpha_{kd}"], each.value))
@@ -147,17 +151,46 @@ def _weights(study: StudyResults) -> Chart:
 
 
 def _curves(study: StudyResults) -> Chart:
-    rows = sorted(
-        study.curves, key=lambda row: (row["name"] not in CURVES, row["name"], study.runs[row["run"]].sentences)
-    )
-    points = (
-        Point(
-            f"{CURVES.get(row['name'], row['name'].removeprefix('accuracy_'))}: {run.sentences:,} sentences",
-            run.method,
-            row["step"],
-            row["value"],
-        )
-        for row in rows
-        if (run := study.runs[row["run"]]).usual
-    )
+    points = []
+    for row in sorted(study.curves, key=lambda x: (x["name"] not in CURVES, x["name"], study.runs[x["run"]].sentences)):
+        run = study.runs[row["run"]]
+        metric = CURVES.get(row["name"], row["name"].removeprefix("accuracy_"))
+        if run.usual:
+            points.append(Point(f"{metric}: {run.sentences:,} sentences", run.method, row["step"], row["value"]))
     return Chart("learning-curves", "Learning curves", "step", summarise(points), "Train a run.")
+
+
+def contrasts(study: StudyResults, methods: Sequence[str]) -> list[Contrast]:
+    """Each method against each earlier one of another mode, at the same size."""
+    found = []
+    for benchmark in study.pairs if len({run.kd for run in study.runs.values()}) > 1 else ():
+        groups: dict[int, dict[str, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
+        modes = {}
+        for name, correct in study.answers(benchmark).items():
+            run = study.runs.get(name)
+            if run and run.usual:
+                groups[run.sentences][run.method].append(correct)
+                modes[run.method] = run.kd
+        for size, runs in groups.items():
+            for against, method in combinations([each for each in methods if each in runs], 2):
+                if modes[method] != modes[against]:
+                    found.append(Contrast(size, method, against, benchmark, *difference(runs[method], runs[against])))
+    return sorted(found, key=lambda x: (x.sentences, methods.index(x.against), methods.index(x.method)))
+
+
+def difference(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> tuple[float, float | None, float | None]:
+    """The difference of two groups of runs, each run a vector of right and wrong, with its 95% interval.
+
+    The variances from each group's seeds and from the pairs add up, with Satterthwaite's degrees of freedom. A
+    bootstrap of three seeds would be far too narrow.
+    """
+    by_pair = np.mean(ours, 0) - np.mean(theirs, 0)
+    mean = float(by_pair.mean())
+    samples = [np.mean(ours, 1), np.mean(theirs, 1), by_pair]
+    sizes = np.array([len(sample) for sample in samples])
+    if sizes.min() < 2:
+        return mean, None, None
+    variances = np.array([sample.var(ddof=1) for sample in samples]) / sizes
+    total = variances.sum()
+    radius = float(stdtrit(total**2 / (variances**2 / (sizes - 1)).sum(), 0.975) * total**0.5) if total else 0.0
+    return mean, mean - radius, mean + radius

@@ -7,12 +7,12 @@ from typing import Any
 
 from teachercache.errors import TeacherCacheError
 from teachercache.results.rendering import check_replaceable, write_image, write_page, write_table
-from teachercache.train.reports.contrasts import Contrast, contrasts
-from teachercache.train.reports.figures import Chart, Need, Point, charts, sentences_needed
+from teachercache.train.reports.figures import Chart, Contrast, Need, Point, charts, contrasts, sentences_needed
 from teachercache.train.reports.plots import draw
 from teachercache.train.reports.study import MODES, StudyResults
 
-_NEEDS, _DIFFERENCES = "sentences-needed.csv", "differences.csv"
+_NEEDS = "sentences-needed.csv"
+_DIFFERENCES = "differences.csv"
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,10 @@ def report(
     out: str | Path, results: str | Path = "results", runs: str = "*", targets: Mapping[str, float] | None = None
 ) -> Report:
     """Report on finished runs that match `runs`. `targets` gives a score to reach, by benchmark or `perplexity`."""
-    out, study = Path(out).expanduser(), StudyResults(results, runs)
-    page, every = out / "index.html", charts(study)
+    out = Path(out).expanduser()
+    page = out / "index.html"
+    study = StudyResults(results, runs)
+    every = charts(study)
     needs = sentences_needed(every[0], targets or {})
     order = sorted(study.runs.values(), key=lambda run: (list(MODES).index(run.kd), run.method))
     methods = list(dict.fromkeys(run.method for run in order))

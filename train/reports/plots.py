@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from teachercache.train.reports.figures import CURVES, SENTENCES, Chart, Point
 from teachercache.train.reports.study import MODES, PERPLEXITY
 
 _COLOURS = dict(zip(MODES.values(), [GREY, BLUE, ORANGE, "#2a8c6a"], strict=True))
-_MARKERS, _DASHES = "osD^vPX", ["--", ":", "-."]
+_MARKERS = "osD^vPX"
+_DASHES = ["--", ":", "-."]
 _TITLES = {"blimp": "BLiMP", "zorro": "Zorro", "linzen": "Linzen", "logit_kl": "logit KL"}
 _LOGARITHMIC = {PERPLEXITY, "attention_loss", "averaged_attention_loss"}
 _NO_ACCURACY = {*_LOGARITHMIC, *CURVES.values(), "logit_kl"}
@@ -35,13 +37,10 @@ def draw(chart: Chart, methods: Sequence[str]) -> bytes:
         for i, method in enumerate(methods)
     }
     shown = [method for method in methods if any(method in lines for lines in panels.values())]
-    teachers: dict[str, Any] = {
-        name: _DASHES[i % len(_DASHES)] for i, name in enumerate(dict.fromkeys(x.run for x in chart.teachers))
-    }
+    teachers: dict[str, Any] = dict(zip(dict.fromkeys(x.run for x in chart.teachers), cycle(_DASHES)))
     groups = {panel.partition(": ")[0] for panel in panels}  # `kind: which` panels make a row of each kind
-    columns = min(
-        len(panels) // len(groups) if len(groups) < len(panels) else 4 if len(panels) <= 16 else 6, len(panels), 6
-    )
+    widest = 4 if len(groups) == len(panels) <= 16 else 6
+    columns = min(len(panels) // len(groups) if len(groups) < len(panels) else len(panels), widest)
     rows = math.ceil(len(panels) / columns)
     width, height = (1.9, 1.6) if columns > 4 else (2.7, 2.3)
     with plot_style():
@@ -68,23 +67,23 @@ def draw(chart: Chart, methods: Sequence[str]) -> bytes:
         ]
         longest = max(len(str(handle.get_label())) for handle in handles)
         fit = max(int(figure.get_figwidth() / (0.6 + 0.065 * longest)), 1)
-        figure.legend(
-            handles=handles, loc="outside upper left", ncols=fit if longest > 24 else len(handles), frameon=False
-        )
+        across = fit if longest > 24 else len(handles)
+        figure.legend(handles=handles, loc="outside upper left", ncols=across, frameon=False)
         return render(figure, "png")
 
 
 def _panel(axes: Axes, chart: Chart, lines: Mapping[str, list[Point]], styles: Mapping[str, dict]) -> None:
     for method, line in lines.items():
         line = sorted(line, key=lambda point: point.x)
-        x, y, style = [point.x for point in line], [point.value for point in line], styles[method]
+        x = [point.x for point in line]
+        y = [point.value for point in line]
+        style = styles[method]
         if not chart.banded:
             axes.plot(x, y, linestyle="", markersize=5, alpha=0.8, **style)
             continue
         axes.plot(x, y, linewidth=1.3, markersize=3.5 if len(line) <= 12 else 0, **style)
-        low, high = (
-            [point.value if point.runs == 1 else getattr(point, end) for point in line] for end in ("low", "high")
-        )
+        low = [point.value if point.low is None else point.low for point in line]
+        high = [point.value if point.high is None else point.high for point in line]
         if len(line) == 1:
             axes.vlines(x, low, high, color=style["color"], alpha=0.4, linewidth=3)
         axes.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=0)

@@ -1,17 +1,15 @@
 """Load the finished runs of a results folder and all their metrics, using only SQL."""
 
 import json
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from teachercache.cache.store.folder import Folder
-from teachercache.cache.store.manifest import MANIFEST, Manifest, read_manifest
 from teachercache.errors import TeacherCacheError
 from teachercache.options import Role
 from teachercache.results.run_folder import published_step
@@ -20,11 +18,12 @@ from teachercache.storage.migrations import migrate_row
 from teachercache.train.train_options import ResolvedConfig, TrainConfig
 
 MODES = {"none": "no distillation", "logits": "logits", "attention": "attention", "both": "both"}
-PERPLEXITY, BINS = "perplexity", 50
+PERPLEXITY = "perplexity"
+BINS = 50  # of the steps, over which the training loss is averaged
 _UNUSED = {"none": Role.LOGITS | Role.ATTENTION, "logits": Role.ATTENTION, "attention": Role.LOGITS, "both": Role.NONE}
 _INCIDENTAL = Role.RUNTIME | Role.READING | Role.MONITORING  # these do not make a run another method
 # These often follow the size or the teacher, and count only where they differ between runs that are otherwise alike.
-_FOLLOWING = ("steps", "from_cache", "corpus")
+_FOLLOWING = ("steps", "tail", "from_cache", "corpus")
 
 # A copy of a run's folder is not another seed. The one that still has its first name, or else the shortest, counts.
 _RUNS = """
@@ -58,8 +57,9 @@ FROM shared GROUP BY run, benchmark, GROUPING SETS ((), (phenomenon), (task)) OR
 """
 _PERPLEXITIES = f"""{_CHOSEN},
 scored AS (SELECT *, data_hash || window_size AS text FROM perplexities JOIN chosen USING (run, step))
-SELECT run, perplexity AS value, texts_in_training / texts AS seen FROM scored
-WHERE text = (SELECT text FROM scored GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 1) ORDER BY run
+SELECT run, perplexity AS value, coalesce(texts_in_training, 0) / texts AS seen FROM scored
+WHERE text = (SELECT text FROM scored GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 1)
+QUALIFY row_number() OVER (PARTITION BY run ORDER BY tokens) = 1 AND perplexity NOT NULL ORDER BY run
 """
 _ALIGNMENTS = f"""{_CHOSEN},
 aligned AS (
@@ -83,7 +83,6 @@ class Run:
     name: str
     kd: str
     sentences: int
-    seed: int
     step: int  # of its model
     options: dict[str, Any]  # those that bear on its loss
     cache: dict[str, Any]  # the settings of its cache, where they are known
@@ -112,15 +111,13 @@ class StudyResults:
         named = sorted({run.options["teacher"] for run in self.runs.values()})
         self.teachers = {row["run"]: row["step"] for row in self._rows(_TEACHERS, named)}
         steps = {run.name: run.step for run in self.runs.values()} | self.teachers
-        self._chosen = chosen = list(steps), list(steps.values())
+        self._chosen = chosen = (list(steps), list(steps.values()))
         self._accuracies = self._rows(_ACCURACIES, *chosen)
-        self.pairs = {
-            row["benchmark"]: (row["n"], row["convention"]) for row in self._accuracies if row["level"] == "all"
-        }
+        self.pairs = {x["benchmark"]: (x["n"], x["convention"]) for x in self._accuracies if x["level"] == "all"}
         self.overall = self.accuracies("all")
         perplexities = self._rows(_PERPLEXITIES, *chosen)
         self.overall += [Value(row["run"], PERPLEXITY, row["value"]) for row in perplexities]
-        self.most_seen = max((row["seen"] or 0 for row in perplexities), default=0)  # of those texts, in training
+        self.seen = {row["seen"] for row in perplexities}  # shares of the held-out texts that were in training
         self.alignments = [Value(*row.values()) for row in self._rows(_ALIGNMENTS, *chosen)]
         self.curves = self._rows(_CURVES, list(self.runs))
 
@@ -128,6 +125,10 @@ class StudyResults:
         """Return accuracies on the pairs that every model has scored, so that they are comparable."""
         rows = (row for row in self._accuracies if row["level"] == level and benchmark in (None, row["benchmark"]))
         return [Value(row["run"], row["panel"], row["value"]) for row in rows]
+
+    def of_runs(self, values: Iterable[Value]) -> list[tuple[Run, Value]]:
+        """The values that are not a teacher's, each with its run."""
+        return [(self.runs[each.run], each) for each in values if each.run in self.runs]
 
     def answers(self, benchmark: str) -> dict[str, np.ndarray]:
         """Whether each model is right on each of those pairs."""
@@ -143,29 +144,17 @@ def _run(row: dict[str, Any]) -> Run:
     config = defaults | json.loads(migrate_row("runs", row)["config"])
     ignored = {"kd", "sentences", "seed", *ResolvedConfig.names(_INCIDENTAL | _UNUSED[row["kd"]])}
     options = {key: str(x) if isinstance(x, list) else x for key, x in config.items() if key not in ignored}
-    step, cache = published_step(row), config.get("cache") or _cache_settings(config["from_cache"])
-    return Run(row["run"], row["kd"], row["sentences"], row["seed"], step, options, cache)
-
-
-def _cache_settings(location: object) -> dict[str, Any]:
-    """The settings of a cache on a disk, for a run that did not record them. Empty if it is gone."""
-    if isinstance(location, str) and "://" not in location:
-        with suppress(TeacherCacheError, OSError):
-            return read_manifest(Folder(location), MANIFEST, Manifest).settings
-    return {}
+    return Run(row["run"], row["kd"], row["sentences"], published_step(row), options, config.get("cache") or {})
 
 
 def _name_methods(runs: Sequence[Run]) -> None:
+    """Fill in each run's `usual` and `method`."""
     alphas = ("alpha_logits", "alpha_attention")
     defaults = [TrainConfig.model_fields[key].default for key in alphas]
     for kd in MODES:
         weights = {run.name: tuple(run.options.get(key) for key in alphas) for run in runs if run.kd == kd}
         counts = Counter(weights.values())
-        usual = max(
-            counts,
-            key=lambda each: (counts[each], sum(a == b for a, b in zip(each, defaults, strict=True))),
-            default=None,
-        )
+        usual = max(counts, key=lambda each: (counts[each], sum(map(operator.eq, each, defaults))), default=None)
         for run in runs:
             run.usual &= weights.get(run.name, usual) == usual
     shown = _varying(runs, sorted({key for run in runs for key in run.options} - {*alphas, *_FOLLOWING}))

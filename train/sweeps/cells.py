@@ -1,13 +1,12 @@
 """Expand a sweep's TOML file into cells, one for each run. Every key and value is checked here, before any work."""
 
-import difflib
 import glob
 import os
 import re
 import tomllib
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from importlib.resources import files
 from itertools import product
 from math import prod
@@ -22,10 +21,10 @@ from teachercache.options import Role
 from teachercache.results.run_folder import fits_as_name
 from teachercache.runtime.hashes import fingerprint
 from teachercache.text.text_options import TextOptions
-from teachercache.train.sweeps.cache_choice import choose_caches
 from teachercache.train.train_options import TrainConfig
 
-MAX_BYTES, MAX_CELLS = 2**20, 10_000
+MAX_BYTES = 2**20
+MAX_CELLS = 10_000
 _TEXT_OPTIONS = TextOptions.names(Role.LAYOUT | Role.COLUMN)  # the cache fixes them for its runs
 _OPTIONS = {
     "cache": set(CacheConfig.model_fields) - {"teacher"} | {"out"},
@@ -53,7 +52,7 @@ def read_cells(file: Path, results: Path) -> list[Cell]:
     try:
         if file.stat().st_size > MAX_BYTES:
             raise TeacherCacheError(f"over {MAX_BYTES:,} bytes. Give a sweep's TOML file, and name the corpus in it.")
-        return _cells(_parse(file.read_text(encoding="utf-8-sig")), file, results)
+        return _with_caches(_cells(_parse(file.read_text(encoding="utf-8-sig")), file), results)
     except (FileNotFoundError, IsADirectoryError):
         raise TeacherCacheError(
             f"{file}: no such file. Check the path. The example sweeps are not installed, but lie in the folder "
@@ -80,39 +79,37 @@ def _parse(text: str) -> dict[str, Any]:
         raise TeacherCacheError(f"it is not TOML: {error}.") from None
 
 
-def _cells(content: dict[str, Any], file: Path, results: Path) -> list[Cell]:
-    prefix = content.pop("name", file.stem)
+def _cells(content: dict[str, Any], file: Path) -> list[Cell]:
+    prefix = str(content.pop("name", file.stem))
     grids = [_settings(grid, "train") for grid in _tables(content, "grid") or [{}]]
     overrides = [(_settings(o.pop("when", {}), "train"), _settings(o, "train")) for o in _tables(content, "override")]
     shared = _settings(content, None)
-    if (size := sum(prod(len(_choices(values)) for values in grid.values()) for grid in grids)) > MAX_CELLS:
+    size = sum(prod(len(_choices(values)) for values in grid.values()) for grid in grids)
+    if size > MAX_CELLS:
         raise TeacherCacheError(f"the grids have {size:,} cells. Keep a sweep within {MAX_CELLS:,}.")
+    if empty := [key for grid in grids for key, values in grid.items() if values == []]:
+        raise TeacherCacheError(f"{empty[0]} is an empty list, so its grid has no cell. Give it a value.")
+    points = (dict(zip(grid, x, strict=True)) for grid in grids for x in product(*map(_choices, grid.values())))
+
     cells: dict[str, Cell] = {}  # by what they do, so that a cell of two grids runs once
-    names, unused = set(), set(range(len(overrides)))
-    for point in _points(grids):
+    names = set()
+    unused = set(range(len(overrides)))
+    for point in points:
         settings = shared | point
         for number, (when, changes) in enumerate(overrides):
             if all(_value(settings, key) in _choices(wanted) for key, wanted in when.items()):
-                settings, unused = settings | changes, unused - {number}
-        name = ",".join([str(prefix), *(f"{key.removeprefix('train.')}={_short(x)}" for key, x in point.items())])
+                settings |= changes
+                unused.discard(number)
+        name = ",".join([prefix, *(f"{key.removeprefix('train.')}={_short(x)}" for key, x in point.items())])
+        if name in names or not fits_as_name(name):
+            name = f"{prefix[:20]},{fingerprint(settings)[:8]}"
         cell = _cell(name, {key: _located(key, value, file.parent) for key, value in settings.items()})
-        identity = fingerprint(
-            [
-                cell.corpus,
-                cell.cache.identity(Role.RUNTIME),
-                cell.train.model_dump(exclude={"name"}),
-                cell.eval and cell.eval.model_dump(),
-            ]
-        )
-        if identity not in cells:
-            if name in names or not fits_as_name(name):
-                name = f"{str(prefix)[:20]},{fingerprint(settings)[:8]}"
-                cell = Cell(name, cell.corpus, cell.cache, cell.train.model_copy(update={"name": name}), cell.eval)
-            cells[identity] = cell
+        work = [cell.corpus, cell.cache.identity(Role.RUNTIME), cell.train.model_dump(exclude={"name"}), cell.eval]
+        if cells.setdefault(str(work), cell) is cell:
             names.add(name)
     if unused:
         raise TeacherCacheError(f"[[override]] number {min(unused) + 1} matches no cell. Check its `when`.")
-    return _with_caches(list(cells.values()), results)
+    return list(cells.values())
 
 
 def _cell(name: str, settings: Settings) -> Cell:
@@ -122,10 +119,11 @@ def _cell(name: str, settings: Settings) -> Cell:
         {key.partition(".")[2]: value for key, value in settings.items() if key.startswith(f"{section}.")}
         for section in _OPTIONS
     )
-    corpus, out = [str(location) for location in _choices(settings["corpus"])], cache.pop("out", None)
+    corpus = [str(location) for location in _choices(settings["corpus"])]
+    out = cache.pop("out", None)
     built = CacheConfig(teacher=settings.get("teacher", DEFAULT_TEACHER), **cache)
     trained = TrainConfig(from_cache=out, name=name, **train)
-    if trained.uses_attention and not built.attention:
+    if trained.uses_attention and built.attention is False:
         raise TeacherCacheError(f"the cell {name} distils attention, and its cache keeps none. Set cache.attention.")
     if trained.alpha_hidden and not built.exact:
         raise TeacherCacheError(f"the cell {name} distils hidden states, and its cache keeps none. Set cache.exact.")
@@ -134,17 +132,27 @@ def _cell(name: str, settings: Settings) -> Cell:
 
 
 def _with_caches(cells: list[Cell], results: Path) -> list[Cell]:
-    sharing, chosen = defaultdict(list), {}
+    """Give each cell its cache's folder. Unless the file decides, a cache keeps attention maps if a cell uses them."""
+
+    def folder(cell: Cell, cache: CacheConfig) -> str:
+        name = f"{Path(cache.teacher).name}-{fingerprint([cell.corpus, cache.identity(Role.RUNTIME)])[:8]}"
+        return str(cell.train.from_cache or results / "caches" / name)
+
+    with_maps = {folder(cell, cell.cache) for cell in cells if cell.train.uses_attention}
+    placed = []
     for cell in cells:
-        sharing[str([cell.corpus, cell.cache, cell.train.from_cache])].append(cell)
-    for group in sharing.values():
-        first, runs = group[0], [cell.train for cell in group]
-        out = first.train.from_cache and str(first.train.from_cache)
-        for cell, (cache, folder) in zip(
-            group, choose_caches(first.corpus, first.cache, runs, out or None, results), strict=True
-        ):
-            chosen[cell.name] = replace(cell, cache=cache, train=cell.train.model_copy(update={"from_cache": folder}))
-    return [chosen[cell.name] for cell in cells]
+        cache = cell.cache
+        needed = folder(cell, cache) in with_maps
+        if cell.train.from_cache:
+            cache = cache.model_copy(update={"attention": True}) if needed else cache
+        elif not (cache.given("attention") or cache.layers):
+            plain, full = (cache.model_copy(update={"attention": keep}) for keep in (False, True))
+            # A cache that is there comes first, so that a finished run keeps its own when the grid changes.
+            plain_serves = not cell.train.uses_attention and Path(folder(cell, plain)).exists()
+            cache = full if not plain_serves and (needed or Path(folder(cell, full)).exists()) else plain
+        train = cell.train.model_copy(update={"from_cache": folder(cell, cache)})
+        placed.append(replace(cell, cache=cache, train=train))
+    return placed
 
 
 def _tables(content: dict[str, Any], key: str) -> list[dict[str, Any]]:
@@ -175,19 +183,8 @@ def _suggestion(name: str) -> str:
     option = name.rpartition(".")[2]
     known = sorted(_KEYS | {"name", "grid", "override"})
     elsewhere = [key for key in known if key.rpartition(".")[2] == option]
-    close = (
-        elsewhere
-        or difflib.get_close_matches(name, known, 1)
-        or difflib.get_close_matches(name.partition(".")[0], known, 1)
-    )
+    close = elsewhere or get_close_matches(name, known, 1) or get_close_matches(name.partition(".")[0], known, 1)
     return f" Did you mean {' or '.join(close)}?" if close else " The keys are the flags of the commands."
-
-
-def _points(grids: list[Settings]) -> Iterator[Settings]:
-    for grid in grids:
-        if empty := [key for key, values in grid.items() if values == []]:
-            raise TeacherCacheError(f"{empty[0]} is an empty list, so its grid has no cell. Give it a value.")
-        yield from (dict(zip(grid, values, strict=True)) for values in product(*map(_choices, grid.values())))
 
 
 def _choices(value: Any) -> list[Any]:
@@ -195,10 +192,11 @@ def _choices(value: Any) -> list[Any]:
 
 
 def _value(settings: Settings, key: str) -> Any:
-    section, _, name = key.partition(".")
-    configs: Mapping[str, Any] = {"cache": CacheConfig, "train": TrainConfig, "eval": EvalConfig}
-    field = configs[section].model_fields.get(name) if name else None
-    return settings.get(key, field.default if field else DEFAULT_TEACHER if key == "teacher" else None)
+    """A key's value in a cell, which may be its default."""
+    section, _, name = key.rpartition(".")
+    configs: Mapping[str, Any] = {"train": TrainConfig, "eval": EvalConfig}
+    field = configs.get(section, CacheConfig).model_fields.get(name)
+    return settings.get(key, field and field.default)
 
 
 def _short(value: Any) -> str:

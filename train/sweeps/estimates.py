@@ -2,7 +2,8 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 
 from teachercache.cache.build import build_cache
@@ -17,10 +18,10 @@ from teachercache.runtime.devices import choose_device
 from teachercache.runtime.terminal import say
 from teachercache.train.run.resolving import resolve
 from teachercache.train.sweeps.cells import Cell
-from teachercache.train.train_options import ResolvedConfig
 from teachercache.train.trials import time_steps
 
-TRIAL_SENTENCES, TRIAL_SECONDS = 128, 2.0
+TRIAL_SENTENCES = 128
+TRIAL_SECONDS = 2.0
 FORWARD_SHARE = 1 / 3  # of a training step, for a token that is only validated or scored
 CHARACTERS = 4  # in a token, roughly
 
@@ -34,49 +35,48 @@ class Cost:
 
 def estimate(cells: Sequence[Cell], results: Path) -> list[Cost]:
     """Estimate the time and disk of each cache, then of each cell. Scoring the teacher is left out."""
-    costs, sizes, speeds, pair_tokens = [], {}, {}, {}
+    costs = []
+    sizes = {}  # each cache's sequences and tokens
     for out, cell in {str(cell.train.from_cache): cell for cell in cells}.items():
-        if is_cache(out) and (info := TeacherCache.open(out, allow_incomplete=True).info())["complete"]:
-            sizes[out] = info["sentences"], info["tokens"]
-            costs.append(Cost(out, 0, 0))
-        else:
-            whole = estimate_cache(cell.corpus, cell.cache)
-            sizes[out] = whole.sentences, whole.tokens
-            costs.append(Cost(out, whole.seconds, whole.bytes))
+        info = TeacherCache.open(out, allow_incomplete=True).info() if is_cache(out) else {}
+        if not info.get("complete"):
+            info = asdict(estimate_cache(cell.corpus, cell.cache)) | {"complete": False}
+        costs.append(Cost(out, 0, 0) if info["complete"] else Cost(out, info["seconds"], info["bytes"]))
+        sizes[out] = (info["sentences"], info["tokens"])
+
+    @cache
+    def pair_tokens(config: str) -> float:
+        scoring = EvalConfig.model_validate_json(config)
+        pairs = (pair for each in find_benchmarks(scoring, scoring.encoding) for pair in each.sample(scoring.limit))
+        return sum(len(pair.good) + len(pair.bad) for pair in pairs) / CHARACTERS
+
+    speeds = {}  # by the options that bear on a step's time
     with tempfile.TemporaryDirectory() as scratch:
         for cell in cells:
-            config, record = cell.train, RunFolder(results, cell.name).record()
-            if record and record["status"] == "finished":
+            record = RunFolder(results, cell.name).record() or {"status": None, "step": 0}
+            if record["status"] == "finished":
                 costs.append(Cost(cell.name, 0, 0))
                 continue
-            if (kind := config.model_dump_json(include=config.names(Role.STEP_TIME))) not in speeds:
-                speeds[kind] = _trial(cell, Path(scratch, str(list(sizes).index(str(config.from_cache)))))
-            if (scoring := str(cell.eval)) not in pair_tokens:
-                pair_tokens[scoring] = _pair_tokens(cell.eval) if cell.eval else 0
-            (seconds_a_token, model_bytes), (sentences, tokens) = speeds[kind], sizes[str(config.from_cache)]
-            config = config.model_copy(update={"teacher": cell.cache.teacher})
-            resolved = resolve(config, config.sentences or sentences, choose_device(config.device))
-            work = _sentences(resolved, record["step"] if record else 0) * tokens / sentences
-            costs.append(Cost(cell.name, (work + FORWARD_SHARE * pair_tokens[scoring]) * seconds_a_token, model_bytes))
+            out = str(cell.train.from_cache)
+            kind = cell.train.model_dump_json(include=cell.train.names(Role.STEP_TIME))
+            if kind not in speeds:
+                speeds[kind] = _trial(cell, Path(scratch, str(list(sizes).index(out))))
+            seconds_a_token, model_bytes = speeds[kind]
+            sentences, tokens = sizes[out]
+            config = cell.train.model_copy(update={"teacher": cell.cache.teacher})
+            run = resolve(config, config.sentences or sentences, choose_device(config.device))
+            validated = run.validation_sentences / run.validate_every if run.validate_every else 0  # rows a step
+            work = (run.steps - record["step"]) * (run.batch_size + FORWARD_SHARE * validated) * tokens / sentences
+            work += FORWARD_SHARE * pair_tokens(cell.eval.model_dump_json()) if cell.eval else 0
+            costs.append(Cost(cell.name, work * seconds_a_token, model_bytes))
     return costs
 
 
-def _sentences(config: ResolvedConfig, done: int) -> float:
-    """Count the rows left to train on, plus validation rows weighted by their lower cost."""
-    validated = config.validation_sentences / config.validate_every if config.validate_every else 0
-    return (config.steps - done) * (config.batch_size + FORWARD_SHARE * validated)
-
-
-def _pair_tokens(config: EvalConfig) -> float:
-    pairs = (pair for each in find_benchmarks(config, config.encoding) for pair in each.first(config.limit))
-    return sum(len(pair.good) + len(pair.bad) for pair in pairs) / CHARACTERS
-
-
-def _trial(cell: Cell, cache: Path) -> tuple[float, int]:
+def _trial(cell: Cell, folder: Path) -> tuple[float, int]:
     """Time a few training steps. Return the seconds per token and the student's size in bytes."""
-    if not cache.exists():
+    if not folder.exists():
         say("Timing a few steps, on a small cache in a temporary folder.")
         limit = min(cell.cache.limit or TRIAL_SENTENCES, TRIAL_SENTENCES)
-        build_cache(cell.corpus, cache, cell.cache.model_copy(update={"limit": limit}))
+        build_cache(cell.corpus, folder, cell.cache.model_copy(update={"limit": limit}))
     plain = dict.fromkeys(["sentences", "validation", "validate_every", "patience", "local_copy"])
-    return time_steps(cell.train.model_copy(update=plain | {"from_cache": str(cache)}), TRIAL_SECONDS)
+    return time_steps(cell.train.model_copy(update=plain | {"from_cache": str(folder)}), TRIAL_SECONDS)

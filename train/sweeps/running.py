@@ -1,13 +1,21 @@
 """Running a sweep. Each build, run and score resumes by itself, so a sweep keeps no state of its own."""
 
+import json
+import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from teachercache.cache.build import build_shard, parse_shard, plan_for
-from teachercache.cache.build_options import CacheConfig
 from teachercache.cache.store.destination import Destination
 from teachercache.cache.store.parts import missing_parts
 from teachercache.cache.stored import is_cache
@@ -15,6 +23,7 @@ from teachercache.errors import TeacherCacheError, gist
 from teachercache.evaluate.eval_options import EvalConfig
 from teachercache.evaluate.evaluation import check_measures, evaluate
 from teachercache.evaluate.pairs.benchmarks import find_benchmarks
+from teachercache.evaluate.perplexity import text_hashes
 from teachercache.model.finding import find_input, with_inputs_found
 from teachercache.model.loading import load_config
 from teachercache.options import Options
@@ -27,10 +36,10 @@ from teachercache.train.run.resolving import check_together
 from teachercache.train.run.training import train
 from teachercache.train.sweeps.cells import Cell, read_cells
 from teachercache.train.sweeps.estimates import Cost, estimate
-from teachercache.train.sweeps.workers import Share, run_workers
 
 Config = TypeVar("Config", bound=Options)
 _BUSY = "Another process is working on it."
+_SHARE = "TEACHERCACHE_SWEEP_SHARE"  # set for workers
 
 
 @dataclass(frozen=True)
@@ -43,11 +52,6 @@ class Outcome:
         return self.error == _BUSY
 
 
-class _TeacherScoring(NamedTuple):
-    name: str
-    scorings: list[EvalConfig]
-
-
 def sweep(
     file: str | Path, results: str | Path = "results", shard: str = "0/1", devices: Sequence[str] = ()
 ) -> list[Outcome]:
@@ -55,60 +59,79 @@ def sweep(
     index, shards = parse_shard(shard)
     cells = _checked(Path(file), Path(results), devices)
     if len(devices) > 1:
-        return [Outcome(**row) for row in run_workers(devices, file, results, index, shards)]
-    on = partial(_on, devices[0] if devices else None)
-    every: list[Cell | _TeacherScoring] = [*cells, *_teachers(cells)]
-    share = Share.of_process(index, shards)
+        return _run_workers(devices, file, results, index, shards)
+    teachers = _teacher_scorings(cells)
+    share = _Share(*json.loads(os.environ[_SHARE])) if _SHARE in os.environ else _Share(index, shards)
+    every: list[Cell | str] = [*cells, *teachers]
     jobs = every[share.first :: share.stride]
-    faults = {job.name: _attempt(job.name, _check_cell, job, results) for job in jobs if isinstance(job, Cell)}
     built: dict[str, Outcome] = {}
 
-    def run(cell: Cell) -> None:
-        if (out := str(cell.train.from_cache)) not in built:
-            built[out] = _attempt(out, _build, cell.corpus, out, on(cell.cache), index, shards, results)
-        if error := built[out].error:
-            raise TeacherCacheError(f"Its cache was not built. {error}")
-        train(on(cell.train), results)
-        if cell.eval:
-            evaluate(cell.name, on(cell.eval), results)
+    def on_device(config: Config) -> Config:
+        return config.model_copy(update={"device": devices[0]}) if devices else config
 
+    @cache
+    def corpus_hashes() -> np.ndarray:
+        corpora = {str([cell.corpus, cell.cache]): cell for cell in cells}
+        return np.fromiter((x for cell in corpora.values() for x in text_hashes(cell.corpus, cell.cache)), np.uint64)
+
+    def score(model: str, config: EvalConfig) -> None:
+        # Every model leaves out the held-out texts that any of them may have trained on, so all get the same.
+        evaluate(model, on_device(config), results, seen=corpus_hashes() if config.perplexity else None)
+
+    def score_teacher(name: str) -> None:
+        for config in teachers[name].values():
+            score(find_input(name, results), config)
+
+    def build(cell: Cell) -> None:
+        """Build this shard's parts of a cache, then any that the other shards have not built yet."""
+        destination = Destination(str(cell.train.from_cache))
+        plan = plan_for(destination, cell.corpus, with_inputs_found(on_device(cell.cache), results))
+        build_shard(destination, plan, index, shards)
+        if missing_parts(destination.folder, plan.manifest):
+            build_shard(destination, plan)
+
+    def run(cell: Cell) -> None:
+        out = str(cell.train.from_cache)
+        if out not in built:
+            built[out] = _attempt(out, build, cell)
+        if built[out].error:
+            raise TeacherCacheError(f"Its cache was not built. {built[out].error}")
+        train(on_device(cell.train), results)
+        if cell.eval:
+            score(cell.name, cell.eval)
+
+    checks = {job.name: _attempt(job.name, _check_cell, job, results) for job in jobs if isinstance(job, Cell)}
     outcomes = []
     for number, job in enumerate(jobs, 1):
-        if not share.claim(number):
-            continue
-        say(f"\n[{number}/{len(jobs)}] {job.name}")
-        if isinstance(job, Cell):
-            outcomes.append(faults[job.name] if faults[job.name].error else _attempt(job.name, run, job))
-        else:
-            outcomes.append(_attempt(job.name, _score_teacher, job.name, map(on, job.scorings), results))
+        if share.claim(number):
+            say(f"\n[{number}/{len(jobs)}] {job.name if isinstance(job, Cell) else job}")
+            if isinstance(job, Cell):
+                outcomes.append(checks[job.name] if checks[job.name].error else _attempt(job.name, run, job))
+            else:
+                outcomes.append(_attempt(job, score_teacher, job))
     return outcomes
 
 
 def estimate_sweep(file: str | Path, results: str | Path = "results", shard: str = "0/1") -> list[Cost]:
     index, shards = parse_shard(shard)
-    cells = _checked(Path(file), Path(results), ())[index::shards]
-    for cell in cells:
+    cells = []
+    for cell in _checked(Path(file), Path(results), ())[index::shards]:
         check_together(cell.train)
-    cells = [
-        replace(x, cache=with_inputs_found(x.cache, results), train=with_inputs_found(x.train, results)) for x in cells
-    ]
+        found = with_inputs_found(cell.train, results)
+        cells.append(replace(cell, cache=with_inputs_found(cell.cache, results), train=found))
     return estimate(cells, Path(results))
 
 
-def _score_teacher(name: str, scorings: Iterable[EvalConfig], results: str | Path) -> None:
-    for scoring in scorings:
-        evaluate(find_input(name, results), scoring, results)
-
-
-def _teachers(cells: Sequence[Cell]) -> list[_TeacherScoring]:
-    """List each teacher with the eval configs of its students. It is one job, since its scores share a lock."""
+def _teacher_scorings(cells: Sequence[Cell]) -> dict[str, dict[str, EvalConfig]]:
+    """Each teacher's distinct eval configs, from its students'. A teacher is one job, since its scores share a lock."""
     teachers: dict[str, dict[str, EvalConfig]] = {}
-    for cache, scoring in ((cell.cache, cell.eval) for cell in cells if cell.eval):
-        own = {"alignment": False, "teacher": None, "revision": cache.revision, "allow_pickle": cache.allow_pickle}
-        own |= cache.model_dump(include={"chat_template", "template_var"})  # which its students are saved with
-        scoring = scoring.model_copy(update=own)
-        teachers.setdefault(cache.teacher, {})[str(scoring)] = scoring
-    return [_TeacherScoring(name, list(scorings.values())) for name, scorings in teachers.items()]
+    for cell in cells:
+        if cell.eval:
+            # Its students are saved with the cache's chat template.
+            own = cell.cache.model_dump(include={"revision", "allow_pickle", "chat_template", "template_var"})
+            scoring = cell.eval.model_copy(update=own | {"alignment": False, "teacher": None})
+            teachers.setdefault(cell.cache.teacher, {})[str(scoring)] = scoring
+    return teachers
 
 
 def _checked(file: Path, results: Path, devices: Sequence[str]) -> list[Cell]:
@@ -118,11 +141,14 @@ def _checked(file: Path, results: Path, devices: Sequence[str]) -> list[Cell]:
     cells = read_cells(file, results)
     for device in devices:
         choose_device(device)
-    texts = {text for cell in cells for text in (*cell.corpus, cell.train.validation)}
-    texts |= {text for cell in cells if cell.eval for text in (cell.eval.perplexity, cell.eval.from_cache)}
-    for text in filter(None, texts):
+    whole_files = any(cell.cache.whole_files for cell in cells)
+    for text in {text for cell in cells for text in cell.corpus}:
+        find_sources(text, whole_files=whole_files)
+    held_out = {cell.train.validation for cell in cells}
+    held_out |= {text for cell in cells if cell.eval for text in (cell.eval.perplexity, cell.eval.from_cache)}
+    for text in filter(None, held_out):
         if not is_cache(text):
-            find_sources(text, whole_files=any(cell.cache.whole_files for cell in cells))
+            find_sources(text, split="test", whole_files=whole_files)
     scorings = {str([x.blimp, x.zorro, x.linzen, x.pairs]): x for cell in cells for x in (cell.train, cell.eval) if x}
     for config in scorings.values():
         find_benchmarks(config, config.encoding)
@@ -138,19 +164,6 @@ def _check_cell(cell: Cell, results: str | Path) -> None:
         load_config(find_input(cell.train.student, results, cell.name))
 
 
-def _build(corpus: list[str], out: str, config: CacheConfig, index: int, shards: int, results: str | Path) -> None:
-    """Build this shard's parts of a cache, then any that the other shards have not built yet."""
-    destination = Destination(out)
-    plan = plan_for(destination, corpus, with_inputs_found(config, results))
-    build_shard(destination, plan, index, shards)
-    if missing_parts(destination.folder, plan.manifest):
-        build_shard(destination, plan)
-
-
-def _on(device: str | None, config: Config) -> Config:
-    return config.model_copy(update={"device": device}) if device else config
-
-
 def _attempt(name: str, work: Callable[..., object], *arguments: object) -> Outcome:
     try:
         work(*arguments)
@@ -162,3 +175,53 @@ def _attempt(name: str, work: Callable[..., object], *arguments: object) -> Outc
         say(f"{name} failed: {message}")
         return Outcome(name, message)
     return Outcome(name, None)
+
+
+class _Share(NamedTuple):
+    """The jobs that a process may take. Cells differ widely in cost, so workers share one job queue."""
+
+    first: int
+    stride: int
+    claims: str | None = None  # a folder with a file for each job that a worker has taken
+
+    def claim(self, job: int) -> bool:
+        try:
+            if self.claims:
+                Path(self.claims, str(job)).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+
+def _run_workers(
+    devices: Sequence[str], file: str | Path, results: str | Path, index: int, shards: int
+) -> list[Outcome]:
+    """Split shard `index` among one worker process per device, and return the outcomes that they print."""
+    threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(devices), 1))}
+    environment = threads | dict(os.environ) | {"PYTHONIOENCODING": "utf-8"}
+    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
+    workers = {}
+    rows: list[dict[str, Any]] = []
+    with ExitStack() as stack:
+        environment[_SHARE] = json.dumps(_Share(index, shards, stack.enter_context(TemporaryDirectory())))
+        relays = stack.enter_context(ThreadPoolExecutor(len(devices)))
+        for i, device in enumerate(devices):  # a worker's --shard gives it parts of each cache to build
+            options = [f"--shard={index + i * shards}/{shards * len(devices)}", f"--devices={device}", "--json"]
+            command = [sys.executable, "-m", "teachercache", "sweep", f"--results={results}", *options, "--", str(file)]
+            label = device if devices.count(device) == 1 else f"{device} #{i + 1}"
+            worker = workers[label] = subprocess.Popen(command, env=environment, encoding="utf-8", **pipes)
+            stack.enter_context(worker)
+            stack.callback(relays.submit(_relay, label, worker.stderr or ()).result)
+        for worker in workers.values():  # on a signal, all of them save a checkpoint before any is waited for
+            stack.callback(worker.terminate)
+        for label, worker in workers.items():
+            printed = "".join(worker.stdout or ())
+            died = {"name": label, "error": f"Its process ended with status {worker.wait()} before its cells did."}
+            rows += json.loads(printed) if printed else [died]
+    return [Outcome(**row) for row in rows]
+
+
+def _relay(label: str, lines: Iterable[str]) -> None:
+    """Print a worker's stderr with its label. Unrelayed, workers' progress bars would overwrite one another."""
+    for line in filter(None, map(str.rstrip, lines)):
+        say(f"{label}: {line}")

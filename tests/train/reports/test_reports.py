@@ -12,7 +12,7 @@ import pytest
 from teachercache import TeacherCacheError
 from teachercache.results.run_folder import RunFolder
 from teachercache.train import TrainConfig, report
-from teachercache.train.reports.contrasts import difference
+from teachercache.train.reports.figures import difference
 
 
 def store(name, right, step=2, pairs=10, seen=None, cache=None, **options):
@@ -22,19 +22,8 @@ def store(name, right, step=2, pairs=10, seen=None, cache=None, **options):
         if options:
             config = TrainConfig(teacher="teacher", steps=3, **options)
             row = config.model_dump(include={"kd", "sentences", "seed", "steps"})
-            folder.write(
-                "runs",
-                "run",
-                [
-                    row
-                    | {
-                        "status": "finished",
-                        "step": 3,
-                        "best_step": 2,
-                        "config": json.dumps(config.model_dump() | {"cache": cache}),
-                    }
-                ],
-            )
+            stored = json.dumps(config.model_dump() | {"cache": cache})
+            folder.write("runs", "run", [row | {"status": "finished", "step": 3, "best_step": 2, "config": stored}])
             folder.write("metrics", "0", [{"step": i, "name": "ce", "value": 9 - i} for i in (1, 2, 3)])
             distances = dict.fromkeys(["logit_kl", "attention_loss", "averaged_attention_loss"], 1 / right)
             row = {"step": step, "teacher": "teacher", "convention": "minicons", "sentences": 201, **distances}
@@ -70,12 +59,15 @@ def test_a_whole_study_gives_every_figure_with_the_right_numbers():
     store("both", 7, kd="both", sentences=100)
     store("weak", 1, kd="logits", sentences=100, alpha_logits=0.1)
     made = report("out", targets={"zorro": 0.6})
-    assert not made.missing and len(made.figures) == 8 and all(path.stat().st_size > 5000 for path in made.figures)
+    assert not made.missing
+    assert len(made.figures) == 8
+    assert all(path.stat().st_size > 5000 for path in made.figures)
 
     rows = {(row["method"], row["sentences"]): row for row in table("figure-2") if row["panel"] == "blimp"}
     figures = [float(rows["logits", "100"][name]) for name in ("value", "low", "high", "runs")]
     assert figures == pytest.approx([0.4, 0.3, 0.5, 2])
-    assert float(rows["teacher: teacher", ""]["value"]) == 0.9 and rows["both", "100"]["low"] == ""
+    assert float(rows["teacher: teacher", ""]["value"]) == 0.9
+    assert rows["both", "100"]["low"] == ""
     places = [(row["panel"], row["method"], int(row["sentences"])) for row in table("figure-2") if row["sentences"]]
     assert places == sorted(places)
     assert {row["α"] for row in table("figure-s1")} == {"0.1", "10.0", ""}
@@ -90,7 +82,8 @@ def test_a_whole_study_gives_every_figure_with_the_right_numbers():
     assert needs["perplexity", "the best without distillation", "no distillation"] == (10_000, False)
 
     gaps = {(x["sentences"], x["method"], x["against"]): x for x in table("differences") if x["benchmark"] == "zorro"}
-    assert len(gaps) == 4 and gaps["100", "both", "logits"]["low"] == ""
+    assert len(gaps) == 4
+    assert gaps["100", "both", "logits"]["low"] == ""
     gap = gaps["10000", "logits", "no distillation"]
     assert float(gap["low"]) < 0 < float(gap["difference"]) == pytest.approx(0.3)  # two seeds are too few
 
@@ -112,8 +105,13 @@ def test_it_says_what_is_missing_and_keeps_unlike_runs_apart(tc):
     RunFolder("results", "<script>x").write("runs", "run", [{"status": "failed"}])
     code, _, err = tc("report", "--out", "out")
     page = Path("out/index.html").read_text()
-    assert code == 0 and not err and "Figure 3" in page and "several values of alpha_logits" in page
-    assert "&lt;script&gt;x" in page and "<script" not in page and "No teacher has been scored" in page
+    assert code == 0
+    assert not err
+    assert "Figure 3" in page
+    assert "several values of alpha_logits" in page
+    assert "&lt;script&gt;x" in page
+    assert "<script" not in page
+    assert "No teacher has been scored" in page
     assert {row["method"] for row in table("figure-2")} == {"logits, temperature=1.0", "logits, temperature=2.0"}
     assert {row["method"] for row in tc("report", "--out", "out", "--runs", "h*", "--json").json["needs"]} <= {"logits"}
     assert [row["value"] for row in table("figure-2") if row["panel"] == "blimp"] == ["0.5"]
@@ -136,14 +134,7 @@ def test_caches_go_by_their_settings_and_seen_texts_are_named(caches, labels):
         )
     page = report("out").page.read_text()
     assert {row["method"] for row in table("figure-2")} == {f"logits, {label}" for label in labels}
-    assert "up to 12.5% of its texts are also in" in page
-
-
-def test_runs_that_recorded_no_settings_go_by_their_caches_manifests(caches):
-    for form in ("sampled", "exact"):
-        store(form, 3, kd="logits", sentences=10, from_cache=caches[form])
-    report("out")
-    assert {row["method"] for row in table("figure-2")} == {"logits, cache.exact=False", "logits, cache.exact=True"}
+    assert "from 0.0% to 12.5% of the held-out texts" in page
 
 
 def test_bad_input_is_refused_and_writes_nothing(tc):
@@ -151,7 +142,8 @@ def test_bad_input_is_refused_and_writes_nothing(tc):
         report("out")
     store("run", 3, kd="none", sentences=10)
     assert "Choose from: blimp" in tc("report", "--out", "out", "--target", "blmip=0.5").err
-    assert "from 0 to 1" in tc("report", "--out", "out", "--target", "blimp=60").err and not Path("out").exists()
+    assert "from 0 to 1" in tc("report", "--out", "out", "--target", "blimp=60").err
+    assert not Path("out").exists()
     Path("index.html").write_text("mine")
     assert "not a page that teachercache wrote" in tc("report", "--out", ".").err
 

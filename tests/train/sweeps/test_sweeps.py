@@ -7,7 +7,6 @@ import pytest
 import tiny
 from teachercache import TeacherCacheError, sql
 from teachercache.train import sweep
-from teachercache.train.run.step import Learner
 from teachercache.train.sweeps import estimates
 from teachercache.train.sweeps.cells import read_cells
 
@@ -26,32 +25,60 @@ def write(corpus, teacher):
     return sweep_file
 
 
-def test_a_sweep_builds_once_scores_all_and_then_does_only_what_is_missing(tc, write, teacher, monkeypatch):
+def test_a_sweep_builds_once_scores_all_and_then_does_only_what_is_missing(tc, write, teacher):
     done = tc("sweep", write(), "--json").json
     names = [f"s,kd={kd},sentences={size}" for kd in ("none", "logits") for size in (20, 40)]
     assert done == [{"name": name, "error": None} for name in [*names, str(teacher)]]
     assert sorted(sql("SELECT DISTINCT run FROM scores")["run"].to_pylist()) == sorted(row["name"] for row in done)
     assert len(list(Path("results/caches").iterdir())) == 1
 
-    trained, step = set(), Learner.step
-    monkeypatch.setattr(Learner, "step", lambda self, *rest: trained.add(self._config.name) or step(self, *rest))
+    finished = sql("SELECT run, updated FROM runs ORDER BY run").to_pylist()
     code, out, err = tc("sweep", write(GRID.replace("40]", "40, 60]")))
     [accuracy] = sql("SELECT 100 * avg(correct::INT) AS a FROM pair_scores WHERE run = ?", parameters=names[:1])["a"]
-    assert code == 0 and out.splitlines()[2].split() == [names[0], f"{accuracy.as_py():.1f}", "done"]
+    assert code == 0
+    assert out.splitlines()[2].split() == [names[0], f"{accuracy.as_py():.1f}", "done"]
     assert "Next: tc report --out report --runs 's,*'" in err
-    assert trained == {"s,kd=none,sentences=60", "s,kd=logits,sentences=60"}
+    assert sql("SELECT run, updated FROM runs WHERE sentences < 60 ORDER BY run").to_pylist() == finished
+    assert sql("FROM runs WHERE sentences = 60").num_rows == 2
+
+
+def test_a_cache_keeps_attention_maps_only_if_a_cell_uses_them(write):
+    def caches(modes):
+        cells = read_cells(write(f"[[grid]]\nkd = {modes}"), Path("results"))
+        return [(cell.cache.attention, cell.train.from_cache) for cell in cells]
+
+    [plain] = caches(["logits"])
+    [full] = caches(["attention"])
+    assert (plain[0], full[0]) == (False, True)
+    assert caches(["logits", "attention"]) == [full, full]
+    Path(full[1]).mkdir(parents=True)
+    assert caches(["logits"]) == [full]
+    Path(plain[1]).mkdir()
+    assert caches(["logits", "attention"]) == [plain, full]
+
+
+def test_every_model_of_a_sweep_leaves_out_the_same_held_out_texts(write):
+    held_out = tiny.write_lines(Path("held-out.txt"), tiny.LINES[50:70]).absolute()
+    sweep(write(f'perplexity = "{held_out}"\n[[grid]]\nsentences = 20'))
+    tokens = sum(len(tiny.tokenizer().encode(line)) for line in tiny.LINES[57:70])
+    rows = sql("SELECT texts_in_training, tokens FROM perplexities").to_pylist()
+    assert rows == [{"texts_in_training": 7, "tokens": tokens}] * 2
 
 
 def test_a_failed_cell_does_not_stop_the_rest(tc, write):
     code, out, err = tc("sweep", write("[[grid]]\nsentences = [999, 20]"), "--json")
-    assert code == 1 and "1 cell failed" in err
-    assert [bool(row["error"]) for row in json.loads(out)] == [True, False, False] and "1 to 60 to give" in out
+    assert code == 1
+    assert "1 cell failed" in err
+    assert [bool(row["error"]) for row in json.loads(out)] == [True, False, False]
+    assert "1 to 60 to give" in out
 
 
 def test_a_cell_that_cannot_start_fails_before_its_cache_is_built(write):
     rest = '[[grid]]\npatience = 2\n[[grid]]\nstudent = "./no/such/student"'
     clash, lost, teacher = (outcome.error for outcome in sweep(write(rest)))
-    assert "need held-out text" in clash and "no/such/student" in lost and teacher is None
+    assert "need held-out text" in clash
+    assert "no/such/student" in lost
+    assert teacher is None
     assert not Path("results/caches").exists()
 
 
@@ -59,12 +86,15 @@ def test_a_cell_that_cannot_start_fails_before_its_cache_is_built(write):
 def test_a_cell_that_cannot_be_scored_fails_before_it_trains(write, key, message):
     file = write("")
     file.write_text(file.read_text().split("pairs =")[0] + key)
-    assert message in sweep(file)[0].error and not Path("results/caches").exists()
+    assert message in sweep(file)[0].error
+    assert not Path("results/caches").exists()
 
 
 def test_a_file_as_windows_saves_it_gives_the_same_cells_or_names_the_cause(write):
-    file, results = write(), Path("results")
-    text, cells = file.read_text(), read_cells(file, results)
+    file = write()
+    results = Path("results")
+    text = file.read_text()
+    cells = read_cells(file, results)
     file.write_text(text, "utf-8-sig", newline="\r\n")
     assert read_cells(file, results) == cells
     file.write_text(text, "utf-16")
@@ -80,7 +110,8 @@ def test_cells_split_without_gap_or_overlap(write, small_parts, split, capsys):
         if split == "devices"
         else sweep(file, shard="1/2") + sweep(file, shard="0/2")
     )
-    assert len({outcome.name for outcome in done}) == len(done) == 5 and not any(outcome.error for outcome in done)
+    assert len({outcome.name for outcome in done}) == len(done) == 5
+    assert not any(outcome.error for outcome in done)
     assert sql("SELECT count(DISTINCT run) AS n FROM scores")["n"].to_pylist() == [5]
     taken = re.findall(r"^cpu #[12]: \[(\d)/5\]", capsys.readouterr().err, re.MULTILINE)
     assert sorted(taken) == (list("12345") if split == "devices" else [])  # either worker may take any job
@@ -96,7 +127,9 @@ def test_a_teacher_is_one_job_however_many_ways_it_is_scored(write, teacher):
 def test_a_dry_run_lists_the_cells_and_writes_nothing(tc, write, monkeypatch):
     monkeypatch.setattr(estimates, "TRIAL_SECONDS", 0)
     cache, short, long = tc("sweep", write("[[grid]]\nsteps = [1000, 3000]"), "--dry-run", "--json").json
-    assert not Path("results").exists() and cache["bytes"] > 100_000 and short["name"] == "s,steps=1000"
+    assert not Path("results").exists()
+    assert cache["bytes"] > 100_000
+    assert short["name"] == "s,steps=1000"
     assert long["seconds"] == pytest.approx(3 * short["seconds"], rel=0.01)
     assert short["bytes"] == sum(parameter.nbytes for parameter in tiny.model().parameters())
 
@@ -111,7 +144,8 @@ def test_a_cell_overrides_any_option_and_paths_count_from_the_file(write):
         "s,seed=1,cache.top_k=4",
     ]
     assert (last.train.lr, last.eval.limit, last.corpus) == (0.5, 1, [str(Path("study/other.txt").absolute())])
-    assert {cell.train.lr for cell in plain} == {2e-4} and len({cell.train.from_cache for cell in plain}) == 2
+    assert {cell.train.lr for cell in plain} == {2e-4}
+    assert len({cell.train.from_cache for cell in plain}) == 2
 
 
 @pytest.mark.parametrize(
@@ -164,4 +198,9 @@ def test_the_shipped_files_hold_their_studies(monkeypatch):
         (False, 156_250),
         (True, 312_500),
     }
-    assert len({cell.train.from_cache for cell in cells["paper"]}) == 1 and Path(cells["smoke"][0].corpus[0]).is_file()
+    assert len({cell.train.from_cache for cell in cells["paper"]}) == 1
+    assert len({cell.train.from_cache for cell in cells["tuning"] + cells["two-cores"]}) == 1
+    assert {(cell.cache.max_length, cell.cache.long_rows) for cell in cells["paper"] + cells["tuning"]} == {
+        (128, "cut")
+    }
+    assert Path(cells["smoke"][0].corpus[0]).is_file()
