@@ -22,13 +22,15 @@ class Clock:
     """Times one side, which calls `tick` after each piece of work. A turn is `ticks` calls; the first is a warm-up."""
 
     def __init__(self, driver: Connection, ticks: int) -> None:
-        self._driver, self._ticks = driver, ticks
+        self._driver = driver
+        self._ticks = ticks
         self._start()
 
     @classmethod
     def of_program(cls) -> "Clock":
         """For a side that is a program. Takes the two arguments that the driver adds to its command."""
-        ticks, descriptor = int(sys.argv.pop()), int(sys.argv.pop())
+        ticks = int(sys.argv.pop())
+        descriptor = int(sys.argv.pop())
         return cls(Connection(descriptor), ticks)
 
     def tick(self, work: float, waited: float = 0.0) -> None:

@@ -31,7 +31,8 @@ def main(clock: Clock, student: str, micro_batches: str, precision: str, accumul
         sequence_length=1024,
         output_path="",
     )
-    signals, stored = create_signal_source(config, vocab_size), []
+    signals = create_signal_source(config, vocab_size)
+    stored = []
     for rows in torch.load(micro_batches):
         logprobs, places = rows["slot_logprobs"].topk(COMPRESSOR["k"])
         packed = signals.compressor.compress_from_sparse(rows["slot_ids"].gather(-1, places), logprobs)

@@ -11,7 +11,9 @@ from pathlib import Path
 from teachercache.runtime.terminal import print_table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH_SIZE, NEW_TOKENS, TEMPERATURE = 32, 256, 0.7  # the defaults of `tc generate`
+BATCH_SIZE = 32
+NEW_TOKENS = 256
+TEMPERATURE = 0.7
 
 
 def with_transformers(prompts: Path, out: Path) -> None:
@@ -46,17 +48,19 @@ def main() -> None:
     from teachercache.text.readers.tables import read_location
 
     asked = [row.text("instruction", "") for row in read_location(options.prompts, ["instruction"])]
-    tokenizer, rows = load_tokenizer(MODEL), []
+    tokenizer = load_tokenizer(MODEL)
+    rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        (prompts := Path(scratch, "prompts.json")).write_text(
-            json.dumps(asked[:: len(asked) // options.limit][: options.limit])
-        )
+        prompts = Path(scratch, "prompts.json")
+        prompts.write_text(json.dumps(asked[:: len(asked) // options.limit][: options.limit]))
         ours = [sys.executable, "-m", "teachercache", "generate", prompts, "--model", MODEL, "--results", scratch]
+        ours += ["--max-new-tokens", str(NEW_TOKENS), "--temperature", str(TEMPERATURE)]
         sides = {"transformers": [sys.executable, __file__, prompts, "--transformers"], "tc generate": [*ours, "--out"]}
         if options.endpoint:
             sides["the server"] = [*ours, "--endpoint", options.endpoint, "--concurrency", str(BATCH_SIZE), "--out"]
         for name, command in sides.items():
-            started, out = time.perf_counter(), Path(scratch, f"{name}.jsonl")
+            started = time.perf_counter()
+            out = Path(scratch, f"{name}.jsonl")
             subprocess.run([*command, out], check=True, capture_output=True)
             seconds = time.perf_counter() - started
             tokens = sum(len(tokenizer.encode(json.loads(line)["output"])) for line in out.read_text().split("\n")[:-1])

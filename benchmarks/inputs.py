@@ -17,8 +17,10 @@ from teachercache.cache.store.parts import PartWriter, part_name
 from teachercache.model.loading import fresh_model, load_tokenizer, save_model
 from teachercache.model.model_options import DEFAULT_TEACHER
 
-BATCH_SIZE, BATCHES = 32, 21  # one to warm up
+BATCH_SIZE = 32
+BATCHES = 21  # one to warm up
 VOCAB = 50257
+PAPER_CUT = {"max_length": 128, "long_rows": "cut"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Inputs:
         return random_model(self.work / "small-teacher", config, load_tokenizer(self.teacher))
 
     def cache(self, name: str, **options: object) -> Path:
-        config = CacheConfig(**{"teacher": self.teacher, "limit": BATCH_SIZE * BATCHES} | options)
+        usual = {"teacher": self.teacher, "limit": BATCH_SIZE * BATCHES, "attention": True, **PAPER_CUT}
+        config = CacheConfig(**usual | options)
         if not (self.work / name).exists():
             build_cache(self.corpus, self.work / name, config)
         return self.work / name
@@ -61,7 +64,8 @@ def enlarge(source: Path, out: Path, sentences: int) -> Path:
     records = [cache.read(i, i + 1, arrays)[0] for i in range(len(cache))]
     lengths = np.resize([record.length for record in records], sentences)
     manifest = copy.deepcopy(cache.manifest)
-    manifest.sentences, manifest.tokens = sentences, int(lengths.sum())
+    manifest.sentences = sentences
+    manifest.tokens = int(lengths.sum())
     manifest.part_size = part_size(sentences, manifest.block_size)
     for number in range(manifest.parts):
         numbers = manifest.records_of(number)

@@ -28,9 +28,14 @@ from teachercache.runtime.devices import choose_device, has_fast_bf16, token_bud
 from teachercache.runtime.files import staged
 from teachercache.runtime.terminal import print_table, say
 
-TURNS, REPEATS, STUDENTS = 4, 2, 5
+TURNS = 4
+REPEATS = 2
+STUDENTS = 5
 SCALE = 16 if torch.cuda.is_available() else 1  # of a step's rows
-SAMPLED, BUILD, MATMULS, TRL = f"{OURS}, sampled softmax", "the build", "matmuls", "TRL, distilling"
+SAMPLED = f"{OURS}, sampled softmax"
+BUILD = "the build"
+MATMULS = "matmuls"
+TRL = "TRL, distilling"
 TINY = GPT2Config(n_embd=128, n_layer=2, n_head=4)
 
 
@@ -44,7 +49,8 @@ class Job:
 
     @classmethod
     def chat(cls, corpus: list[str], work: Path) -> "Job":
-        teacher, student = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M"
+        teacher = "HuggingFaceTB/SmolLM2-360M-Instruct"
+        student = "HuggingFaceTB/SmolLM2-135M"
         if not corpus:  # random weights of their shapes, and about the lengths of LLaMA-Factory's samples
             shapes = {"chat-teacher": (960, 2560, 32, 15, 5), "chat-student": (576, 1536, 30, 9, 3)}
             teacher, student = (
@@ -56,7 +62,7 @@ class Job:
             rows = ({"prompt": a, "completion": b} for a, b in zip(texts[::2], texts[1::2], strict=True))
             (work / "chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         precision = "bf16" if has_fast_bf16(choose_device("auto")) else "fp32"
-        options = {"teacher": teacher, "max_length": 1024, "precision": precision}
+        options = {"teacher": teacher, "max_length": 1024, "long_rows": "cut", "precision": precision}
         return cls._built(corpus or [str(work / "chats.jsonl")], student, options, 6, work / "chat")
 
     @classmethod
@@ -81,14 +87,15 @@ class Job:
         cls, corpus: list[str], student: str, options: dict[str, Any], rows: int, cache: Path, share: float = 1.0
     ) -> "Job":
         """`share` is the number of the corpus's rows in one of the cache's."""
-        config = CacheConfig(attention=False, limit=round(share * rows * SCALE * TURNS), **options)
+        config = CacheConfig(attention=False, hidden_bits=0, limit=round(share * rows * SCALE * TURNS), **options)
         build_cache(corpus, cache, config)
         return cls(corpus, student, config, rows * SCALE, cache)
 
 
 def chat(corpus: list[str], work: Path, distillkit: Path | None, plot: Path | None) -> None:
     job = apart(Job.chat, corpus, work)
-    sides, (micro_batches, passes) = _sides(job, with_sft=True), _passes(job)
+    sides = _sides(job, with_sft=True)
+    micro_batches, passes = _passes(job)
     if distillkit and distillkit.exists():
         script = Path(__file__).with_name("distillkit_side.py")
         arguments = distillkit, script, job.student, micro_batches, job.config.precision, passes
@@ -98,10 +105,12 @@ def chat(corpus: list[str], work: Path, distillkit: Path | None, plot: Path | No
     dtype = torch.bfloat16 if job.config.precision == "bf16" else torch.float32
     sides |= {BUILD: partial(_building, job), MATMULS: partial(matmuls, dtype=dtype)}
     pairs = _against_ours(job, sides)
-    build, peak = pairs.pop(BUILD), pairs.pop(MATMULS)
+    build = pairs.pop(BUILD)
+    peak = pairs.pop(MATMULS)
     _report(pairs, plot)
     if TRL in pairs:
-        theirs, own = (STUDENTS * pairs[TRL][1].rate / pairs[TRL][0].rate, STUDENTS + build[1].rate / build[0].rate)
+        theirs = STUDENTS * pairs[TRL][1].rate / pairs[TRL][0].rate
+        own = STUDENTS + build[1].rate / build[0].rate
         print(f"The build costs {own - STUDENTS:.2f} epochs. {STUDENTS} students are {theirs / own:.2f} times as fast.")
     training = 3 * peak[1].rate * _flops_a_token(job.student, job.cache)
     building = build[0].rate * _flops_a_token(job.config.teacher, job.cache)
@@ -120,7 +129,8 @@ def _sides(job: Job, with_sft: bool) -> dict[str, Side]:
     if not find_spec("trl"):
         say("TRL is not installed, so its sides are left out. Install the `bench` extra.")
         return sides
-    (micro_batches, passes), bf16 = _passes(job), job.config.precision == "bf16"
+    micro_batches, passes = _passes(job)
+    bf16 = job.config.precision == "bf16"
     sides[TRL] = partial(peers.trl, job.config.teacher, job.student, micro_batches, bf16, passes)
     sides["TRL, with its chunked loss"] = partial(sides[TRL], chunked=True)
     return sides | (
@@ -132,14 +142,16 @@ def _sides(job: Job, with_sft: bool) -> dict[str, Side]:
 
 def _passes(job: Job) -> tuple[Path, int]:
     """The peers' micro-batches, and how many of them make a step as large as ours."""
-    cache, tokens = TeacherCache.open(job.cache), token_budget(choose_device("auto"))
+    cache = TeacherCache.open(job.cache)
+    tokens = token_budget(choose_device("auto"))
     step = job.rows * cache.manifest.tokens / len(cache)
     return peers.sorted_micro_batches(job.cache, tokens), max(round(step / tokens), 1)
 
 
 def _ours(job: Job, clock: Clock, live: bool = False, **options: Any) -> None:
     text = job.config.model_dump(include={"teacher", "max_length", "long_rows"})
-    data = {"corpus": job.corpus, "sentences": job.config.limit, **text} if live else {"from_cache": job.cache}
+    cached = {"from_cache": job.cache, "tail": "sampled"}
+    data = {"corpus": job.corpus, "sentences": job.config.limit, **text} if live else cached
     ours(
         clock, student=job.student, pretrained=True, batch_size=job.rows, dropout=0, precision="auto", **data, **options
     )
@@ -155,7 +167,8 @@ def _building(job: Job, clock: Clock) -> None:
 
 def _against_ours(job: Job, sides: dict[str, Side]) -> dict[str, tuple[Timing, Timing]]:
     """Each side's timing, and ours from the same minutes. As many run together as fit in memory."""
-    light, pairs = [name for name in sides if name in (BUILD, MATMULS)], {}
+    light = [name for name in sides if name in (BUILD, MATMULS)]
+    pairs = {}
     heavy = [name for name in sides if name not in light]
     for group in (heavy[i : i + 2] + (light if i == 0 else []) for i in range(0, len(heavy), 2)):
         timed = take_turns({OURS: partial(_ours, job)} | {name: sides[name] for name in group}, TURNS, TICKS)
@@ -164,7 +177,8 @@ def _against_ours(job: Job, sides: dict[str, Side]) -> dict[str, tuple[Timing, T
 
 
 def _report(pairs: dict[str, tuple[Timing, Timing]], plot: Path | None) -> None:
-    own, rows = pairs[SAMPLED][1], []
+    own = pairs[SAMPLED][1]
+    rows = []
     for name, (theirs, mine) in {OURS: (own, own), **pairs}.items():
         rows.append((name, theirs.rate, theirs.peak / 1e9, ratio(mine, theirs, REPEATS)))
     print_table(["side", "tokens a second", "peak GB", "ours is this many times as fast"], rows)
@@ -176,8 +190,10 @@ def _report(pairs: dict[str, tuple[Timing, Timing]], plot: Path | None) -> None:
 
 def _flops_a_token(model: str, rows: Path) -> float:
     """The matmul FLOPs of a forward pass, without masked attention or logits with no target."""
-    config, cache = load_config(model), TeacherCache.open(rows)
-    lengths, width = torch.cat([batch.lengths for batch in cache.loader()]), config.hidden_size
+    config = load_config(model)
+    cache = TeacherCache.open(rows)
+    lengths = torch.cat([batch.lengths for batch in cache.loader()])
+    width = config.hidden_size
     shared = config.num_key_value_heads / config.num_attention_heads
     layer = (
         (2 + 2 * shared) * width + 3 * config.intermediate_size + float((lengths * (lengths + 1)).sum() / lengths.sum())

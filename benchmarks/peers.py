@@ -23,7 +23,8 @@ PADDED_LENGTH = 128
 
 def recipe(inputs: Inputs, cache: Path, clock: Clock) -> None:
     """Yamakoshi et al. in plain PyTorch: rows padded to 128, a live teacher, dense logits."""
-    device, batches = choose_device("auto"), list(TeacherCache.open(cache).loader(BATCH_SIZE, attention=False))
+    device = choose_device("auto")
+    batches = list(TeacherCache.open(cache).loader(BATCH_SIZE, attention=False))
     teacher = AutoModelForCausalLM.from_pretrained(inputs.teacher).to(device)
     student = AutoModelForCausalLM.from_config(teacher.config).to(device).train()
     optimizer = torch.optim.AdamW(student.parameters(), 2e-4)
@@ -55,18 +56,22 @@ def trl(
 
     class Chunked(GKDTrainer):
         def compute_loss(self, model: Any, inputs: dict[str, Tensor], **_: Any) -> Tensor:
-            ids, ours, theirs = inputs["input_ids"][:, :-1], model, self.teacher_model
+            ids = inputs["input_ids"][:, :-1]
+            ours = model
+            theirs = self.teacher_model
             with torch.autocast(ids.device.type, torch.bfloat16, enabled=bf16):
                 with torch.no_grad():
                     wanted = theirs.base_model(ids).last_hidden_state
-                heads, mask = (x.lm_head.weight for x in (ours, theirs)), inputs["labels"][:, 1:] >= 0
+                heads = (x.lm_head.weight for x in (ours, theirs))
+                mask = inputs["labels"][:, 1:] >= 0
                 return _chunked_divergence_loss(ours.base_model(ids).last_hidden_state, wanted, *heads, mask, 0.0)[0]
 
     def collate(items: list[dict[str, list[int]]]) -> dict[str, Tensor]:
         ids, labels = (stored[items[0]["input_ids"][0]][name] for name in ("input_ids", "labels"))
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
 
-    stored, tokenizer = torch.load(micro_batches), load_tokenizer(teacher)
+    stored = torch.load(micro_batches)
+    tokenizer = load_tokenizer(teacher)
     tokenizer.pad_token = tokenizer.eos_token
     trainer = (Chunked if chunked else GKDTrainer)(
         _model(student, torch.float32),
@@ -90,18 +95,21 @@ def sft(student: str, cache: Path, bf16: bool, accumulation: int, clock: Clock) 
     ]
     arguments = fastest_arguments(bf16, accumulation) | {"remove_unused_columns": True}
     config = SFTConfig(packing=True, max_length=max(len(row["input_ids"]) for row in rows), **arguments)
-    model, tokenizer = _model(student, torch.float32), TeacherCache.open(cache).tokenizer
+    model = _model(student, torch.float32)
+    tokenizer = TeacherCache.open(cache).tokenizer
     time_trainer(SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer), clock)
 
 
 def sorted_micro_batches(cache: Path, tokens: int) -> Path:
     """The best case for a trainer that pads: rows of like length together, cut to the shortest, so no padding."""
-    opened, path = TeacherCache.open(cache), cache.with_name(f"{cache.name}-{tokens}.pt")
+    opened = TeacherCache.open(cache)
+    path = cache.with_name(f"{cache.name}-{tokens}.pt")
     rows = sorted(opened.loader(1, attention=False), key=lambda row: -row.labels.numel())
     micro_batches = []
     while rows:
         count = max(round(tokens / rows[0].labels.numel()), 1)
-        group, rows = rows[:count], rows[count:]
+        group = rows[:count]
+        rows = rows[count:]
         length = group[-1].labels.numel()
         columns = [
             {

@@ -64,7 +64,9 @@ def take_turns(
 ) -> dict[str, Timing]:
     """Time the sides in alternation. A side with an entry N in `every` runs only every Nth turn."""
     tune_torch()
-    timings, pipes, processes = {name: Timing() for name in sides}, {}, []
+    timings = {name: Timing() for name in sides}
+    pipes = {}
+    processes = []
     try:
         for name, side in sides.items():
             pipes[name], theirs = _SPAWN.Pipe()

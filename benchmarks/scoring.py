@@ -73,7 +73,7 @@ def main() -> None:
     options = parser.parse_args()
     tune_torch()  # for every side
     [blimp] = find_benchmarks(EvalConfig(blimp=options.blimp), "utf-8")
-    pairs = list(blimp.first(options.limit))
+    pairs = blimp.sample(options.limit)
     sides = {
         f"minicons, batch {size}{', sorted by length' if by_length else ''}": (minicons, pairs, size, by_length)
         for by_length in (False, True)

@@ -9,7 +9,6 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-import commands
 import jobs
 import steps
 import storage
@@ -20,7 +19,6 @@ from teachercache.runtime.devices import choose_device, describe_hardware
 from teachercache.runtime.terminal import print_table
 
 ON_SENTENCES = [steps.sentences, steps.modes, storage.build, storage.read, storage.scale, storage.views]
-ON_SENTENCES += [commands.startup, commands.released]
 SECTIONS = ["chat", "small", *(section.__name__ for section in ON_SENTENCES)]
 
 
@@ -35,7 +33,8 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the caches for the next time, about 12 GB")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        (work := (options.keep or Path(scratch)).absolute()).mkdir(parents=True, exist_ok=True)
+        work = (options.keep or Path(scratch)).absolute()
+        work.mkdir(parents=True, exist_ok=True)
         facts = apart(describe_hardware, choose_device("auto"))
         print_table(["", ""], (facts | {name: version(name) for name in ("torch", "transformers")}).items())
         inputs = cache(lambda: apart(Inputs.of, options.corpus, work))

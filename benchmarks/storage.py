@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import zarr
 from clock import Clock, peak_bytes
-from inputs import Inputs, enlarge
+from inputs import PAPER_CUT, Inputs, enlarge
 from processes import apart, ratio, take_turns
 from steps import matmuls
 
@@ -29,7 +29,8 @@ from teachercache.runtime.terminal import print_table
 
 REPEATS = 4
 PART = 8192 if torch.cuda.is_available() else 128  # sequences in a turn of the build
-RUNS, STEPS = 50, 156_250
+RUNS = 50
+STEPS = 156_250
 QUERIES = {
     "the last and the best loss of each run": "SELECT run, arg_max(value, step) FILTER (name = 'loss'), "
     "min(value) FILTER (name = 'val_loss') FROM metrics GROUP BY run",
@@ -40,8 +41,9 @@ QUERIES = {
 
 def forward(inputs: Inputs, head: bool, clock: Clock) -> None:
     """Time the teacher's forward pass on packed rows, storing nothing."""
-    plan = plan_build(inputs.corpus, CacheConfig(teacher=inputs.teacher, limit=PART, attention=False))
-    teacher, whole = plan.teacher_pass.teacher, collate(plan.corpus.read(0, PART))
+    plan = plan_build(inputs.corpus, CacheConfig(teacher=inputs.teacher, limit=PART, attention=False, **PAPER_CUT))
+    teacher = plan.teacher_pass.teacher
+    whole = collate(plan.corpus.read(0, PART))
     while True:
         for batch in whole.split(token_budget(teacher.device)):
             hidden = teacher.targets(batch).hidden[0]
@@ -51,7 +53,8 @@ def forward(inputs: Inputs, head: bool, clock: Clock) -> None:
 
 
 def building(inputs: Inputs, attention: bool, clock: Clock) -> None:
-    plan = plan_build(inputs.corpus, CacheConfig(teacher=inputs.teacher, limit=PART, attention=attention))
+    kept = {"attention": True} if attention else {"attention": False, "hidden_bits": 0}
+    plan = plan_build(inputs.corpus, CacheConfig(teacher=inputs.teacher, limit=PART, **kept, **PAPER_CUT))
     while True:
         with staged(inputs.work / f"part-{attention}") as draft:
             plan.teacher_pass.write_part(draft, plan.manifest, 0, plan.corpus, range(PART))
@@ -61,18 +64,18 @@ def building(inputs: Inputs, attention: bool, clock: Clock) -> None:
 def build(inputs: Inputs) -> None:
     sides = {"the teacher's forward pass": partial(forward, inputs, True)}
     sides["the same without its head"] = partial(forward, inputs, False)
-    sides |= {"a build": partial(building, inputs, True), "with --no-attention": partial(building, inputs, False)}
+    sides |= {
+        "a build": partial(building, inputs, True),
+        "the top k and samples only": partial(building, inputs, False),
+    }
     timed = take_turns(sides | {"matmuls": matmuls}, 2 * REPEATS)
-    peak, config = timed.pop("matmuls"), load_config(inputs.teacher)
+    peak = timed.pop("matmuls")
+    config = load_config(inputs.teacher)
     bare = timed["the teacher's forward pass"]
     rows = [(name, timing.rate, ratio(timing, bare, REPEATS)) for name, timing in timed.items()]
     print_table(["", "tokens a second", "times the forward pass"], rows)
-    useful = (
-        timed["with --no-attention"].rate
-        * 2
-        * config.n_embd
-        * (12 * config.n_embd * config.n_layer + config.vocab_size)
-    )
+    flops = 2 * config.n_embd * (12 * config.n_embd * config.n_layer + config.vocab_size)  # for a token
+    useful = timed["the top k and samples only"].rate * flops
     print(f"Without attention that is {useful / 1e9:,.0f} GFLOPS, or {useful / peak.rate:.0%} of what matmuls reached.")
 
 
@@ -84,7 +87,8 @@ def shuffled(path: Path, clock: Clock) -> None:
 
 def in_order(path: Path, plain_zarr: bool, clock: Clock) -> None:
     """Read each array of each part in one call, without making sequences or batches."""
-    manifest, folder = TeacherCache.open(path).manifest, Folder(path)
+    manifest = TeacherCache.open(path).manifest
+    folder = Folder(path)
     while True:
         for number in range(manifest.parts):
             for name, stored in Part(folder, manifest, number).manifest.arrays.items():
@@ -112,7 +116,8 @@ def read(inputs: Inputs) -> None:
 
 
 def scale(inputs: Inputs) -> None:
-    teacher, sizes = apart(inputs.small_teacher), (100_000, 1_000_000)
+    teacher = apart(inputs.small_teacher)
+    sizes = (100_000, 1_000_000)
     caches = [_small_cache(inputs, size) for size in sizes]
     with tempfile.TemporaryDirectory(dir=inputs.work) as scratch:
         fresh = Inputs(inputs.corpus, teacher, Path(scratch))

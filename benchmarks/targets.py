@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from inputs import PAPER_CUT
 from processes import apart
 from transformers import GPT2Config
 
@@ -24,12 +25,15 @@ from teachercache.train import LossConfig, distillation_loss
 
 Setting = tuple[int, int] | None  # the top k and the samples, or None for the exact target
 SETTINGS: list[Setting] = [None, (32, 32), (8, 56), (8, 26), (8, 8), (32, 0)]
-TRAIN, HELD_OUT, ANGLE_SENTENCES = 6000, 600, 368
+TRAIN = 6000
+HELD_OUT = 600
+ANGLE_SENTENCES = 368
 
 
 def config_of(setting: Setting, limit: int) -> CacheConfig:
     top_k, samples = setting or (1, 0)
-    return CacheConfig(top_k=top_k, samples=samples, exact=setting is None, attention=False, limit=limit, device="cpu")
+    kept = {"top_k": top_k, "samples": samples, "exact": setting is None, "hidden_bits": 0, "attention": False}
+    return CacheConfig(limit=limit, device="cpu", **kept, **PAPER_CUT)
 
 
 def head_gradient(student: PackedModel, cache: TeacherCache) -> torch.Tensor:

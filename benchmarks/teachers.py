@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from clock import peak_bytes
+from inputs import PAPER_CUT
 from processes import apart
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig
 
@@ -35,7 +36,8 @@ def save_random(folder: Path) -> None:
 
 def timed_build(corpus: list[str], out: Path, config: CacheConfig) -> tuple[float, float, int]:
     """The CPU seconds of loading and of writing, and the peak memory."""
-    started, destination = time.process_time(), Destination(out)
+    started = time.process_time()
+    destination = Destination(out)
     plan = plan_for(destination, corpus, config)
     loaded = time.process_time()
     build_shard(destination, plan)
@@ -63,7 +65,8 @@ def streaming(corpus: list[str], config: CacheConfig, work: Path) -> list[list[s
 
 def quantising(corpus: list[str], config: CacheConfig, work: Path) -> list[list[str]]:
     cache = build_cache(corpus, work / "exact", config.model_copy(update={"exact": True}))
-    rows, models = [["Tokens", f"{cache.manifest.tokens:,}"]], {"Unquantised": config.teacher}
+    rows = [["Tokens", f"{cache.manifest.tokens:,}"]]
+    models = {"Unquantised": config.teacher}
     for number, (name, settings) in enumerate(QUANTISED.items()):
         models[name] = folder = str(work / str(number))
         quantised = BitsAndBytesConfig(**settings)
@@ -83,10 +86,13 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=40)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        work, teacher = Path(scratch), arguments.teacher
+        work = Path(scratch)
+        teacher = arguments.teacher
         if teacher == "random":
-            apart(save_random, teacher := work / "teacher")
-        config = CacheConfig(teacher=teacher, limit=arguments.rows, attention=False, precision="fp32", device="cpu")
+            teacher = work / "teacher"
+            apart(save_random, teacher)
+        kept = {"attention": False, "hidden_bits": 0, **PAPER_CUT}
+        config = CacheConfig(teacher=teacher, limit=arguments.rows, precision="fp32", device="cpu", **kept)
         measure = streaming if arguments.measure == "streaming" else quantising
         print_table([arguments.teacher, ""], measure(arguments.corpus, config, work))
 

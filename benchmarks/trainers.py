@@ -32,10 +32,12 @@ def fastest_arguments(bf16: bool, accumulation: int = 1) -> dict[str, Any]:
 
 def time_trainer(trainer: Trainer, clock: Clock) -> None:
     """Train without end. The work of a step is its positions: tokens that are no padding and have a next token."""
-    training_step, positions = trainer.training_step, []
+    training_step = trainer.training_step
+    positions = []
 
     def counted(model: torch.nn.Module, inputs: dict[str, torch.Tensor], *arguments: Any) -> torch.Tensor:
-        mask, ids = inputs.get("attention_mask"), inputs["input_ids"]
+        mask = inputs.get("attention_mask")
+        ids = inputs["input_ids"]
         positions.append((ids.numel() if mask is None else mask.sum()) - len(ids))
         return training_step(model, inputs, *arguments)
 
