@@ -26,7 +26,8 @@ class Pass:
     """
 
     def __init__(self, layout: Layout | MaskedRow, keep: Collection[int]) -> None:
-        self.layout, self.keep = layout, keep  # the layers whose attention maps are wanted
+        self.layout = layout
+        self.keep = keep  # the layers whose attention maps are wanted
         self.maps: dict[int, Tensor] = {}
         self.windowed = False  # whether any layer named a sliding window
         self.router_loss: Tensor | None = None
@@ -53,7 +54,8 @@ def packed_attention(
     if attention_mask is not None:
         raise NotImplementedError("This model makes a mask of its own, which a packed row cannot honour.")
     packed.windowed |= bool(sliding_window)
-    layout, layer = packed.layout, getattr(module, "layer_idx", None)
+    layout = packed.layout
+    layer = getattr(module, "layer_idx", None)
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
     rows = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]
     repeats = query.shape[1] // key.shape[1]  # query heads that share a key head
@@ -62,12 +64,14 @@ def packed_attention(
     plain = not (by_hand or dropout or sliding_window) and isinstance(layout, Layout) and layout.end_to_end
     if plain and _has_varlen(value.device, value.dtype, query.shape[-1], value.shape[-1]):
         return _varlen(rows, layout, scaling).unsqueeze(0), None  # type: ignore[arg-type]
-    outputs, maps = [], []
+    outputs = []
+    maps = []
     for group in zip(*map(layout.gather, rows), strict=True):
         q, k, v = (x.transpose(1, 2) for x in group)
         if by_hand or (sliding_window and sliding_window < q.shape[2]):
             if repeats > 1:
-                k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+                k = k.repeat_interleave(repeats, 1)
+                v = v.repeat_interleave(repeats, 1)
             weigh = partial(attention_map, scaling=scaling, softcap=softcap, window=sliding_window)
             if layer in packed.keep or layout.mask is not None or q.shape[2] <= QUERIES:
                 maps.append(weigh(q, k, visible=layout.mask))
@@ -93,7 +97,8 @@ def _in_blocks(query: Tensor, key: Tensor, value: Tensor, weigh: Callable[..., T
         with fast_kernels(q.device):  # or the second time would draw another dropout
             return F.dropout(weigh(q, k).to(v.dtype), dropout) @ v
 
-    outputs, stop = [], 0
+    outputs = []
+    stop = 0
     for block in query.split(QUERIES // 4, 2):
         stop += block.shape[2]
         outputs.append(checkpoint(attend, block, key[:, :, :stop], value[:, :, :stop], use_reentrant=False))
@@ -120,7 +125,8 @@ def _varlen(rows: list[Tensor], layout: Layout, scaling: float) -> Tensor:
     """Flash attention on (T, heads, d) query, key and value: one kernel, with nothing gathered or padded."""
     from torch.nn.attention.varlen import varlen_attn
 
-    longest, starts = layout.shapes[-1][1], layout.starts.to(rows[0].device)
+    longest = layout.shapes[-1][1]
+    starts = layout.starts.to(rows[0].device)
     q, k, v = (x.to(rows[2].dtype) for x in rows)  # under autocast, rotary positions leave q and k in fp32
     options: dict[str, Any] = {"scale": scaling, "window_size": (-1, 0), "enable_gqa": q.shape[1] > k.shape[1]}
     output: Any = varlen_attn(q, k, v, starts, starts, longest, longest, **options)
@@ -140,13 +146,14 @@ def _has_varlen(device: torch.device, dtype: torch.dtype, width: int, value_widt
 
 def check_varlen(device: torch.device, dtype: torch.dtype, width: int) -> bool:
     """Compare the kernel's output and gradients with the formula's, on sequences of unlike length with shared heads."""
-    lengths, scaling = [5, 1, 140], 0.5 * width**-0.5
-    *rows, pull = (noise(sum(lengths), n, width, device=device, seed=i).to(dtype) for i, n in enumerate([4, 2, 2, 4]))
+    lengths = [5, 1, 140]
+    scaling = 0.5 * width**-0.5
+    *rows, d_out = (noise(sum(lengths), n, width, device=device, seed=i).to(dtype) for i, n in enumerate([4, 2, 2, 4]))
     rows = [row.requires_grad_() for row in rows]
     plain = []
     for sequence in zip(*(row.split(lengths) for row in rows), strict=True):
         q, k, v = (x.repeat_interleave(4 // x.shape[1], 1).transpose(0, 1)[None].float() for x in sequence)
         plain.append((attention_map(q, k, scaling, None, None) @ v)[0].transpose(0, 1))
     outputs = _varlen(rows, Layout(np.array(lengths), device), scaling), torch.cat(plain)
-    results = ((output, *torch.autograd.grad((output * pull).sum(), rows)) for output in outputs)
+    results = ((output, *torch.autograd.grad((output * d_out).sum(), rows)) for output in outputs)
     return all(agree(ours, expected, dtype) for ours, expected in zip(*results, strict=True))

@@ -13,7 +13,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.model.loading import NoSuchModelError, load_config, load_model, load_tokenizer
 from teachercache.options import Options
 from teachercache.results.run_folder import RunFolder, find_folder, name_of, published_step, run_folders
-from teachercache.runtime.terminal import warn
+from teachercache.storage.work import file_hashes
 
 Config = TypeVar("Config", bound=Options)
 
@@ -34,12 +34,11 @@ class ModelSource:
 
     @cached_property
     def config(self) -> PreTrainedConfig:
-        name = self._checked_name
         try:
-            return load_config(name, self.revision)
+            return load_config(self._checked_name, self.revision)
         except NoSuchModelError as error:
             guess = f" Did you mean {' or '.join(map(repr, self.nearest))}?" if self.nearest else ""
-            rest = "" if guess and "/" not in name else f" {error}"  # the Hub may have a reason to withhold OWNER/NAME
+            rest = "" if guess and "/" not in self.name else f" {error}"  # the Hub may be withholding OWNER/NAME
             raise TeacherCacheError(f"{self.hint}{guess}{rest}".strip()) from None
 
     @cached_property
@@ -55,21 +54,40 @@ class ModelSource:
     def _checked_name(self) -> str:
         if self.run:
             self.run.check_model()
+        from_hub = self.revision or (self.scored and not Path(self.name).is_absolute())
+        if from_hub and Path(self.name).exists():  # transformers would take the folder, and ignore the revision
+            raise TeacherCacheError(
+                f"{self.name} is wanted from the Hub, at the revision {self.revision or 'main'}, but a folder here has "
+                "that name. Rename the folder, or to use it, give its path and no --revision."
+            )
         return self.name
 
 
-def find_model(model: str, results: str | Path, revision: str | None = None, allow_pickle: bool = False) -> ModelSource:
-    """Find a run of this name, or else a folder, the model that was scored under the name, or a Hub id."""
-    known = _named_folder(model, results)
-    if known and (record := _record(known, model)):
-        if _is_other_model(model, known):
-            warn(f"{model!r} is both a run and a folder. Using the run; for the folder, give ./{model}.")
-        if record["status"] != "finished":
-            raise TeacherCacheError(_why_no_model(known, record))
-        folder, step = str((known.path / "model").absolute()), published_step(record)
-        return ModelSource(folder, None, allow_pickle, known, json.loads(record["config"]), step)
-    if Path(model).expanduser().exists():
-        return ModelSource(locate(model), revision, allow_pickle)
+def find_model(
+    model: str, results: str | Path, revision: str | None = None, allow_pickle: bool = False, own: str | None = None
+) -> ModelSource:
+    """Find a run of this name, or else a folder, the model that was scored under the name, or a Hub id.
+
+    `own` names the run that is being made from the model. It is passed over, since a run is often named for its start.
+    """
+    path = Path(locate(model))
+    exists = Path(model).expanduser().exists()
+    known = None
+    if path.name == "model" and path.parent.parent == (Path(results).expanduser() / "runs").resolve():
+        known = RunFolder(results, name_of(path.parent))
+    elif model != own and find_folder(results, model):
+        known = RunFolder(results, model)
+        is_model = any(path.glob("*config.json")) or (path.suffix == ".json" and exists)
+        if is_model and known.is_run() and not _is_copy(path, known.path / "model"):
+            raise TeacherCacheError(
+                f"{model!r} is both a run and a folder with another model. "
+                f"Give {known.path} for the run, or ./{model} for the folder."
+            )
+    if known and (record := _run_record(known, exists)):
+        folder = str((known.path / "model").absolute())
+        return ModelSource(folder, None, allow_pickle, known, json.loads(record["config"]), published_step(record))
+    if exists:
+        return ModelSource(str(path), revision, allow_pickle)
     if known and (row := known.scored_model()):
         return ModelSource(row["model"], revision or row["revision"], allow_pickle, step=row["step"], scored=row)
     nearest = difflib.get_close_matches(model, [name for name, _ in run_folders(results) if name != model])
@@ -77,21 +95,12 @@ def find_model(model: str, results: str | Path, revision: str | None = None, all
 
 
 def find_input(model: str, results: str | Path, own: str | None = None) -> str:
-    """The folder or Hub id for a --teacher or a --student. `own` is the run that is being made from it.
-
-    Here a folder comes before a run of its name, since a run is often named for the model that it started from.
-    """
-    known = _named_folder(model, results)
-    if known and _is_other_model(model, known):
-        if model != own and known.is_run():
-            warn(f"{model!r} is both a run and a folder. Using the folder ./{model}; for the run, give {known.path}.")
-        return model
-    if model == own or (Path(model) / "config.json").exists() or Path(model).is_file():
-        return model
-    source = find_model(model, results)
+    """What `find_model` finds, as a name to store in options: the folder of a run, and any other as it was given."""
+    source = find_model(model, results, own=own)
     if source.run or source.nearest:
         _ = source.config  # which checks a run's files, and says what a misspelt name is near
-    return model if source.scored else source.name
+    as_given = source.scored or Path(model, "config.json").exists() or Path(model).is_file()
+    return model if as_given else source.name
 
 
 def with_inputs_found(config: Config, results: str | Path) -> Config:
@@ -111,38 +120,28 @@ def locate(model: str) -> str:
     return str(path.resolve()) if path.exists() else model
 
 
-def _named_folder(model: str, results: str | Path) -> RunFolder | None:
-    """The folder in the results that `model` names or lies in."""
-    path = Path(locate(model))
-    if path.name == "model" and path.parent.parent == (Path(results).expanduser() / "runs").resolve():
-        return RunFolder(results, name_of(path.parent))
-    return RunFolder(results, model) if find_folder(results, model) else None
+def _is_copy(folder: Path, model: Path) -> bool:
+    """Whether a folder has every file of a run's model, as after `tc distil --name small --out small`."""
+    return model.is_dir() and file_hashes(model).items() <= file_hashes(folder).items()
 
 
-def _record(folder: RunFolder, model: str) -> dict[str, Any] | None:
-    """The run's row. If that is damaged or gone, the run's model can still be given as a folder."""
+def _run_record(folder: RunFolder, by_path: bool) -> dict[str, Any] | None:
+    """The row of a run that has its model. If the row is damaged or gone, the model can still be given by its path."""
     try:
         folder.check_described()
-        return folder.record()
+        record = folder.record()
     except TeacherCacheError as error:
-        if Path(model).expanduser().exists():
+        if by_path:
             return None
         weights = folder.path / "model"
         rescue = f" To use only its model, give {weights}." if weights.exists() else ""
         raise TeacherCacheError(f"{error}{rescue}") from None
-
-
-def _is_other_model(model: str, folder: RunFolder) -> bool:
-    """Whether a run's name is also the path of a model that is not the run's."""
-    path = Path(locate(model))
-    return model == folder.name and (path / "config.json").exists() and path != (folder.path / "model").resolve()
-
-
-def _why_no_model(folder: RunFolder, record: dict[str, Any]) -> str:
+    if not record or record["status"] == "finished":
+        return record
     fault = f"The run {folder.name!r} has no model"
     step = f"step {record['step']:,} of {record['steps']:,}"
     if folder.is_busy():
-        return f"{fault} yet: it is still training, at {step}. Wait for it."
+        raise TeacherCacheError(f"{fault} yet: it is still training, at {step}. Wait for it.")
     if record["status"] == "failed" and (failure := folder.failure()):
-        return f"{fault}: it failed. {failure}"
-    return f"{fault} yet: it stopped at {step}. Run the same `tc train` command to go on."
+        raise TeacherCacheError(f"{fault}: it failed. {failure}")
+    raise TeacherCacheError(f"{fault} yet: it stopped at {step}. Run the same `tc train` command to go on.")

@@ -4,11 +4,7 @@ from collections.abc import Iterable
 
 import torch
 import xxhash
-from transformers import (
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from teachercache.model.weights.adapters import base_of
 from teachercache.model.weights.placement import parameters_of

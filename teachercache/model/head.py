@@ -32,7 +32,8 @@ class Head:
 
         `matrix` stands in for the weight. It may have another precision, and spare rows.
         """
-        matrix, size = self.weight if matrix is None else matrix, len(self.weight)
+        matrix = self.weight if matrix is None else matrix
+        size = len(self.weight)
         with bf16_operands(self.bf16_values):
             logits = aligned_linear(hidden.to(matrix.dtype), matrix).float()
         if self.bias is not None:

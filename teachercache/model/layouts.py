@@ -27,7 +27,9 @@ class Layout:
     mask = None  # causal is enough
 
     def __init__(self, lengths: np.ndarray, device: torch.device, tokens: np.ndarray | None = None) -> None:
-        self._lengths, self._device, self.end_to_end = lengths, device, tokens is None
+        self._lengths = lengths
+        self._device = device
+        self.end_to_end = tokens is None
         tokens = np.arange(lengths.sum()) if tokens is None else tokens
         self.shapes: list[tuple[int, int]] = []  # (sequences, width) of each rectangle
         self._widths, first_slot, self._first_cell = (np.empty_like(lengths) for _ in range(3))
@@ -40,11 +42,15 @@ class Layout:
             self._widths[members] = width
             first_slot[members] = slots + np.arange(len(members)) * width
             self._first_cell[members] = cells + np.arange(len(members)) * width**2
-            slots, cells = slots + len(members) * width, cells + len(members) * width**2
+            slots += len(members) * width
+            cells += len(members) * width**2
         real = np.repeat(first_slot, lengths) + counting(lengths)
-        token_of_slot, slot_of_token = np.zeros(slots, np.int64), np.empty(tokens.max() + 1, np.int64)
-        token_of_slot[real], slot_of_token[tokens] = tokens, real
-        self._token_of_slot, self._slot_of_token = self._send(token_of_slot), self._send(slot_of_token)
+        token_of_slot = np.zeros(slots, np.int64)  # padding reads the row's first token
+        token_of_slot[real] = tokens
+        self._token_of_slot = self._send(token_of_slot)
+        slot_of_token = np.empty(tokens.max() + 1, np.int64)
+        slot_of_token[tokens] = real
+        self._slot_of_token = self._send(slot_of_token)
 
     def gather(self, row: Tensor) -> Iterator[Tensor]:
         """Split a (T, ...) row into a (sequences, width, ...) tensor for each rectangle."""
@@ -102,7 +108,8 @@ def square_maps(cells: Tensor, length: int) -> Tensor:
 
 def cell_positions(position_ids: Tensor, cells: int) -> tuple[Tensor, Tensor]:
     """For each cell of `Batch.attention`, the places in the row of its query and its key. Spare cells get the last."""
-    ends, last = (position_ids.flatten() + 1).cumsum(0), position_ids.numel() - 1
+    ends = (position_ids.flatten() + 1).cumsum(0)
+    last = position_ids.numel() - 1
     cell = torch.arange(cells, device=ends.device)
     query = torch.searchsorted(ends, cell, right=True).clamp_max(last)
     return query, (query + 1 + cell - ends[query]).clamp_max(last)

@@ -1,14 +1,17 @@
 """The one way to load a model, its config and its tokenizer. No remote code runs, and no pickle loads unasked."""
 
 import copy
+import json
 import os
+import re
 import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from logging import getLogger
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -30,11 +33,17 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file, lo
 
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.model.weights.adapters import base_of, find_adapter
+from teachercache.model.weights.hub_kernels import guard_hub_kernels
 from teachercache.model.weights.placement import Placement
 from teachercache.model.weights.quantised import cast_plain_weights, dequantise, is_quantised, quantizer_of
 from teachercache.runtime.memory import is_out_of_memory
 
 SHORTEN = "Use --max-length {}."
+_FRESH = "For a student with fresh weights, pass --no-pretrained."
+_NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
+# What no Hub id is: it starts as only a path does, or has three steps.
+_PATH = re.compile(r"(/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w).+|[\w.-]+(/[\w.= -]+){2,}/?")
+_TEXT_SETTING = re.compile(r".*(tokens?|tokens_decoder|template|strings)")  # in which /think is no path
 
 
 class NoSuchModelError(TeacherCacheError):
@@ -78,7 +87,7 @@ def hub_commit(name: str, revision: str | None = None) -> str | None:
 def find_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenizerBase | None:
     """The tokenizer, or None if `name` has none. transformers would fail, or make one of special tokens alone."""
     if (adapter := find_adapter(name, revision)) and not adapter.file("tokenizer_config.json"):
-        name, revision = adapter.base, adapter.base_revision
+        name, revision = base_of(name, revision)
     path = Path(name)
     if path.is_file() or (path.is_dir() and not [*path.glob("tokenizer*"), *path.glob("vocab.*")]):
         return None
@@ -107,8 +116,10 @@ def load_model(
     With a placement it is only to be run, and may be quantised, adapted or streamed. Without one it is a plain model
     on the CPU, which can be trained.
     """
-    adapter, config = find_adapter(name, revision), copy.deepcopy(config or load_config(name, revision))
-    text, base = config.get_text_config(), base_of(name, revision)
+    adapter = find_adapter(name, revision)
+    base = base_of(name, revision)
+    config = copy.deepcopy(config or load_config(name, revision))
+    text = config.get_text_config()
     vocab_size = text.vocab_size
     if adapter:
         text.vocab_size = _own_config(*base).get_text_config().vocab_size
@@ -137,21 +148,19 @@ def _load_base(
     places = placement.device_map(skeleton(config, dtype or config.dtype), quantizer) if placement else {"": "cpu"}
     # Weights are streamed from the checkpoint itself. Only those that loading converts, such as experts, are copied.
     scratch = tempfile.TemporaryDirectory(prefix="teachercache-") if "disk" in places.values() else None
-    with _without_log("accelerate.big_modeling"):  # its warning that weights are offloaded
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name,
-            revision=revision,
-            config=config,
-            dtype=dtype if dtype and not quantizer else "auto",
-            device_map=places if quantizer or places != {"": "cpu"} else None,
-            offload_folder=scratch and scratch.name,
-            adapter_kwargs={"subfolder": "-"} if Path(name).is_dir() else {},  # so that it finds no adapter to apply
-            use_safetensors=None if allow_pickle else True,
-            trust_remote_code=False,
-            use_kernels=False,  # they are code from the Hub
-            attn_implementation="eager",
-            output_loading_info=True,
-        )
+    model, report = AutoModelForCausalLM.from_pretrained(
+        name,
+        revision=revision,
+        config=config,
+        dtype=dtype if dtype and not quantizer else "auto",
+        device_map=places if quantizer or places != {"": "cpu"} else None,
+        offload_folder=scratch and scratch.name,
+        adapter_kwargs={"subfolder": "-"} if Path(name).is_dir() else {},  # so that it finds no adapter to apply
+        use_safetensors=None if allow_pickle else True,
+        trust_remote_code=False,
+        attn_implementation="eager",
+        output_loading_info=True,
+    )
     if quantizer and dtype:
         cast_plain_weights(model, dtype)
     if scratch:
@@ -172,14 +181,12 @@ def _load_base(
 def skeleton(config: PreTrainedConfig, dtype: torch.dtype | None = None) -> PreTrainedModel:
     """The model's modules, with weights that take no memory."""
     with torch.device("meta"), quietly():
-        return AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=dtype or torch.float32, attn_implementation="eager", trust_remote_code=False
-        )
+        return fresh_model(copy.deepcopy(config), dtype or torch.float32)
 
 
 def load_encoder(name: str, allow_pickle: bool = False, labels: int | None = None) -> PreTrainedModel:
     """A model such as BERT, in fp32. With `labels`, it gets a fresh head that tells so many classes apart."""
-    kind, head = (AutoModelForSequenceClassification, {"num_labels": labels}) if labels else (AutoModel, {})
+    kind = AutoModelForSequenceClassification if labels else AutoModel
     find_adapter(name)  # without peft, transformers would ignore it
     with _loading("encoder", name), quietly():  # or it reports the head that it drops and the one that it adds
         return kind.from_pretrained(
@@ -188,14 +195,14 @@ def load_encoder(name: str, allow_pickle: bool = False, labels: int | None = Non
             trust_remote_code=False,
             dtype=torch.float32,
             ignore_mismatched_sizes=True,
-            **head,
+            **{"num_labels": labels} if labels else {},
         )
 
 
-def fresh_model(config: PreTrainedConfig) -> PreTrainedModel:
+def fresh_model(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     with _loading("architecture", config.model_type):
         model = AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+            config, dtype=dtype, attn_implementation="eager", trust_remote_code=False
         )
     return _fuse_gelu(model)
 
@@ -217,6 +224,39 @@ def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folde
     for weights in folder.glob("*.safetensors"):  # safetensors lets only the owner read them, whatever the umask
         shutil.copymode(folder / "config.json", weights)
     tokenizer.save_pretrained(folder)
+    hide_local_paths(folder)
+
+
+def hide_local_paths(folder: Path) -> None:
+    """Leave only the last name of each path in the settings below a folder, which is made to be shared.
+
+    peft records where an adapter's base lay, and transformers passes on whatever an earlier trainer recorded.
+    """
+
+    def hidden(value: Any, key: str = "") -> Any:
+        if _TEXT_SETTING.fullmatch(key):
+            return value
+        if isinstance(value, dict):
+            return {name: hidden(each, name) for name, each in value.items()}
+        if isinstance(value, list):
+            return [hidden(each) for each in value]
+        if not isinstance(value, str) or public_name(value) == value:
+            return value
+        # A bare name could be fetched from the Hub, and so put another model under the adapter.
+        return f"./{public_name(value)}" if key == "base_model_name_or_path" else public_name(value)
+
+    for file in folder.rglob("*config.json"):
+        settings = json.loads(file.read_bytes())
+        if hidden(settings) != settings:
+            file.write_text(json.dumps(hidden(settings), indent=2) + "\n", encoding="utf-8")
+            if file.name == ADAPTER_CONFIG_NAME:  # peft's card is an empty form, but for that path
+                file.with_name("README.md").unlink(missing_ok=True)
+
+
+def public_name(name: str) -> str:
+    """Only the last name of a path, and any other name as it is, such as a Hub id."""
+    is_path = _PATH.fullmatch(name) or os.path.exists(name)  # noqa: PTH110 (it never raises)
+    return PureWindowsPath(name).name if is_path and name != "." else name  # which splits at either kind of slash
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
@@ -225,12 +265,14 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 def check_fit(config: PreTrainedConfig, role: str, positions: int, largest_id: int, fix: str = SHORTEN) -> None:
     """Refuse text that would index past one of a model's embeddings. In `fix`, {} is the model's context."""
-    if largest_id >= (rows := config.get_text_config().vocab_size):
+    rows = config.get_text_config().vocab_size
+    if largest_id >= rows:
         raise TeacherCacheError(
             f"The tokenizer gives ids up to {largest_id:,}, but the {role} has only {rows:,} embedding rows. "
             "Use the tokenizer that it was trained with."
         )
-    if (limit := context_length(config)) and positions > limit:
+    limit = context_length(config)
+    if limit and positions > limit:
         raise TeacherCacheError(
             f"The longest row has {positions:,} positions, but the {role} takes {limit:,}. {fix.format(limit)}"
         )
@@ -259,7 +301,8 @@ def _fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:
 @contextmanager
 def quietly(verbosity: int = logging.ERROR) -> Iterator[None]:
     """Hide transformers' progress bars, and its messages below `verbosity`."""
-    shown, before = logging.is_progress_bar_enabled(), logging.get_verbosity()
+    shown = logging.is_progress_bar_enabled()
+    before = logging.get_verbosity()
     logging.disable_progress_bar()
     logging.set_verbosity(max(verbosity, before))
     try:
@@ -272,72 +315,47 @@ def quietly(verbosity: int = logging.ERROR) -> Iterator[None]:
 
 @contextmanager
 def _loading(what: str, name: str) -> Iterator[None]:
+    """The settings under which transformers loads anything, and its errors as a cause and a fix."""
+    guard_hub_kernels()
+    # Otherwise transformers asks the Hub to open a pull request that converts a model's pickled weights.
+    unset = _NO_CONVERSION not in os.environ
+    os.environ.setdefault(_NO_CONVERSION, "1")
+    offloading = getLogger("accelerate.big_modeling")  # which warns of the streaming that we ask for
+    was_disabled = offloading.disabled
+    offloading.disabled = True
     try:
-        # Otherwise transformers asks the Hub to open a pull request that converts a model's pickled weights.
-        with _environment_default("DISABLE_SAFETENSORS_CONVERSION", "1"):
-            yield
+        yield
     except TeacherCacheError:
         raise
     except Exception as error:  # transformers, tokenizers, safetensors and the Hub's client share no base class
-        cause, fix = gist(error), "Give a folder made by save_pretrained, or a Hub id such as openai-community/gpt2."
-        if "trust_remote_code" in str(error):
-            cause, fix = "it needs code of its own", "Choose an architecture that transformers has built in."
-        elif is_out_of_memory(error):
-            cause, fix = "memory ran out", "Free some, or if this is a teacher, hold less of it with --max-memory."
-        elif fault := _file_fault(what, Path(name), error):
-            cause, fix = fault
-        elif what == "model" and not Path(name).exists():
-            cause = f"there is no such folder, and the Hub does not give it ({cause})"
-            raise NoSuchModelError(f"Cannot load the model {name}: {cause}. {fix}") from None
-        raise TeacherCacheError(f"Cannot load the {what} {name}: {cause}. {fix}") from None
+        absent = what == "model" and not Path(name).exists() and "trust_remote_code" not in str(error)
+        kind = NoSuchModelError if absent else TeacherCacheError
+        raise kind(f"Cannot load the {what} {name}: {_cause_and_fix(what, Path(name), error)}") from None
+    finally:
+        offloading.disabled = was_disabled
+        if unset:
+            os.environ.pop(_NO_CONVERSION, None)
 
 
-def _file_fault(what: str, path: Path, error: Exception) -> tuple[str, str] | None:
-    """The cause and the fix, if a model's files are at fault. safetensors calls an unreadable file missing."""
+def _cause_and_fix(what: str, path: Path, error: Exception) -> str:
+    fix = "Give a folder made by save_pretrained, or a Hub id such as openai-community/gpt2."
+    if "trust_remote_code" in str(error):
+        return "it needs code of its own. Choose an architecture that transformers has built in."
+    if is_out_of_memory(error):
+        return "memory ran out. Free some, or if this is a teacher, hold less of it with --max-memory."
     if what == "weights of" and path.is_file():
-        return (
-            "it is one file, and not a model's folder",
-            "Give the folder. For a fresh student, leave out --pretrained.",
-        )
-    for file in sorted(path.glob("*.safetensors")):
+        return f"it is one file, and not a model's folder. Give the folder. {_FRESH}"
+    for file in sorted(path.glob("*.safetensors")):  # safetensors calls an unreadable file missing
         try:
             file.open("rb").close()
         except OSError as fault:
-            return f"{file.name} cannot be read ({fault.strerror})", "Check its permissions, and where it links to."
+            return f"{file.name} cannot be read ({fault.strerror}). Check its permissions, and where it links to."
     if isinstance(error, SafetensorError):
-        return f"a safetensors file is damaged ({gist(error)})", "Restore it, or download it again."
-    if "model.safetensors" not in gist(error):
-        return None
-    if path.is_dir() and not any(path.glob("pytorch_model*.bin")):
-        return (
-            "it has no weights",
-            "Give a folder made by save_pretrained. For a fresh student, leave out --pretrained.",
-        )
-    return "it has no safetensors file", "If you trust its pytorch_model.bin, pass --allow-pickle."
-
-
-@contextmanager
-def _environment_default(name: str, value: str) -> Iterator[None]:
-    unset = name not in os.environ
-    os.environ.setdefault(name, value)
-    try:
-        yield
-    finally:
-        if unset:
-            os.environ.pop(name, None)
-
-
-@contextmanager
-def _without_log(name: str) -> Iterator[None]:
-    logger = getLogger(name)
-    before, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = before
-
-
-def public_name(name: str) -> str:
-    """A model's name for whatever is shared: a Hub id as it is, and only the last name of a path."""
-    path = Path(name)
-    return path.name if path.exists() or path.is_absolute() else name
+        return f"a safetensors file is damaged ({gist(error)}). Restore it, or download it again."
+    if "model.safetensors" in gist(error):
+        if path.is_dir() and not any(path.glob("pytorch_model*.bin")):
+            return f"it has no weights. Give a folder made by save_pretrained. {_FRESH}"
+        return "it has no safetensors file. If you trust its pytorch_model.bin, pass --allow-pickle."
+    if what == "model" and not path.exists():
+        return f"there is no such folder, and the Hub does not give it ({gist(error)}). {fix}"
+    return f"{gist(error)}. {fix}"

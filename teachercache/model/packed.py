@@ -1,7 +1,7 @@
 """Runs any Hugging Face causal model on a packed batch, and stops short of its head."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,8 +18,7 @@ from teachercache.batches.batch import Batch
 from teachercache.batches.ragged import counting
 from teachercache.errors import TeacherCacheError
 from teachercache.model.attention import Pass, packed_attention
-from teachercache.model.cpu.kernels import fast_kernels
-from teachercache.model.cpu.norms import fused_norms, plain_rms_norms
+from teachercache.model.cpu.kernels import fast_kernels, fuse_norms
 from teachercache.model.head import Head
 from teachercache.model.layouts import Layout, MaskedRow
 from teachercache.model.loading import quietly
@@ -28,7 +27,7 @@ IMPLEMENTATION = "teachercache_packed"
 AttentionInterface.register(IMPLEMENTATION, packed_attention)
 # Not cuDNN's, which torch prefers on an H100: it plans each new shape for about a second, and a run has a thousand.
 SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_CHECKPOINT, _PLAIN_CHECKPOINT = "_gradient_checkpointing_func", partial(checkpoint, use_reentrant=False)
+_CHECKPOINT = "_gradient_checkpointing_func"
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,18 @@ class Output:
     def logits(self) -> Tensor:
         """All (1, T, V) logits at once. The losses never need that much memory."""
         return self.head.logits(self.hidden[0])[None]
+
+
+class _HeadInput:
+    """A hook on the head, which in our passes takes its input and leaves it no tokens to work on."""
+
+    taken: list[Tensor] | None = None  # None outside our passes
+
+    def __call__(self, _: nn.Module, arguments: tuple[Tensor]) -> Tensor | None:
+        if self.taken is None:
+            return None
+        self.taken.append(arguments[0])
+        return arguments[0][:, :0]
 
 
 class PackedModel(nn.Module):
@@ -64,7 +75,8 @@ class PackedModel(nn.Module):
         was_training = model.training
         model.eval()
         with torch.no_grad(), quietly():
-            self._norms = plain_rms_norms(model)
+            self._configs = _attention_configs(model)
+            fuse_norms(model)
             self._scale, self._softcap = self._probe_head()
             self.packs = self._probe_packing()
             self._check_causal()
@@ -84,17 +96,17 @@ class PackedModel(nn.Module):
         else:
             layout = Layout(batch.lengths.numpy(), batch.input_ids.device)
         state = Pass(layout, keep)
-        hidden = self._hidden(batch.input_ids[0], batch.position_ids[0], state)
-        head, kind = self.head, hidden.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
-        return Output(hidden[None], head, state.maps, self.layers, dtype, state.router_loss)
+        hidden = self._hidden(batch.input_ids[0], batch.position_ids[0], state, self.packs)
+        kind = hidden.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.head.weight.dtype
+        return Output(hidden[None], self.head, state.maps, self.layers, dtype, state.router_loss)
 
     def run(
         self, input_ids: Tensor, position_ids: Tensor, layout: Layout | MaskedRow, keep: Collection[int] = ()
     ) -> tuple[Tensor, dict[int, Tensor]]:
         """Give the (T, d) hidden states of a row of T tokens, and the attention maps of the layers in `keep`."""
         state = Pass(layout, keep)
-        return self._hidden(input_ids, position_ids, state), state.maps
+        return self._hidden(input_ids, position_ids, state, self.packs), state.maps
 
     def run_with(self, implementation: str, input_ids: Tensor, position_ids: Tensor, state: object) -> Tensor:
         """Give the (T, d) hidden states of a row under another attention function, which gets `state` as `packed`."""
@@ -110,17 +122,15 @@ class PackedModel(nn.Module):
         ids = torch.ones(1, 2, dtype=torch.int64, device=self.model.device)
         return self.packs or _has_maps(self._body("eager", ids, output_attentions=True)[1], self.layers)
 
-    def _hidden(self, input_ids: Tensor, position_ids: Tensor, state: Pass) -> Tensor:
-        return self._packed(input_ids, position_ids, state) if self.packs else self._padded(input_ids, state)
-
-    def _packed(self, input_ids: Tensor, position_ids: Tensor, state: Pass) -> Tensor:
-        hidden, output = self._body(IMPLEMENTATION, input_ids[None], position_ids=position_ids[None], packed=state)
-        state.router_loss = self._router_loss([output])
-        return hidden.squeeze(0)
-
-    def _padded(self, input_ids: Tensor, state: Pass) -> Tensor:
-        layout, options = state.layout, {"output_attentions": True} if state.keep else {}
-        hidden, outputs = zip(*(self._body("eager", ids, **options) for ids in layout.gather(input_ids)), strict=True)
+    def _hidden(self, input_ids: Tensor, position_ids: Tensor, state: Pass, packed: bool) -> Tensor:
+        """Run one packed row, or else padded rectangles. `state` gets the attention maps and the router's loss."""
+        if packed:
+            hidden, output = self._body(IMPLEMENTATION, input_ids[None], position_ids=position_ids[None], packed=state)
+            state.router_loss = self._router_loss([output])
+            return hidden.squeeze(0)
+        options = {"output_attentions": True} if state.keep else {}
+        passes = [self._body("eager", ids, **options) for ids in state.layout.gather(input_ids)]
+        rectangles, outputs = zip(*passes, strict=True)
         state.router_loss = self._router_loss(outputs)
         if state.keep and not _has_maps(outputs[0], self.layers):
             raise TeacherCacheError(
@@ -128,62 +138,50 @@ class PackedModel(nn.Module):
                 "Build with --no-attention, and train with --kd logits."
             )
         for layer in state.keep:
-            state.maps[layer] = layout.cells([output.attentions[layer].float() for output in outputs])
-        return layout.scatter(hidden)
+            state.maps[layer] = state.layout.cells([output.attentions[layer].float() for output in outputs])
+        return state.layout.scatter(rectangles)
 
     def _body(self, implementation: str, input_ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
         """Give the head's input. All of the model runs, as some alter that after their layers, but not the head."""
-        hidden = []
-
-        def intercept(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
-            hidden.append(arguments[0])
-            return arguments[0][:, :0]
-
+        head = self.model.get_output_embeddings()
+        if not hasattr(head, "packed_input"):  # once for each head. Resizing the embeddings makes a new one
+            head.packed_input = _HeadInput()
+            head.register_forward_pre_hook(head.packed_input)
         if self.router_weight and self.model.training:
             inputs["output_router_logits"] = True
-        with (
-            self.model.get_output_embeddings().register_forward_pre_hook(intercept),
-            self._running(implementation, input_ids.device),
-            self._recomputing(implementation, input_ids.device),
-        ):
-            output = self.model(input_ids=input_ids, use_cache=False, **inputs)
-        return hidden[0], output
+        # Gradient checkpointing, whoever turned it on, must repeat a layer with this pass's attention and kernels.
+        # It is never the reentrant kind, under which the attention maps would have no gradient.
+        running = partial(self._running, implementation, input_ids.device)
+        plain = partial(checkpoint, use_reentrant=False)
+        checkpointed = {x: getattr(x, _CHECKPOINT, plain) for x in self.blocks if x.gradient_checkpointing}
+        for block in checkpointed:
+            setattr(block, _CHECKPOINT, partial(plain, context_fn=lambda: (nullcontext(), running())))
+        head.packed_input.taken = []
+        try:
+            with running():
+                output = self.model(input_ids=input_ids, use_cache=False, **inputs)
+            return head.packed_input.taken[0], output
+        finally:
+            head.packed_input.taken = None
+            for block, own in checkpointed.items():
+                setattr(block, _CHECKPOINT, own)
 
     def _router_loss(self, outputs: Sequence[Any]) -> Tensor | None:
-        losses = [loss for output in outputs if isinstance(loss := getattr(output, "aux_loss", None), Tensor)]
+        losses = [output.aux_loss for output in outputs if isinstance(getattr(output, "aux_loss", None), Tensor)]
         return self.router_weight * torch.stack(losses).mean() if losses and self.model.training else None
 
     @contextmanager
     def _running(self, implementation: str, device: torch.device) -> Iterator[None]:
-        with self._using(implementation), fast_kernels(device), fused_norms(self._norms), sdpa_kernel(SDPA_BACKENDS):
-            yield
-
-    @contextmanager
-    def _recomputing(self, implementation: str, device: torch.device) -> Iterator[None]:
-        """Make gradient checkpointing, whoever turned it on, repeat a layer with the attention and kernels of its pass.
-
-        It is never the reentrant kind, under which the attention maps would have no gradient.
-        """
-        function = partial(
-            checkpoint, use_reentrant=False, context_fn=lambda: (nullcontext(), self._running(implementation, device))
-        )
-        before = {x: getattr(x, _CHECKPOINT, _PLAIN_CHECKPOINT) for x in self.blocks if x.gradient_checkpointing}
-        for block in before:
-            setattr(block, _CHECKPOINT, function)
+        """Name the attention function and choose the kernels. Between our passes the model has its own again."""
+        before = [config._attn_implementation for config in self._configs]
+        for config in self._configs:
+            config._attn_implementation = {"": implementation}  # as a dict, it leaves nested configs alone
         try:
-            yield
+            with fast_kernels(device), sdpa_kernel(SDPA_BACKENDS):
+                yield
         finally:
-            for block, own in before.items():
-                setattr(block, _CHECKPOINT, own)
-
-    @contextmanager
-    def _using(self, implementation: str) -> Iterator[None]:
-        before = self.model.config._attn_implementation  # transformers has a public setter, and no getter
-        self.model.set_attn_implementation(implementation)
-        try:
-            yield
-        finally:
-            self.model.set_attn_implementation(before)
+            for config, own in zip(self._configs, before, strict=True):
+                config._attn_implementation = {"": own}
 
     def _probe_head(self) -> tuple[float, float | None]:
         """Find what the model does to its head's output, by putting known values in that output's place."""
@@ -193,10 +191,11 @@ class PackedModel(nn.Module):
         def substitute(_: nn.Module, __: Any, output: Tensor) -> Tensor:
             return inputs[None, :, None].expand(output.shape).clone()
 
-        with linear.register_forward_hook(substitute), self._using("eager"):
+        with linear.register_forward_hook(substitute), self._running("eager", inputs.device):
             ids = torch.ones(1, len(inputs), dtype=torch.int64, device=inputs.device)
             logits = self.model(input_ids=ids, use_cache=False).logits[0].float()
-        scale, limit = (logits[0, 0] / inputs[0]).item(), logits[1, 0].item()
+        scale = (logits[0, 0] / inputs[0]).item()
+        limit = logits[1, 0].item()
         softcap = limit if limit < scale * 2.0**29 else None
         expected = Head(linear.weight, None, scale, softcap).finish(inputs)[:, None].expand(-1, len(linear.weight))
         if logits.shape != expected.shape or not torch.allclose(logits, expected, rtol=1e-4):
@@ -230,11 +229,22 @@ class PackedModel(nn.Module):
             )
 
     def _probe(self, *rows: Sequence[int], packs: bool = True) -> tuple[Tensor, Pass]:
-        lengths, device = np.array([len(row) for row in rows]), self.model.device
-        ids = torch.tensor([token for row in rows for token in row], device=device) % len(self.head.weight)
-        state = Pass(Layout(lengths, device), range(self.layers if packs else 0))
-        positions = torch.from_numpy(counting(lengths)).to(device)
-        return (self._packed(ids, positions, state) if packs else self._padded(ids, state)), state
+        lengths = np.array([len(row) for row in rows])
+        ids = torch.tensor([token for row in rows for token in row], device=self.model.device) % len(self.head.weight)
+        state = Pass(Layout(lengths, ids.device), range(self.layers if packs else 0))
+        positions = torch.from_numpy(counting(lengths)).to(ids.device)
+        return self._hidden(ids, positions, state, packs), state
+
+
+def _attention_configs(model: PreTrainedModel) -> list[PreTrainedConfig]:
+    """The configs in which transformers lets us name another attention function. Its setter walks the whole model."""
+    configs = [model.config.get_text_config(), *(x.config for x in model.modules() if isinstance(x, PreTrainedModel))]
+    before = model.config._attn_implementation  # which has no public getter
+    with suppress(ValueError):  # a model that takes only its own
+        model.set_attn_implementation(IMPLEMENTATION)
+    switched = {id(config): config for config in configs if config._attn_implementation == IMPLEMENTATION}
+    model.set_attn_implementation(before)
+    return list(switched.values())
 
 
 def _close(a: Tensor, b: Tensor, tolerance: float) -> bool:

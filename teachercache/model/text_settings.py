@@ -19,17 +19,17 @@ from teachercache.text.text_options import TextOptions, parse_variable
 
 def layout_of(source: ModelSource, options: TextOptions) -> TextLayout:
     """The layout of text for a model. Its tokenizer takes on the options' template, and is saved with it later."""
-    config, tokenizer = source.config, source.tokenizer
+    tokenizer = source.tokenizer
     if options.chat_template is not None:
         tokenizer.chat_template = _read_template(options.chat_template)
         options = options.model_copy(update={"chat_template": tokenizer.chat_template})  # a repair needs no file
     for assignment in options.template_var or ():
         tokenizer.chat_template = _with_variable(tokenizer.chat_template, assignment)
-    generation, start = load_generation_config(source.name, source.revision), _token_ids("bos_token_id", config)
+    start = _token_ids("bos_token_id", source.config)
     unused = tokenizer.bos_token is None and "bos_token" not in str(tokenizer.chat_template)
     if unused and start and start[0] in tokenizer.get_added_vocab().values():
         tokenizer.bos_token = tokenizer.convert_ids_to_tokens(start[0])  # as for Qwen, whose EOS ends a turn
-    return layout_from(tokenizer, config, generation, options)
+    return layout_from(tokenizer, source.config, load_generation_config(source.name, source.revision), options)
 
 
 def layout_from(
@@ -56,14 +56,15 @@ def load_generation_config(name: str, revision: str | None = None) -> Generation
 
 def generation_config_for(layout: TextLayout, teacher: GenerationConfig) -> GenerationConfig:
     """The teacher's settings for generation, stopping wherever the text of this layout does."""
-    stops, tokenizer = layout.stop_ids, layout.tokenizer
-    padding = next((token for token in (tokenizer.pad_token_id, *stops) if token is not None), None)
-    tokens = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": padding}
+    stops = layout.stop_ids
+    padding = next((token for token in (layout.tokenizer.pad_token_id, *stops) if token is not None), None)
+    tokens = {"bos_token_id": layout.tokenizer.bos_token_id, "pad_token_id": padding}
     tokens["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
     settings = {key: value for key, value in teacher.to_diff_dict().items() if not key.startswith("_")}
     try:
         with quietly():
-            (config := GenerationConfig(**settings | tokens)).validate(strict=True)
+            config = GenerationConfig(**settings | tokens)
+            config.validate(strict=True)
     except ValueError:  # such as a temperature without sampling, which has no effect and which transformers won't save
         return GenerationConfig(**tokens)
     return config

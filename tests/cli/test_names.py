@@ -25,15 +25,39 @@ def first(caches):
     return runs.run(caches["bucket"], "first", steps=1).model
 
 
-def test_a_name_of_both_a_run_and_a_folder_says_which_it_took(tc, first, teacher, caches, capsys):
+def test_a_name_of_both_a_run_and_another_model_is_refused_by_every_command(tc, first, teacher, corpus):
     shutil.copytree(teacher, "first")
-    run, folder = (tc("eval", name, "--pairs", tiny.PAIRS, "--limit", 1, "--json") for name in ("first", "./first"))
-    assert "Using the run; for the folder, give ./first" in run.err and "both" not in folder.err
-    assert (run.json["step"], folder.json["step"], folder.json["run"]) == (1, 0, "./first")
-    from_folder = runs.run(caches["bucket"], "a", student="first", **STILL).model
-    assert "Using the folder ./first; for the run, give results/runs/first" in capsys.readouterr().err
-    from_run = runs.run(caches["bucket"], "b", student="results/runs/first", **STILL).model
-    assert runs.weights(from_folder).equal(runs.weights(teacher)) and runs.weights(from_run).equal(runs.weights(first))
+    for words in [
+        ("eval", "first", "--perplexity", corpus),
+        ("compare", "first", teacher, "--pairs", tiny.PAIRS),
+        ("generate", corpus, "--model", "first", "--out", "answers.jsonl"),
+        ("train", "--corpus", corpus, "--student", "first"),
+        ("train", "--corpus", corpus, "--teacher", "first"),
+        ("cache", "build", corpus, "--out", "cache", "--teacher", "first"),
+        ("shrink", "first", corpus, "--out", "cut", "--layers", 1),
+        ("distil", "first", corpus, "--out", "cut"),
+    ]:
+        assert "Give results/runs/first for the run, or ./first for the folder." in tc(*words).err, words
+    assert finding.find_model("./first", "results").name == str(Path("first").resolve())
+    assert finding.find_model("results/runs/first", "results").name == str(first.absolute())
+    assert finding.find_input("first", "results", own="first") == "first"
+
+
+def test_a_copy_of_a_runs_model_may_have_its_name_until_it_changes(first):
+    shutil.copytree(first, "first")
+    Path("first/README.md").write_text("A card.")
+    assert finding.find_model("first", "results").run.name == "first"
+    tiny.save("first", seed=5)
+    with pytest.raises(TeacherCacheError, match="both a run and a folder"):
+        finding.find_model("first", "results")
+
+
+def test_a_folder_does_not_pass_as_the_hub_model_of_its_name(teacher):
+    shutil.copytree(teacher, "owner/model")
+    scored = finding.ModelSource("owner/model", scored={"model": "owner/model"})
+    for source in scored, finding.ModelSource("owner/model", "abc"), finding.find_model("owner/model", "results", "v1"):
+        with pytest.raises(TeacherCacheError, match="but a folder here has that name"):
+            source.load()
 
 
 def test_a_teacher_and_a_student_may_be_runs(tc, first, corpus):

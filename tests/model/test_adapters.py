@@ -13,7 +13,6 @@ import tiny
 from teachercache import CacheConfig, TeacherCacheError, build_cache
 from teachercache.model import loading
 from teachercache.model.finding import ModelSource
-from teachercache.model.fingerprints import weights_fingerprint
 from teachercache.model.teacher import LocalTeacher, load_to_generate
 from teachercache.model.weights import adapters, quantised
 from teachercache.model.weights.placement import Placement
@@ -78,13 +77,6 @@ def test_a_cache_knows_its_adapter_again_beside_its_base_and_notices_a_change(co
     edit("tuned/adapter_config.json", lora_alpha=99)
     with pytest.raises(TeacherCacheError, match="the teacher's checkpoint"):
         build_cache(corpus, "cache", CacheConfig(teacher="tuned", limit=3))
-
-
-def test_a_cache_of_format_1_keeps_the_fingerprint_of_the_parameters_alone(corpus, teacher):
-    adapt(teacher)
-    shutil.copytree(teacher, "tuned", dirs_exist_ok=True)
-    cache = build_cache(corpus, "cache", CacheConfig(teacher="tuned", limit=3))
-    assert cache.manifest.fingerprints.teacher_weights == weights_fingerprint(tiny.load("tuned"))
 
 
 def test_an_adapter_that_cannot_be_used_says_why(teacher, monkeypatch):

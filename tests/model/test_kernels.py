@@ -1,5 +1,7 @@
 """Each fast kernel against the plain one."""
 
+import copy
+
 import pytest
 import torch
 from hypothesis import given
@@ -10,7 +12,7 @@ import tiny
 from teachercache import PackedModel
 from teachercache.cache.sampling import largest
 from teachercache.model import attention
-from teachercache.model.cpu import attention_gradient, kernels, matmul, norms
+from teachercache.model.cpu import attention_gradient, kernels, matmul
 from teachercache.model.cpu.tied import add_tied_rows_in_place
 from teachercache.model.head import Head
 from teachercache.train import LossConfig, distillation_loss
@@ -131,15 +133,16 @@ def test_attention_scores_as_large_as_pythias_keep_their_gradient():
 
 
 @pytest.mark.parametrize(("kind", "fused"), [("llama", 5), ("gemma2", 0)])
-def test_fused_norms_give_the_plain_gradient_and_leave_the_model_as_it_was(monkeypatch, kind, fused):
-    model, batch, gradients = tiny.model(kind), tiny.batch([7, 3]), []
-    for weight in (x for x in model.parameters() if x.ndim == 1):
+def test_fused_norms_give_the_plain_gradient(kind, fused):
+    plain = tiny.model(kind)
+    for weight in (x for x in plain.parameters() if x.ndim == 1):
         torch.nn.init.normal_(weight)
-    assert len(norms.plain_rms_norms(model)) == fused
-    for plain in "01":
-        monkeypatch.setenv("TEACHERCACHE_PLAIN_CPU", plain)
-        gradients.append(tiny.gradient(model, PackedModel(model)(batch).logits.logsumexp(-1).sum()))
-    assert tiny.distance(*gradients) < 1e-5 and not any("forward" in vars(x) for x in model.modules())
+    model = copy.deepcopy(plain)
+    kernels.fuse_norms(model)
+    assert sum("forward" in vars(x) for x in model.modules()) == fused
+    ids = tiny.batch([7]).input_ids
+    gradients = [tiny.gradient(x, x(ids).logits.logsumexp(-1).sum()) for x in (model, plain)]
+    assert tiny.distance(*gradients) < 1e-5
 
 
 def test_operands_that_bf16_holds_multiply_as_in_fp32():

@@ -1,12 +1,19 @@
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import GPT2Config
 
+import tiny
 from teachercache import TeacherCacheError
 from teachercache.model import loading
+from teachercache.model.finding import ModelSource
+from teachercache.model.fingerprints import weights_fingerprint
+from teachercache.model.teacher import LocalTeacher
+from teachercache.model.weights import hub_kernels, quantised
 
 LORA = {"transformer.h.0.attn.c_attn.lora_A.weight": torch.ones(2, 32)}
 
@@ -16,3 +23,86 @@ def test_unmerged_lora_weights_in_a_checkpoint_are_refused(teacher):
     save_file(load_file(teacher / weights.name) | LORA, weights)
     with pytest.raises(TeacherCacheError, match="LoRA weights that would be ignored"):
         loading.load_model("tuned")
+
+
+@pytest.mark.parametrize(
+    ("value", "shared"),
+    [
+        ("/home/ann/clients/north", "north"),
+        ("~/clients/north/", "north"),
+        ("../clients/north", "north"),
+        ("data/clients/north", "north"),
+        ("C:\\clients\\north", "north"),
+        ("clients/north", "north"),  # which exists
+        ("openai-community/gpt2", "openai-community/gpt2"),
+        ("https://example.org/a/b", "https://example.org/a/b"),
+        (r".*\.q_proj", r".*\.q_proj"),
+    ],
+)
+def test_a_saved_model_has_only_the_last_name_of_a_path(value, shared):
+    Path("clients/north").mkdir(parents=True)
+    model = tiny.model(origin={"all": [value]})
+    model.generation_config.origin = value
+    loading.save_model(model, tiny.tokenizer(origin=value, pad_token="/pad/me"), Path("out"))
+    files = {file.stem: json.loads(file.read_text()) for file in Path("out").glob("*config.json")}
+    assert files["config"]["origin"] == {"all": [shared]}
+    assert files["generation_config"]["origin"] == shared
+    assert files["tokenizer_config"]["origin"] == shared
+    assert files["tokenizer_config"]["pad_token"] == "/pad/me"
+
+
+def test_an_adapter_names_its_base_as_a_folder_and_without_the_path():
+    peft = pytest.importorskip("peft")
+    base = tiny.save(Path("clients/north").absolute(), "llama")
+    peft.get_peft_model(tiny.load(base), peft.LoraConfig(r=1)).save_pretrained("out/adapter")
+    loading.save_model(tiny.load(base), tiny.tokenizer(), Path("out"))
+    assert [name for name, data in tiny.contents(Path("out")).items() if b"clients" in data] == []
+    assert peft.PeftConfig.from_pretrained("out/adapter").base_model_name_or_path == "./north"
+
+
+def test_only_the_user_or_their_own_program_may_fetch_a_kernel(teacher, monkeypatch):
+    kernels = pytest.importorskip("kernels")
+    from transformers.integrations import hub_kernels as theirs
+
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    for module, name in (kernels, "get_kernel"), (theirs, "get_kernel_hub"):
+        monkeypatch.setattr(module, name, lambda repo_id, **_: repo_id)
+    hub_kernels.guard_hub_kernels.__wrapped__()
+    for fetch in kernels.get_kernel, theirs.get_kernel:
+        assert fetch("owner/kernel") == "owner/kernel"
+        model = LocalTeacher(ModelSource(str(teacher)), "cpu")
+        model.model.model.register_forward_pre_hook(lambda *_, fetch=fetch: fetch("owner/kernel") and None)
+        with pytest.raises(TeacherCacheError, match=r"owner/kernel.* set USE_HUB_KERNELS=1"):
+            model.targets(tiny.batch([3]))
+        with monkeypatch.context() as patch:
+            patch.setenv("USE_HUB_KERNELS", "1")
+            assert model.targets(tiny.batch([3])).hidden is not None
+
+
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+def test_a_checkpoint_whose_kernels_lie_on_the_hub_is_unpacked_on_a_gpu_too(method, monkeypatch):
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    config = GPT2Config(quantization_config={"quant_method": method})
+    assert quantised.quantizer_of("model", config) is None
+    assert config.quantization_config["dequantize"]
+
+
+@pytest.mark.parametrize("max_memory", [None, "1kB"])
+def test_an_fp8_checkpoint_is_unpacked_whole_or_streamed(max_memory):
+    model = tiny.model("llama", intermediate_size=64)
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    stored = dict(model.state_dict())
+    for name in [name for name in stored if name.endswith("proj.weight")]:
+        weight = stored[name]
+        stored[name] = (4 * weight).to(torch.float8_e4m3fn)
+        stored[f"{name}_scale_inv"] = torch.full([n // 16 for n in weight.shape], 0.25)
+        weight.copy_(stored[name].float() / 4)
+    model.config.dtype = torch.float32
+    model.config.save_pretrained("fp8")
+    save_file(stored, "fp8/model.safetensors", {"format": "pt"})
+    batch = tiny.batch([9])
+    teacher = LocalTeacher(ModelSource("fp8"), "cpu", max_memory=max_memory)
+    assert tiny.distance(teacher.head.logits(teacher.targets(batch).hidden), model(batch.input_ids).logits.data) < 1e-4
+    assert teacher.fingerprint == weights_fingerprint(model)

@@ -1,3 +1,6 @@
+import copy
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given
@@ -53,11 +56,39 @@ def test_maps_are_taken_before_dropout():
     torch.testing.assert_close(maps.sum(-1), torch.ones(1, 4, 12))
 
 
-def test_the_wrapped_model_stays_usable():
-    model = tiny.model()
-    before, _ = tiny.alone(model, [1, 2, 3])
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_the_wrapped_model_still_generates_saves_and_copies(implementation):
+    model = tiny.model("llama")
+    model.set_attn_implementation(implementation)
+    ids = torch.tensor([[1, 2, 3]])
+    answer = model.generate(ids, max_new_tokens=3)
+    model.save_pretrained("before")
     PackedModel(model)(tiny.batch(LENGTHS))
-    assert torch.equal(tiny.alone(model, [1, 2, 3])[0], before)
+    model.save_pretrained("after")
+    assert torch.equal(model.generate(ids, max_new_tokens=3), answer)
+    assert tiny.contents(Path("after")) == tiny.contents(Path("before"))
+    assert model.config._attn_implementation == implementation
+
+    twin = copy.deepcopy(model)
+    expected = PackedModel(model)(tiny.batch(LENGTHS)).hidden
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    assert torch.equal(PackedModel(twin)(tiny.batch(LENGTHS)).hidden, expected)
+
+
+def test_a_pass_installs_no_hook_and_patches_no_module(monkeypatch):
+    packed = PackedModel(tiny.model("llama")).train()
+    for method in ("register_forward_pre_hook", "register_forward_hook", "__setattr__"):
+        monkeypatch.setattr(torch.nn.Module, method, None)
+    monkeypatch.setattr(type(packed.model), "set_attn_implementation", None)
+    assert packed(tiny.batch([5])).hidden.shape == (1, 5, 32)
+
+
+def test_a_head_that_is_replaced_after_wrapping_is_the_one_used():
+    packed = PackedModel(tiny.model())
+    packed.model.resize_token_embeddings(408, mean_resizing=False)
+    batch = tiny.batch([5])
+    torch.testing.assert_close(packed(batch).logits, packed.model(batch.input_ids).logits, atol=1e-4, rtol=0)
 
 
 def test_a_model_without_attention_gives_logits_and_refuses_maps():

@@ -12,8 +12,8 @@ from teachercache.model.cpu.matmul import linear
 
 RIDGE = 0.5  # λ is the weight of this many average tokens for each input
 MIN_RIDGE = 1e-3  # of XᵀX's mean diagonal, so that fp32 can solve
-ROUNDS = 32
-BLOCK = 512
+ROUNDS = 32  # of dropping neurons. Each costs an update of an (n, n) inverse
+BLOCK = 512  # rows of XᵀX at a time
 
 
 def add_products(products: Tensor, x: Tensor) -> None:
@@ -24,7 +24,8 @@ def add_products(products: Tensor, x: Tensor) -> None:
 
 def with_ridge(products: Tensor, tokens: int) -> Tensor:
     """XᵀX + λI, from the upper triangle of the (n, n) XᵀX."""
-    gram, share = products.triu() + products.triu(1).T, max(RIDGE * len(products) / tokens, MIN_RIDGE)
+    gram = products.triu() + products.triu(1).T
+    share = max(RIDGE * len(products) / tokens, MIN_RIDGE)
     gram.diagonal().add_((share * products.diagonal().mean()).clamp_min(1e-20))
     return gram
 
@@ -44,11 +45,13 @@ def best_neurons(gram: Tensor, cross: Tensor, weights: Tensor, scales: Tensor, n
     """
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
     fitted = (weights + inverse @ cross) * scales
-    kept, per_round = torch.arange(neurons, device=gram.device), -(-(neurons - number) // ROUNDS)
+    kept = torch.arange(neurons, device=gram.device)
+    per_round = -(-(neurons - number) // ROUNDS)
     while len(kept) > number:
         order = (fitted.square().sum(1) / inverse.diagonal())[kept].argsort()
         dropping = min(per_round, len(kept) - number)
-        dropped, kept = kept[order[:dropping]], kept[order[dropping:]]
+        dropped = kept[order[:dropping]]
+        kept = kept[order[dropping:]]
         rows = inverse[dropped]
         shares = torch.linalg.solve(rows[:, dropped], rows).T
         fitted.addmm_(shares, fitted[dropped], alpha=-1)

@@ -13,11 +13,12 @@ from teachercache.batches.batch import Batch, collate
 from teachercache.batches.ragged import TokenSequence
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource, find_model
-from teachercache.model.fingerprints import config_fingerprint, weights_fingerprint
+from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint, weights_fingerprint
 from teachercache.model.loading import check_fit, load_config, load_model, public_name, rebuilt, save_model
 from teachercache.model.text_settings import layout_of
 from teachercache.runtime.devices import choose_device, token_budget
 from teachercache.runtime.files import remove
+from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import count, say
 from teachercache.storage.out_folder import NEW_FOLDER, OutFolder
 from teachercache.storage.work import Inputs, check_same_inputs
@@ -63,7 +64,8 @@ def shrink(
     # The record is shared with the model, so it has the template's text in place of its path.
     options = config.identity() | {"chat_template": layout.options.chat_template}
     identity = [config_fingerprint(source.name, source.revision), weights_fingerprint(teacher)]
-    inputs = Inputs(options, {"the model": identity, "the corpus": text.fingerprint})
+    tokenizer = fingerprint([tokenizer_fingerprint(source.tokenizer), source.tokenizer.chat_template])
+    inputs = Inputs(options, {"the model": identity, "its tokenizer": tokenizer, "the corpus": text.fingerprint})
     return cut_model(teacher, source, shape, text.read(0, len(text)), Path(out), inputs, device, tokens)[1]
 
 
@@ -124,7 +126,7 @@ def cut_model(
                     raise misplaced
                 result["kl"] = probe.packed.head.mean_kls(teacher, [found])[0]
                 result["parameters"] = student.num_parameters()
-            student.name_or_path = student.config.name_or_path = str(folder.path)
+            student.name_or_path = student.config.name_or_path = str(folder.path)  # and not the draft's
         remove(search)
     return student, ShrinkResult(str(folder.path), **record["result"] | {"layers": tuple(record["result"]["layers"])})
 

@@ -28,11 +28,11 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
 
 
 def check_gradient() -> bool:
-    shapes, cpu = enumerate([4, 2, 2, 4]), torch.device("cpu")
-    *inputs, pull = (noise(2, heads, QUERIES + 9, 16, device=cpu, seed=i).bfloat16() for i, heads in shapes)
+    cpu = torch.device("cpu")
+    *inputs, d_out = (noise(2, n, QUERIES + 9, 16, device=cpu, seed=i).bfloat16() for i, n in enumerate([4, 2, 2, 4]))
     q, k, v = (x.requires_grad_() for x in inputs)
     outputs = _Attention.apply(q, k, v, 0.3), _plain(q.float(), k.float(), v.float(), 0.3)
-    gradients = (torch.autograd.grad((output * pull).sum(), inputs) for output in outputs)
+    gradients = (torch.autograd.grad((output * d_out).sum(), inputs) for output in outputs)
     return all(map(partial(agree, dtype=torch.bfloat16), *gradients))
 
 
@@ -68,20 +68,22 @@ class _Attention(torch.autograd.Function):
         # Scores are rounded to bf16 only after their normaliser is taken off, so large ones lose nothing. What
         # rounding the normaliser itself does to a row's weights is undone in that row's gradient.
         shift = normalisers[..., None].bfloat16()
-        pull = (d_output * (shift - normalisers[..., None]).exp_()).bfloat16()
-        mean = torch.linalg.vecdot(pull.float(), output.float())[..., None].bfloat16()
-        q, k, v, pull, shift, mean = (fold(x).contiguous() for x in (query, key, value, pull, shift, mean))
-        hidden = q.new_full((QUERIES, QUERIES), -torch.inf).triu_(1).repeat_interleave(shared, 0)
-        d_q, d_k, d_v = torch.empty_like(q), k.new_zeros(k.shape, dtype=torch.float32), torch.zeros(v.shape)
+        d_out = (d_output * (shift - normalisers[..., None]).exp_()).bfloat16()
+        mean = torch.linalg.vecdot(d_out.float(), output.float())[..., None].bfloat16()
+        q, k, v, d_out, shift, mean = (fold(x).contiguous() for x in (query, key, value, d_out, shift, mean))
+        causal = q.new_full((QUERIES, QUERIES), -torch.inf).triu_(1).repeat_interleave(shared, 0)
+        d_q = torch.empty_like(q)
+        d_k = torch.zeros(k.shape)  # these two are sums over blocks, so in fp32
+        d_v = torch.zeros(v.shape)
         for start in range(0, length, QUERIES):
             stop = min(start + QUERIES, length)
             rows = slice(start * shared, stop * shared)
             weights = torch.baddbmm(shift[:, rows], q[:, rows], k[:, :stop].mT, beta=-1, alpha=ctx.scale)
-            weights[..., start:] += hidden[: (stop - start) * shared, : stop - start]
+            weights[..., start:] += causal[: (stop - start) * shared, : stop - start]
             weights.clamp_min_(-40).exp_()  # a result that underflows takes ten times as long
-            d_scores = torch.baddbmm(mean[:, rows], pull[:, rows], v[:, :stop].mT, beta=-1).mul_(weights)
+            d_scores = torch.baddbmm(mean[:, rows], d_out[:, rows], v[:, :stop].mT, beta=-1).mul_(weights)
             d_q[:, rows] = d_scores @ k[:, :stop]
             d_k[:, :stop] += d_scores.mT @ q[:, rows]
-            d_v[:, :stop] += weights.mT @ pull[:, rows]
+            d_v[:, :stop] += weights.mT @ d_out[:, rows]
         d_q = d_q.mul_(ctx.scale).view(sequences, heads, length, shared, -1).transpose(2, 3).flatten(1, 2)
         return d_q, d_k.mul_(ctx.scale).view(key.shape), d_v.view(value.shape), None

@@ -1,22 +1,27 @@
-"""Swaps faster CPU kernels into a model's forward pass, without changing the model."""
+"""Faster CPU kernels for a model's linear layers, dropout, GELU and RMSNorm."""
 
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from teachercache.model.cpu import tricks_enabled
 from teachercache.model.cpu.matmul import linear
+from teachercache.runtime.fast_paths import noise
 
 
 def fast_kernels(device: torch.device) -> AbstractContextManager[Any]:
-    """A context in which linear layers, dropout and GPT-2's GELU use faster kernels on a CPU."""
+    """A context in which linear layers, dropout and GPT-2's GELU use faster kernels on a CPU.
+
+    It is a function mode, since many models call these as functions, where no module could be swapped.
+    """
     return _Redirect() if device.type == "cpu" and tricks_enabled() else nullcontext()
 
 
@@ -61,3 +66,47 @@ class _Redirect(TorchFunctionMode):
         if function is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]:  # GPT-2's Conv1D
             return linear(args[1], args[2].T, args[0])
         return function(*args, **kwargs or {})
+
+
+def fuse_norms(model: nn.Module) -> None:
+    """Give a model that trains the fused gradient of each norm that computes weight · x / rms(x), as Llama's do."""
+    if not (tricks_enabled() and any(x.requires_grad for x in model.parameters())):
+        return
+    named: list[Any] = [x for x in model.modules() if type(x).__name__.endswith("RMSNorm") and "forward" not in vars(x)]
+    for norm in named:
+        weight = getattr(norm, "weight", None)
+        plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32 and weight.ndim == 1
+        if plain and hasattr(norm, "variance_epsilon"):
+            x = noise(1, 2, len(norm.weight), device=norm.weight.device)  # others have the same name, so each is tried
+            if torch.allclose(_RmsNorm.apply(x, weight, norm.variance_epsilon), norm(x), atol=1e-5):
+                norm.forward = partial(_norm_forward, norm)
+
+
+def _norm_forward(norm: Any, x: Tensor, *others: Any, **options: Any) -> Tensor:
+    suits = torch.is_grad_enabled() and x.is_cpu and x.dtype == norm.weight.dtype == torch.float32
+    if others or options or not suits:
+        return type(norm).forward(norm, x, *others, **options)
+    return _RmsNorm.apply(x, norm.weight, norm.variance_epsilon)
+
+
+class _RmsNorm(torch.autograd.Function):
+    """RMSNorm's gradient from LayerNorm's fused kernel. Autograd would take a dozen passes over the activations."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        factor = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, weight, factor)
+        return (x * factor).mul_(weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, factor = ctx.saved_tensors
+        d_output = d_output.contiguous()
+        wanted = [True, ctx.needs_input_grad[1], False]
+        d_x, d_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            d_output, x, weight.shape, torch.zeros_like(factor), factor, weight, None, wanted
+        )
+        # With a mean of 0, LayerNorm's gradient differs only by the term for the mean, which is added back.
+        with torch.autocast("cpu", enabled=False):
+            return d_x.add_((d_output @ weight)[..., None] * factor, alpha=1 / len(weight)), d_weight, None

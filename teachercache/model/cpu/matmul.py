@@ -7,7 +7,7 @@ too. On AMD's without AVX-512, oneDNN wins only at an output as wide as a vocabu
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -81,18 +81,11 @@ def _pays(outputs: int) -> bool:
 def _min_outputs() -> float:
     """The narrowest output at which oneDNN beats MKL on this CPU."""
     features = torch.cpu.get_capabilities()
-    if "AMD" not in features.get("cpu_name", "") or not _onednn_works():
-        return math.inf
-    return 0 if features.get("avx512_f") else WIDE
-
-
-def _onednn_works() -> bool:
-    """Whether torch's private oneDNN call exists and is right. A release may change or remove it."""
     x = torch.arange(6.0, dtype=torch.float32, device="cpu").view(2, 3)
-    try:
-        return torch.equal(_onednn_linear(x, x, None), F.linear(x, x))
-    except (AttributeError, RuntimeError, TypeError):
-        return False
+    with suppress(AttributeError, RuntimeError, TypeError):  # the call is private, so a release may change or remove it
+        if "AMD" in features.get("cpu_name", "") and torch.equal(_onednn_linear(x, x, None), F.linear(x, x)):
+            return 0 if features.get("avx512_f") else WIDE
+    return math.inf
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -109,8 +102,10 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (wants_x, wants_weight, wants_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        inputs, d_rows = x.reshape(-1, x.shape[-1]), d_output.reshape(-1, len(weight))
+        x, weight = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad
+        inputs = x.reshape(-1, x.shape[-1])
+        d_rows = d_output.reshape(-1, len(weight))
         d_weight = None
         if wants_weight:  # laid out like the weight, or autograd would copy it
             d_weight = linear(d_rows.T, inputs.T) if weight.is_contiguous() else linear(inputs.T, d_rows.T).T

@@ -15,7 +15,8 @@ from teachercache.model.cpu import tricks_enabled
 
 def add_tied_rows_in_place(model: PreTrainedModel) -> None:
     """Make `backward` add those rows straight to `.grad`, which `torch.autograd.grad` would miss."""
-    embedding, weight = model.get_input_embeddings(), model.get_output_embeddings().weight
+    embedding = model.get_input_embeddings()
+    weight = model.get_output_embeddings().weight
     if not (tricks_enabled() and weight.is_cpu and type(embedding) is nn.Embedding and embedding.weight is weight):
         return
     if embedding.padding_idx is not None or embedding.scale_grad_by_freq or embedding.sparse:

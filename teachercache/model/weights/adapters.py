@@ -54,15 +54,18 @@ class Adapter:
         """
         from peft import PeftConfig, PeftModel
 
-        if not (file := self.file(ADAPTER_SAFE_WEIGHTS_NAME) or (allow_pickle and self.file(ADAPTER_WEIGHTS_NAME))):
+        file = self.file(ADAPTER_SAFE_WEIGHTS_NAME) or (allow_pickle and self.file(ADAPTER_WEIGHTS_NAME))
+        if not file:
             raise TeacherCacheError(
                 f"{self.name} has no {ADAPTER_SAFE_WEIGHTS_NAME}. If you trust its {ADAPTER_WEIGHTS_NAME}, "
                 "pass --allow-pickle."
             )
-        config = PeftConfig.from_pretrained(folder := str(Path(file).parent), inference_mode=True)
+        folder = str(Path(file).parent)
+        config = PeftConfig.from_pretrained(folder, inference_mode=True)
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
             raise TeacherCacheError(f"The adapter {self.name} works on the prompt. Choose one that changes weights.")
-        ends, own = (model.get_input_embeddings(), model.get_output_embeddings()), set(model.parameters())
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        own = set(model.parameters())
         places = vars(model).pop("hf_device_map", {})  # or peft would place the model again, and copy its files
         wrapped = PeftModel(model, config, autocast_adapter_dtype=False)
         if any(x.is_meta for x in own):
@@ -79,7 +82,8 @@ class Adapter:
         if merge:
             wrapped.merge_and_unload().requires_grad_()
         else:
-            model.hf_device_map, model.adapter_settings = places, self.settings
+            model.hf_device_map = places
+            model.adapter_settings = self.settings
 
     def _hold_on_device(self, model: PreTrainedModel, config: Any, base: set[nn.Parameter]) -> None:
         """Make room for the adapter of the streamed layers. It must need nothing of their weights but their output."""
@@ -107,11 +111,13 @@ def find_adapter(name: str, revision: str | None = None) -> Adapter | None:
         raise TeacherCacheError(f"{name} is a peft adapter. Install peft with: pip install 'teachercache[peft]'")
     try:
         saved = json.loads(Path(cached_file(name, ADAPTER_CONFIG_NAME, revision=revision)).read_bytes())
-        base, base_revision = saved.get("base_model_name_or_path"), saved.get("revision")
+        base = saved.get("base_model_name_or_path")
+        base_revision = saved.get("revision")
     except (OSError, ValueError, AttributeError) as error:
         raise TeacherCacheError(f"Cannot read {name}/{ADAPTER_CONFIG_NAME}: {gist(error)}. Save it again.") from None
     if (folder / CONFIG_NAME).is_file() and [*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]:
-        base, base_revision = name, None
+        base = name  # the base lies beside it
+        base_revision = None
     if not base or not isinstance(base, str):
         raise TeacherCacheError(
             f"{name} names no base model. Set base_model_name_or_path in its {ADAPTER_CONFIG_NAME}."
@@ -130,7 +136,8 @@ def base_of(name: str, revision: str | None = None) -> tuple[str, str | None]:
 @torch.no_grad()
 def _flatten_head(model: PreTrainedModel, outputs: int, inputs: int) -> None:
     """Replace the head by an untied linear layer. Whatever wraps it, its outputs on unit vectors are its weights."""
-    head, units = model.get_output_embeddings(), torch.eye(inputs, dtype=model.dtype, device=model.device)
+    head = model.get_output_embeddings()
+    units = torch.eye(inputs, dtype=model.dtype, device=model.device)
     bias = head(0 * units[:1])[0]
     plain = nn.Linear(inputs, outputs, bias=bool(bias.any()), device="meta")
     plain.weight = nn.Parameter((head(units) - bias).T.contiguous())

@@ -56,7 +56,8 @@ class Placement:
 
     def device_map(self, skeleton: PreTrainedModel, quantizer: HfQuantizer | None = None) -> dict[str, Place]:
         """Give each layer of a model on the meta device a place. All else stays on the device."""
-        if (dtype := DTYPES[self.precision_for(skeleton.dtype)]) != skeleton.dtype:
+        dtype = DTYPES[self.precision_for(skeleton.dtype)]
+        if dtype != skeleton.dtype:
             skeleton.to(dtype if quantizer else torch.float32)  # as `freeze` will
         if quantizer:
             with torch.device("meta"):
@@ -72,8 +73,9 @@ class Placement:
             if module is not None
         }
         head = skeleton.get_output_embeddings()
-        copy = 0 if head is None or head.weight.dtype == torch.float32 else 4 * head.weight.numel()
-        fixed, rooms = sum(sizes.values()) - sum(layers.values()) + copy, self._rooms(sum(sizes.values()) + copy)
+        copy = 0 if head is None or head.weight.dtype == torch.float32 else 4 * head.weight.numel()  # in fp32
+        fixed = sum(sizes.values()) - sum(layers.values()) + copy
+        rooms = self._rooms(sum(sizes.values()) + copy)
         main = next(iter(rooms))
         rooms[main] -= fixed
         if sum(layers.values()) <= rooms[main] or not layers:
@@ -115,7 +117,8 @@ def is_spread(model: nn.Module) -> bool:
 
 def pass_tokens(model: PreTrainedModel) -> int:
     """Tokens in a pass. Streamed weights are read once for each pass, so a larger one spreads that cost."""
-    usual, streamed = token_budget(model.device), sum(x.nbytes for x in model.parameters() if x.is_meta)
+    usual = token_budget(model.device)
+    streamed = sum(x.nbytes for x in model.parameters() if x.is_meta)
     if streamed and model.device.type == "cuda":  # which is halved until it fits
         return LARGEST_PASS * usual
     # A host gives no error when it runs out, so the activations may take only an eighth of the memory that was saved.
@@ -144,10 +147,11 @@ def _parts(module: nn.Module, kinds: set[str], prefix: str = "") -> Iterator[tup
 
 def _fill(layers: Mapping[str, float], rooms: Mapping[Place, float]) -> dict[str, Place]:
     """Fill the places in turn. The last layers come first, since a vision tower, which never runs, precedes them."""
-    left, places = dict(rooms), {}
+    left = dict(rooms)
+    places = {}
     for name, size in reversed(list(layers.items())):
-        places[name] = place = next((place for place, room in left.items() if size <= room), "disk")
-        left[place] = left.get(place, 0) - size
+        places[name] = next((place for place, room in left.items() if size <= room), "disk")
+        left[places[name]] = left.get(places[name], 0) - size
     return places
 
 

@@ -11,18 +11,22 @@ from transformers.quantizers import AutoHfQuantizer, HfQuantizer
 from transformers.utils import is_bitsandbytes_available
 
 from teachercache.errors import TeacherCacheError, gist
+from teachercache.model.weights.hub_kernels import hub_kernels_allowed
 
 
 def quantizer_of(name: str, config: PreTrainedConfig) -> HfQuantizer | None:
-    """The checkpoint's quantiser, if it has one. One that cannot run here is refused."""
+    """The checkpoint's quantiser, unless it has none or is unpacked as it loads. One that cannot run is refused."""
     stored = (getattr(x, "quantization_config", None) for x in (config, config.get_text_config()))
-    if not (settings := next(filter(None, stored), None)):
+    settings = next(filter(None, stored), None)
+    if not settings:
         return None
     method = settings.get("quant_method") or "bitsandbytes"
     if method == "bitsandbytes" and not is_bitsandbytes_available():
         raise TeacherCacheError(
             f"{name} is quantised with bitsandbytes. Install it with: pip install 'teachercache[bitsandbytes]'"
         )
+    if method in ("fp8", "mxfp8", "mxfp4", "metal") and not hub_kernels_allowed():  # their kernels lie on the Hub
+        settings["dequantize"] = True
     try:  # transformers would load an unknown kind as plain weights, with only a warning
         quantizer = AutoHfQuantizer.from_config(copy.deepcopy(settings), pre_quantized=True)
         quantizer.validate_environment(device_map=None, weights_only=True)
@@ -31,7 +35,7 @@ def quantizer_of(name: str, config: PreTrainedConfig) -> HfQuantizer | None:
             f"{name} is quantised with {method}, which cannot run here: {gist(error)}. "
             "Or use an unquantised checkpoint."
         ) from None
-    return quantizer
+    return None if getattr(quantizer.quantization_config, "dequantize", False) else quantizer
 
 
 def is_quantised(model: nn.Module) -> bool:
@@ -46,7 +50,8 @@ def other_tensors(model: PreTrainedModel) -> Iterator[Tensor]:
 
 def cast_plain_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Cast the weights that are not quantised. `from_pretrained` casts only some of them, and `to` refuses."""
-    stored, model.config.dtype = model.dtype, dtype
+    stored = model.dtype
+    model.config.dtype = dtype
     for parameter in model.parameters():
         if type(parameter) is nn.Parameter and parameter.dtype == stored:
             parameter.data = parameter.data.to(dtype)
@@ -62,6 +67,7 @@ def dequantise(name: str, model: PreTrainedModel, skeleton: PreTrainedModel) -> 
         ) from None
     for place, module in skeleton.named_modules():
         if isinstance(module, Conv1D) and isinstance(linear := model.get_submodule(place), nn.Linear):  # GPT-2's
-            module.weight, module.bias = nn.Parameter(linear.weight.T.contiguous()), linear.bias
+            module.weight = nn.Parameter(linear.weight.T.contiguous())
+            module.bias = linear.bias
             model.set_submodule(place, module)
     model.requires_grad_()
