@@ -39,7 +39,7 @@ from teachercache.model.weights.quantised import cast_plain_weights, dequantise,
 from teachercache.runtime.memory import is_out_of_memory
 
 SHORTEN = "Use --max-length {}."
-_FRESH = "For a student with fresh weights, pass --no-pretrained."
+_FRESH = "For a fresh student, leave out --pretrained."
 _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 # What no Hub id is: it starts as only a path does, or has three steps.
 _PATH = re.compile(r"(/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w).+|[\w.-]+(/[\w.= -]+){2,}/?")

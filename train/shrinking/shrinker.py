@@ -58,7 +58,11 @@ def shrink(
     layout = layout_of(source, config)
     locations = [corpus] if isinstance(corpus, str | Path) else corpus
     tokens = config.calibration_tokens
-    text = read_sequences(locations, layout, tokens * 17 // 16, seed=config.seed, skip=config.skip)
+    wanted = tokens * 17 // 16
+    if config.long_rows == "cut":  # a row's size in the file then says nothing of its tokens
+        text = read_sequences(locations, layout, max(wanted // 4, 2), config.seed, config.skip)
+    else:
+        text = read_sequences(locations, layout, seed=config.seed, skip=config.skip, tokens=wanted)
     check_fit(source.config, "model", text.longest, text.largest_id)
     teacher = source.load()
     # The record is shared with the model, so it has the template's text in place of its path.

@@ -239,7 +239,8 @@ def test_the_live_cut_is_the_one_that_was_saved(kind, monkeypatch):
     assert live.dtype == torch.float32
     assert live.num_parameters() == loaded.num_parameters()
     assert all(parameter.requires_grad for parameter in live.parameters())
-    assert torch.equal(live(IDS).logits, loaded(IDS).logits)
+    with torch.no_grad():
+        assert torch.equal(live(IDS).logits, loaded(IDS).logits)
 
 
 @pytest.mark.parametrize(("rows", "target_start"), [(1, 0), (1, 2040), (3, 0), (3, 1500), (40, 0)])
