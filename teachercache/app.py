@@ -1,8 +1,8 @@
 """The `tc` command, joined from the commands of each part."""
 
-import errno
-import os
+import shutil
 import sys
+import tempfile
 from typing import Annotated, Any
 
 import typer
@@ -10,10 +10,11 @@ import typer
 from teachercache import __version__
 from teachercache.attribution import attribute_commands
 from teachercache.cli import cache_commands, generate_command, result_commands
-from teachercache.cli.flags import warn_of_repeats
+from teachercache.cli.flags import refuse_repeats
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate import eval_commands
 from teachercache.model.cpu.allocator import tune_torch
+from teachercache.runtime.files import is_full_disk
 from teachercache.runtime.terminal import say, warning_once
 from teachercache.train import distil_command, doctor_command, shrink_command, study_commands, train_commands
 
@@ -52,18 +53,23 @@ def run() -> None:
         with warning_once():
             command = typer.main.get_command(app)
             _tidy_help(command)
-            warn_of_repeats(command, sys.argv[1:])
+            refuse_repeats(command, sys.argv[1:])
             command()
-    except TeacherCacheError as error:
-        say(f"Error: {error}")
-        sys.exit(1)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            place = error.filename or "the output or the temporary folder"
-            fault = f"the disk is full ({os.strerror(error.errno)}) at {place}. Free some space"
+    except Exception as error:
+        again = "and run the same command again; it goes on from what was saved."
+        if is_full_disk(error):
+            # A copy names its source first. A write to an open file names nothing.
+            place = getattr(error, "filename2", None) or getattr(error, "filename", None)
+            place = place or f"the output or the temporary folder ({tempfile.tempdir or 'TMPDIR'})"
+            say(f"Error: the disk is full at {place}. Free some space {again}")
+        elif isinstance(error, TeacherCacheError):
+            say(f"Error: {error}")
+        elif isinstance(error, shutil.Error) and isinstance(error.args[0], list):  # a fault for each file of a folder
+            say(f"Error: {error.args[0][0][2]}. Fix that {again}")
+        elif isinstance(error, OSError):
+            say(f"Error: {error}. Fix that {again}")
         else:
-            fault = f"{error}. Fix that"
-        say(f"Error: {fault} and run the same command again; it goes on from what was saved.")
+            raise
         sys.exit(1)
 
 

@@ -1,7 +1,6 @@
 """What the commands share: common flags, and flags made from the fields of an Options class."""
 
 import inspect
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
@@ -10,8 +9,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
+from teachercache.errors import TeacherCacheError
 from teachercache.options import Options, flag
-from teachercache.runtime.terminal import announce
 
 Json = Annotated[bool, typer.Option("--json", metavar="", help="Print the result as JSON.")]
 Results = Annotated[Path, typer.Option(metavar="DIR", help="The folder of results.")]
@@ -26,10 +25,12 @@ def flags_from(options: type[Options]) -> Callable[[Command], Command]:
         @wraps(command)
         def run(context: typer.Context, **given: Any) -> None:
             values = {name: given.pop(name) for name in options.model_fields}
+            # Only what was typed is passed on, so that the config can tell it from a default.
             typed = [name for name in values if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"]
             command(config=options(**{name: values[name] for name in typed}), **given)
 
-        parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "config"]
+        # typer makes a command's flags from its signature, so the wrapper gets one with a parameter for each field.
+        parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "config"]
         parameters.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
         for name, field in options.model_fields.items():
             group = next(base for base in reversed(options.__mro__) if name in inspect.get_annotations(base))
@@ -46,14 +47,26 @@ def flags_from(options: type[Options]) -> Callable[[Command], Command]:
     return decorate
 
 
-def warn_of_repeats(command: Any, words: Sequence[str]) -> None:
-    """Warn of each flag that takes one value and was given several, since only the last counts."""
+def refuse_repeats(command: Any, words: Sequence[str]) -> None:
+    """Refuse two values for a flag that takes one, since the parser would drop the first without a word."""
     while words and words[0] in getattr(command, "commands", ()):
-        command, words = command.commands[words[0]], words[1:]
-    uses = Counter(word.partition("=")[0] for word in words if word.startswith("--"))
-    for option in command.params:
-        if not option.multiple and (times := sum(uses[name] for name in option.opts + option.secondary_opts)) > 1:
-            announce(f"Warning: {option.opts[0]} takes one value and was given {times}. Only the last is used.")
+        command = command.commands[words[0]]
+        words = words[1:]
+    options = {name: option for option in command.params for name in option.opts + option.secondary_opts}
+    first: dict[str, str] = {}
+    remaining = iter(words)
+    for word in remaining:
+        name, equals, value = word.partition("=")
+        if word == "--":
+            break
+        if not name.startswith("-") or name not in options:
+            continue
+        option = options[name]
+        given = name if option.is_flag else f"{name} {value if equals else next(remaining, '')}"
+        if not option.multiple and first.setdefault(option.name, given) != given:
+            raise TeacherCacheError(
+                f"{option.opts[0]} takes one value. Give {first[option.name]} or {given}, not both."
+            )
 
 
 def _members(field: FieldInfo) -> list[Any]:

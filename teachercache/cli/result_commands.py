@@ -60,7 +60,10 @@ def print_query(query: str, results: Path, format: str, parameters: list[object]
     table = views.sql(query, results, parameters)
     if not (results.expanduser() / "runs").is_dir():
         say(f"{results} holds no runs yet. Start one with `tc train`, or name another folder with --results.")
-    header = _distinct(table.column_names)
+    header = []
+    for column, name in enumerate(table.column_names):
+        repeats = table.column_names[:column].count(name)  # as after a join. A JSON object would keep only the last
+        header.append(f"{name}_{repeats}" if repeats else name)
     rows = zip(*(column.to_pylist() for column in table.columns), strict=True)
     if format == "json":
         print_json([dict(zip(header, row, strict=True)) for row in rows])
@@ -68,8 +71,3 @@ def print_query(query: str, results: Path, format: str, parameters: list[object]
         write_csv(sys.stdout, header, rows)
     else:
         print_table(header, rows)
-
-
-def _distinct(names: list[str]) -> list[str]:
-    """Number repeated column names, as from a join, since a JSON object would keep only the last."""
-    return [f"{name}_{seen}" if (seen := names[:i].count(name)) else name for i, name in enumerate(names)]

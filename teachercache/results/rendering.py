@@ -17,7 +17,9 @@ from teachercache.errors import TeacherCacheError
 from teachercache.runtime.files import staged
 from teachercache.runtime.terminal import write_csv
 
-BLUE, GREY, ORANGE = "#1f5fa8", "#8a919a", "#c8581b"
+BLUE = "#1f5fa8"
+GREY = "#8a919a"
+ORANGE = "#c8581b"
 _MARK = b'<meta name="generator" content="teachercache'
 _STYLE = {
     "text.parse_math": False,  # names are text
@@ -65,5 +67,6 @@ def plot_style() -> Iterator[None]:
 
 
 def render(figure: Figure, format: str) -> bytes:
-    figure.savefig(image := io.BytesIO(), format=format, dpi=130, metadata={"Date": None} if format == "svg" else None)
+    image = io.BytesIO()
+    figure.savefig(image, format=format, dpi=130, metadata={"Date": None} if format == "svg" else None)
     return image.getvalue()

@@ -1,6 +1,6 @@
 """The one way to write results: each run has a folder of Parquet files, which are only ever replaced whole.
 
-A DuckDB file that is open for writing locks out every reader, so there is none. `views` lays views over these files.
+A DuckDB file that is open for writing locks out every reader, so there is none. `views` queries these files.
 """
 
 import os
@@ -65,9 +65,13 @@ def run_folders(results: str | Path) -> list[tuple[str, Path]]:
 def find_folder(results: str | Path, name: str) -> Path | None:
     """Where a run of this name lies or would lie, or None if no run can have the name."""
     runs = Path(results).expanduser() / "runs"
-    ours, theirs = runs / _path_step(name) if fits_as_name(name) else None, runs / name
-    renamed = name.isprintable() and name_of(theirs) == name and not name.startswith(".") and name != ""
-    return theirs if renamed and os.path.lexists(theirs) and not (ours and os.path.lexists(ours)) else ours
+    encoded = runs / _path_step(name) if fits_as_name(name) else None
+    if encoded and os.path.lexists(encoded):
+        return encoded
+    literal = runs / name  # a folder that a person has named
+    if name.isprintable() and name[:1] not in ("", ".") and name_of(literal) == name and os.path.lexists(literal):
+        return literal
+    return encoded
 
 
 class RunFolder:
@@ -77,8 +81,10 @@ class RunFolder:
     """
 
     def __init__(self, results: str | Path, name: str) -> None:
-        self.name, self._results = name, Path(results).expanduser()
-        if (path := find_folder(results, name)) is None:
+        self.name = name
+        self._results = Path(results).expanduser()
+        path = find_folder(results, name)
+        if path is None:
             raise TeacherCacheError(
                 f"The name {name[:40]!r} is empty, too long or not text. Keep it within 200 plain characters."
             )
@@ -106,7 +112,8 @@ class RunFolder:
         A description is written before the work, so this can be asked while another process writes.
         """
         trained = (self.path / "model").exists() or any(self.path.glob("checkpoints/[!.]*"))
-        scored, judged = (any(map(self.files, tables)) for tables in (SCORES, TEXTS))
+        scored = any(map(self.files, SCORES))
+        judged = any(map(self.files, TEXTS))
         described = {table for table, stem in DESCRIPTIONS.items() if self._file(table, stem).exists()}
         if not self.is_ours():
             return
@@ -127,7 +134,8 @@ class RunFolder:
         return table_files(self.path / table)
 
     def read(self, table: str, stem: str) -> list[dict[str, Any]]:
-        if not (file := self._file(table, stem)).exists():
+        file = self._file(table, stem)
+        if not file.exists():
             return []
         rows = [migrate_row(table, row) for row in read_file(file).to_pylist()]
         return [row | {"run": self.name} if "run" in row else row for row in rows]
@@ -206,7 +214,8 @@ class MetricLog:
     """Rewrites the newest file of metrics about once a second. Starting after a step forgets all later ones."""
 
     def __init__(self, folder: RunFolder, after_step: int) -> None:
-        self._folder, self._segment = folder, after_step // SEGMENT_STEPS
+        self._folder = folder
+        self._segment = after_step // SEGMENT_STEPS
         for file in reversed(folder.files("metrics")):
             if file.stem.isdecimal() and file.stem > self._stem:
                 file.unlink()
@@ -221,7 +230,8 @@ class MetricLog:
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
         if step // SEGMENT_STEPS != self._segment:
             self.flush()
-            self._segment, self._rows = step // SEGMENT_STEPS, []
+            self._segment = step // SEGMENT_STEPS
+            self._rows = []
         self._rows += [{"step": step, "name": name, "value": value} for name, value in metrics.items()]
 
     def flush(self) -> None:

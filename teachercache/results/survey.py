@@ -1,6 +1,8 @@
 """Finds the files of a results folder that a query can trust, so that damage in one run spoils no other."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,42 +24,35 @@ class Survey:
 def survey(results: Path, decode: bool = False) -> Survey:
     """Check every file. `decode` also reads the rows, which finds more in the files that have no hash."""
     found = Survey()
+    check = read_file if decode else check_file
     for name, path in run_folders(results):
-        try:
+        with _noting_faults(found, name):
             folder = RunFolder(results, name)
-            if folder.path == path and not folder.is_ours():
-                continue
             if folder.path != path:
                 raise TeacherCacheError(f"{path} and {folder.path} both stand for the name {name!r}. Rename the first.")
-            _add(found, folder, decode)
+            if not folder.is_ours():
+                continue
+            found.names[path.name] = name
+            tables = {entry.name for entry in path.iterdir()} & SCHEMAS.keys()
+            if name != _TAGS:  # tags belong to no run, so a copy of their folder would double them
+                tables.discard("tags")
+            for table in tables:
+                for file in folder.files(table):
+                    with _noting_faults(found, name):
+                        check(file)
+                        found.files[table].append(file)
             folder.check_described()
-        except FileNotFoundError:  # it was deleted just now
-            continue
-        except (TeacherCacheError, OSError) as error:
-            _add_fault(found, name, error)
     return found
 
 
-def _add(found: Survey, folder: RunFolder, decode: bool) -> None:
-    found.names[folder.path.name] = folder.name
-    held = {entry.name for entry in folder.path.iterdir()}
-    # Tags belong to no run, so a copy of their folder would double them.
-    for table in held & SCHEMAS.keys() - (set() if folder.name == _TAGS else {"tags"}):
-        for file in folder.files(table):
-            try:
-                read_file(file) if decode else check_file(file)
-                found.files[table].append(file)
-            except FileNotFoundError:  # a run has dropped it as it resumed
-                continue
-            except (TeacherCacheError, OSError) as error:
-                _add_fault(found, folder.name, error)
-
-
-def _add_fault(found: Survey, run: str, error: Exception) -> None:
-    fault = f"Cannot read {error.filename}: {error.strerror}." if isinstance(error, OSError) else str(error)
-    found.faults.append({"run": _text(run), "fault": _text(fault)})
-
-
-def _text(name: str) -> str:
-    """A file's name may hold bytes that are not UTF-8, which Arrow refuses."""
-    return name.encode(errors="backslashreplace").decode()
+@contextmanager
+def _noting_faults(found: Survey, run: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:  # a person has deleted it just now, or a run has as it resumed
+        pass
+    except (TeacherCacheError, OSError) as error:
+        fault = f"Cannot read {error.filename}: {error.strerror}." if isinstance(error, OSError) else str(error)
+        row = {"run": run, "fault": fault}
+        # A file's name may hold bytes that are not UTF-8, which Arrow refuses.
+        found.faults.append({key: text.encode(errors="backslashreplace").decode() for key, text in row.items()})

@@ -1,5 +1,7 @@
 """One Parquet file of a table: written with a hash, and checked before any of it is used."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -24,7 +26,8 @@ def table_files(folder: Path) -> list[Path]:
 
 
 def write_file(file: Path, table: pa.Table) -> None:
-    with pq.ParquetWriter(sink := pa.BufferOutputStream(), table.schema, compression="zstd") as writer:
+    sink = pa.BufferOutputStream()
+    with pq.ParquetWriter(sink, table.schema, compression="zstd") as writer:
         writer.write_table(table)
         writer.add_key_value_metadata({"seal": BLANK})
     with staged(file) as draft:
@@ -32,43 +35,45 @@ def write_file(file: Path, table: pa.Table) -> None:
 
 
 def read_file(file: Path) -> pa.Table:
-    data = file.read_bytes()
-    try:
-        check_seal(data, file.name)
+    with _checked(file) as data:
         table = _open(file, data).read()
         table.validate(full=True)
-    except (ValueError, OSError, pa.ArrowException) as error:
-        raise _damaged(file, error) from None
     return table
 
 
 def check_file(file: Path) -> None:
     """Like `read_file`, but without decoding. Of a file with no hash, it checks only the footer."""
-    data = file.read_bytes()
-    try:
-        check_seal(data, file.name) if is_sealed(data) else _open(file, data)
-    except (ValueError, OSError, pa.ArrowException) as error:
-        raise _damaged(file, error) from None
+    with _checked(file) as data:
+        if not is_sealed(data):
+            _open(file, data)
 
 
 def is_sound(file: Path) -> bool:
-    try:
+    with suppress(TeacherCacheError, OSError):
         check_file(file)
-    except (TeacherCacheError, OSError):
-        return False
-    return True
+        return True
+    return False
+
+
+@contextmanager
+def _checked(file: Path) -> Iterator[bytes]:
+    """Yield the file's bytes once they match its hash. A failure to decode them is damage too."""
+    data = file.read_bytes()
+    try:
+        check_seal(data, file.name)
+        yield data
+    except (ValueError, OSError, pa.ArrowException) as error:
+        table = file.parent.name
+        describes = file.stem == DESCRIPTIONS.get(table)
+        fix = START_AGAIN.format(file.parents[1]) if describes else _FIXES.get(table, _MADE_AGAIN)
+        raise TeacherCacheError(f"{file} is damaged ({gist(error)}). {fix}") from None
 
 
 def _open(file: Path, data: bytes) -> pq.ParquetFile:
-    parquet, table = pq.ParquetFile(pa.BufferReader(data)), file.parent.name
-    found, expected = parquet.schema_arrow.names, SCHEMAS[table].names
+    parquet = pq.ParquetFile(pa.BufferReader(data))
+    table = file.parent.name
+    found = parquet.schema_arrow.names
+    expected = SCHEMAS[table].names
     if not set(found) <= set(expected) or (table not in WIDENED_TABLES and found != expected):
         raise ValueError(f"its columns are not those of {table}")
     return parquet
-
-
-def _damaged(file: Path, error: Exception) -> TeacherCacheError:
-    table = file.parent.name
-    describes = file.stem == DESCRIPTIONS.get(table)
-    fix = START_AGAIN.format(file.parents[1]) if describes else _FIXES.get(table, _MADE_AGAIN)
-    return TeacherCacheError(f"{file} is damaged ({gist(error)}). {fix}")

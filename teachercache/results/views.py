@@ -12,6 +12,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.results.run_folder import check_version
 from teachercache.results.schemas import SCHEMAS
 from teachercache.results.survey import Survey, survey
+from teachercache.runtime.files import is_full_disk
 from teachercache.runtime.terminal import warn
 from teachercache.storage.migrations import WIDENED_TABLES
 
@@ -43,9 +44,14 @@ def sql(query: str, results: str | Path = "results", parameters: list[object] | 
                 table = pa.table({}) if relation is None else relation.to_arrow_table()
             break
         except duckdb.Error as error:
+            if isinstance(error, duckdb.IOException) and is_full_disk(error):
+                raise
             # A run may have replaced or dropped a file since the survey, or a file without a hash is damaged inside.
             if attempt == _ATTEMPTS or isinstance(error, _QUERY_FAULTS):
-                raise _failure(error) from None
+                raise TeacherCacheError(
+                    f"{str(error).strip()}\nThe views are {', '.join(SCHEMAS)}, scores and damage. "
+                    "To list one's columns: tc sql 'DESCRIBE runs'."
+                ) from None
     for row in found.faults[:_WARNINGS]:
         warn(f"Left out of the results: {row['fault']}")
     if len(found.faults) > _WARNINGS:
@@ -68,7 +74,8 @@ def _connect(found: Survey, tables: set[str]) -> duckdb.DuckDBPyConnection:
     connection.from_arrow(pa.Table.from_pylist(found.faults, _DAMAGE)).create_view("damage")
     for table in tables:
         rows = connection.from_arrow(SCHEMAS[table].empty_table())
-        if files := [_literal(file) for file in found.files[table]]:
+        files = [_literal(file) for file in found.files[table]]
+        if files:
             types = dict(zip(rows.columns, rows.types, strict=True))
             rows = connection.read_parquet(
                 files, filename=True, hive_partitioning=False, union_by_name=table in WIDENED_TABLES
@@ -76,16 +83,11 @@ def _connect(found: Survey, tables: set[str]) -> duckdb.DuckDBPyConnection:
             columns = {x: f'"{x}"' if x in rows.columns else f'NULL::{kind} AS "{x}"' for x, kind in types.items()}
             rows = rows.select(", ".join(_RUN if name == "run" else column for name, column in columns.items()))
         rows.create_view(table)
-    return connection.execute(_SCORES) if "pair_scores" in tables else connection
+    if "pair_scores" in tables:
+        connection.execute(_SCORES)
+    return connection
 
 
 def _literal(file: Path) -> str:
     """DuckDB reads a path as a pattern, in which a backslash is a slash. Only if nothing matches is it a path."""
     return str(file) if os.sep == "/" and "\\" in str(file) else glob.escape(str(file))
-
-
-def _failure(error: duckdb.Error) -> TeacherCacheError:
-    return TeacherCacheError(
-        f"{str(error).strip()}\nThe views are {', '.join(SCHEMAS)}, scores and damage. "
-        "To list one's columns: tc sql 'DESCRIBE runs'."
-    )

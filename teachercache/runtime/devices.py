@@ -14,8 +14,12 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device(name: str) -> torch.device:
-    present = ["cuda", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
-    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    present = []  # the fastest first
+    if torch.cuda.is_available():
+        present += ["cuda", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    if torch.backends.mps.is_available():
+        present.append("mps")
+    present.append("cpu")
     if name != "auto" and name not in present:
         raise TeacherCacheError(f"--device {name} is not present. Choose from: auto, {', '.join(present)}.")
     device = torch.device(present[0] if name == "auto" else name)

@@ -1,11 +1,21 @@
-"""Writes that a crash cannot leave half done."""
+"""Writes that a crash cannot leave half done, and telling when one failed for a full disk."""
 
+import errno
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+
+from teachercache.errors import TeacherCacheError
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# shutil, safetensors, tokenizers and DuckDB quote the system's words. tempfile, datasets, SQLite and NumPy have theirs.
+_FULL_WORDS = re.compile(
+    "|".join(map(os.strerror, _FULL))
+    + r"|No usable temporary directory|[Nn]ot enough (disk )?space|disk is full|\d+ requested and \d+ written"
+)
 
 
 @contextmanager
@@ -14,7 +24,8 @@ def staged(path: Path) -> Iterator[Path]:
 
     The caller holds the lock on `path`, so whatever bears a hidden name was left by a crash.
     """
-    draft, old = (path.with_name(f".{path.name}.{state}") for state in ("partial", "old.partial"))
+    draft = path.with_name(f".{path.name}.partial")
+    old = path.with_name(f".{path.name}.old.partial")
 
     def tidy() -> None:
         if os.path.lexists(old) and not os.path.lexists(path):  # stopped between the two renames
@@ -33,14 +44,25 @@ def staged(path: Path) -> Iterator[Path]:
         draft.replace(path)
         _sync(path.parent)
     except Exception as error:
-        # safetensors and tokenizers report a full disk as an exception of their own, and a failed write names no file.
+        # A failed write names no file, or the draft. safetensors and tokenizers give only the system's number.
+        if is_full_disk(error):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path)) from error
         if code := re.search(r"\(os error (\d+)\)", str(error)):
             raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from None
-        if isinstance(error, OSError) and error.errno and not error.filename:
-            raise OSError(error.errno, os.strerror(error.errno), str(path)) from None
         raise
     finally:
         tidy()
+
+
+def is_full_disk(error: BaseException | None) -> bool:
+    """Whether a full disk or quota caused this error, whichever library raised it or wrapped it."""
+    if isinstance(error, TeacherCacheError):  # its words may be a row's or a server's
+        return isinstance(error.__context__, OSError) and error.__context__.errno in _FULL
+    if isinstance(error, OSError) and (error.filename or error.errno in _FULL):  # a name may hold any words
+        return error.errno in _FULL
+    if error is None:
+        return False
+    return bool(_FULL_WORDS.search(str(error))) or is_full_disk(error.__cause__ or error.__context__)
 
 
 def remove(path: Path) -> None:

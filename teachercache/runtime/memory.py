@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,7 +15,8 @@ from teachercache.runtime.terminal import count, say
 _T = TypeVar("_T")
 # MPS, the CPU on Linux and on Windows, and cuBLAS raise a plain RuntimeError.
 _MESSAGES = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
-_GROUPS, _OWN_GROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_GROUPS = Path("/sys/fs/cgroup")
+_OWN_GROUP = Path("/proc/self/cgroup")
 
 
 def free_bytes(device: torch.device) -> int:
@@ -44,50 +44,52 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def out_of_memory_as(message: str) -> Iterator[None]:
-    """For work that cannot be made smaller."""
+def _unless_out_of_memory() -> Iterator[None]:
+    """Leave the block if memory runs out. That drops the traceback, which holds the failed pass's tensors."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise TeacherCacheError(message) from None
+
+
+@contextmanager
+def out_of_memory_as(message: str) -> Iterator[None]:
+    """For work that cannot be made smaller."""
+    with _unless_out_of_memory():
+        yield
+        return
+    raise TeacherCacheError(message)
 
 
 class PassSize:
     """The most tokens in a forward pass. It halves whenever memory runs out, and stays there."""
 
     def __init__(self, tokens: int, device: torch.device, fix: str) -> None:
-        self.tokens, self._device, self._fix = tokens, device, fix
+        self.tokens = tokens
+        self._device = device
+        self._fix = fix
 
     def attempt(self, work: Callable[[int], _T], tokens: int, shortest: int) -> _T:
         """Call `work` with the size until it fits. It has so many `tokens` in all, in rows of `shortest` or more."""
-        while not (result := _unless_out_of_memory(partial(work, self.tokens))):
+        while True:
+            with _unless_out_of_memory():
+                return work(self.tokens)
             self.halve(tokens, shortest)
-        return result[0]
 
     def once(self, work: Callable[[], _T], tokens: int, rows: int) -> _T | None:
         """Try one pass of so many tokens and rows. None means that the caller must make it again at the new size."""
-        if result := _unless_out_of_memory(work):
-            return result[0]
+        with _unless_out_of_memory():
+            return work()
         self.halve(tokens, tokens if rows == 1 else 0)
         return None
 
     def halve(self, tokens: int, shortest: int) -> None:
-        if (tried := min(self.tokens, tokens)) < 2 * shortest:
+        tried = min(self.tokens, tokens)
+        if tried < 2 * shortest:
             raise TeacherCacheError(f"{self._device} ran out of memory on a single row. {self._fix}")
         self.tokens = max(tried // 2, 1)
         say(f"Warning: {self._device} ran out of memory. Going on with passes of {count(self.tokens, 'token')}.")
         gc.collect()
         if self._device.type != "cpu":
             torch.get_device_module(self._device).empty_cache()
-
-
-def _unless_out_of_memory(work: Callable[[], _T]) -> list[_T]:
-    """The result, or nothing. Returning drops the traceback, which holds the failed pass's tensors."""
-    try:
-        return [work()]
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        return []

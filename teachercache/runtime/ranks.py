@@ -18,7 +18,9 @@ PATIENCE = timedelta(hours=6)  # for a rank that is scoring or saving. NCCL woul
 
 class Ranks:
     def __init__(self, device: str) -> None:
-        self.device, (self.index, self.count, _) = choose_device(device), launched()
+        self.device = choose_device(device)
+        self.index = launched().rank
+        self.count = launched().ranks
         if self.count > 1 and self.device.type == "mps":
             raise TeacherCacheError(
                 f"{self.count} ranks were started, but torch cannot join ranks on MPS. Run the command without a "

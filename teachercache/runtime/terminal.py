@@ -24,6 +24,7 @@ from rich.table import Table
 from teachercache.runtime.launch import launched, on_main_rank
 
 LOG_SECONDS = 15  # between progress lines where stderr is a file
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -58,7 +59,8 @@ _stderr = Console(file=cast(TextIO, _Stderr()), markup=False, emoji=False, highl
 
 def discard(descriptor: int) -> None:
     """Point a standard stream at nothing."""
-    if (null := os.open(os.devnull, os.O_RDWR)) != descriptor:
+    null = os.open(os.devnull, os.O_RDWR)
+    if null != descriptor:
         os.dup2(null, descriptor)
         os.close(null)
 
@@ -86,7 +88,8 @@ _warned: ContextVar[set[str]] = ContextVar("warned")
 
 def warn(message: str) -> None:
     """Give a warning. Within `warning_once`, one that has been given is not repeated."""
-    if message not in (given := _warned.get(set())):
+    given = _warned.get(set())
+    if message not in given:
         given.add(message)
         announce(f"Warning: {message}")
 
@@ -103,7 +106,8 @@ def warning_once() -> Iterator[None]:
 @contextmanager
 def silenced() -> Iterator[None]:
     """Say nothing, as during a trial run."""
-    before, _stderr.quiet = _stderr.quiet, True
+    before = _stderr.quiet
+    _stderr.quiet = True
     try:
         yield
     finally:
@@ -155,23 +159,21 @@ def _cell(value: Any) -> str:
 
 
 def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Write CSV in which text that starts like a formula, which a spreadsheet would run, follows an apostrophe."""
     for row in chain([header], rows):
+        cells = [f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell for cell in row]
         line = io.StringIO()
-        csv.writer(line).writerow(map(_inert, row))  # told to end lines with LF, it leaves a cell's CR unquoted
+        csv.writer(line).writerow(cells)  # told to end lines with LF, it leaves a cell's CR unquoted
         text = line.getvalue().removesuffix("\r\n")
         print(printable(text) if file.isatty() else text, file=file)
-
-
-def _inert(value: Any) -> Any:
-    """Quote text that starts like a formula, which a spreadsheet would run."""
-    return "'" + value if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
 
 @contextmanager
 def progress(label: str, total: int, unit: str, done: float = 0) -> Iterator[Callable[..., None]]:
     """Yields `advance(amount, note="")`, which shows the rate and the time left as a bar or as lines in a log."""
     started = logged = time.monotonic()
-    done_before, show = done, launched().rank == 0
+    done_before = done  # resumed work does not count toward the rate
+    show = launched().rank == 0
     columns = TextColumn(label, markup=False), BarColumn(20), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=_stderr, transient=True, disable=not (show and _stderr.is_terminal)) as bar:
         task = bar.add_task("", total=total, completed=int(done))

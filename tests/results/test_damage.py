@@ -16,14 +16,16 @@ from teachercache.train import report
 from teachercache.train.reports.figures import charts
 from teachercache.train.reports.study import StudyResults
 
-A, PAIRS = Path("results/runs/a"), ("--pairs", tiny.PAIRS)
+A = Path("results/runs/a")
+PAIRS = ("--pairs", tiny.PAIRS)
 ROWS = "SELECT run, count(*) AS n FROM pair_scores GROUP BY run ORDER BY run"
 
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory, caches, held_out):
     with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(root := tmp_path_factory.mktemp("made"))
+        root = tmp_path_factory.mktemp("made")
+        patch.chdir(root)
         for seed, name in enumerate("ab"):
             runs.run(caches["bucket"], name, kd="logits", steps=2, seed=seed)
             evaluate(name, EvalConfig(pairs=tiny.PAIRS, perplexity=held_out))
@@ -58,15 +60,18 @@ def test_a_cut_file_spoils_no_other_run(tc):
     listed = tc("runs", "--json")
     assert {row["run"]: row["status"] for row in listed.json} == {"a": "damaged", "b": "finished"}
     for outcome in listed, tc("eval", "b", *PAIRS), tc("sql", ROWS):
-        assert outcome.code == 0 and "Restore it" in outcome.err
+        assert outcome.code == 0
+        assert "Restore it" in outcome.err
         assert [outcome.err.count(f"{file} is damaged") for file in files] == [1] * 4
     assert list(StudyResults("results", "*").runs) == ["b"]
 
 
 def test_every_flipped_bit_is_caught_or_changes_no_row():
-    folder, draw = RunFolder("results", "a"), random.Random(0)
+    folder = RunFolder("results", "a")
+    draw = random.Random(0)
     for file in sorted(A.rglob("*.parquet")):
-        rows, size = folder.read(file.parent.name, file.stem), file.stat().st_size
+        rows = folder.read(file.parent.name, file.stem)
+        size = file.stat().st_size
         for place in [0, size - 5, size - 1, file.read_bytes().rindex(b"xxh3"), *draw.sample(range(size), 10)]:
             flip(file, place)
             if faults := survey(Path("results")).faults:
@@ -76,34 +81,42 @@ def test_every_flipped_bit_is_caught_or_changes_no_row():
             flip(file, place)
 
 
-def test_damage_inside_a_released_file_spoils_no_other_run(capsys):
+def test_damage_inside_a_file_with_no_hash_spoils_no_other_run(capsys):
     shutil.rmtree("results")
     shutil.unpack_archive(Path(__file__).parents[1] / "fixtures" / "cache-1-checkpoint-1-results-1.zip")
     file = Path("results/runs/finished/metrics/000000000.parquet")
     file.write_bytes(b"PAR1" + b"\xff" * 100 + file.read_bytes()[104:])
     names = set(sql("FROM metrics")["run"].to_pylist())
-    assert names and "finished" not in names and f"{file} is damaged" in capsys.readouterr().err
+    assert names
+    assert "finished" not in names
+    assert f"{file} is damaged" in capsys.readouterr().err
 
 
 def test_damaged_scores_are_refused_and_made_again_once_moved_away(tc, held_out):
-    before = tc(*(command := ("eval", "a", *PAIRS, "--perplexity", held_out, "--json"))).json
+    command = ("eval", "a", *PAIRS, "--perplexity", held_out, "--json")
+    before = tc(*command).json
     for file in *A.glob("pair_scores/*"), *A.glob("perplexities/*"):
         flip(file, 50)
         refused = tc(*command)
-        assert refused.code == 1 and f"{file} is damaged" in refused.err and "move it away" in refused.err
+        assert refused.code == 1
+        assert f"{file} is damaged" in refused.err
+        assert "move it away" in refused.err
         file.unlink()
     assert tc(*command).json == before
 
 
 def test_scores_after_a_missing_file_are_made_again(monkeypatch):
     monkeypatch.setattr("teachercache.evaluate.pairs.pair_scores.BLOCK", 25)
-    before = evaluate("a", config := EvalConfig(pairs=tiny.PAIRS, name="blocks"))
+    config = EvalConfig(pairs=tiny.PAIRS, name="blocks")
+    before = evaluate("a", config)
     RunFolder("results", "blocks").files("pair_scores")[1].unlink()
-    assert evaluate("a", config) == before and counts()["blocks"] == 60
+    assert evaluate("a", config) == before
+    assert counts()["blocks"] == 60
 
 
 def test_a_copy_is_a_run_of_its_own_and_no_second_seed(train_again):
-    shutil.copytree(A, A.with_name(name := "a copy (100%)"))
+    name = "a copy (100%)"
+    shutil.copytree(A, A.with_name(name))
     assert counts() == {"a": 60, "b": 60, name: 60}
     assert evaluate(name, EvalConfig(pairs=tiny.PAIRS)).scores[-1].n == 60
     assert train_again(name).model == (A.with_name(name) / "model").absolute()
@@ -114,7 +127,8 @@ def test_a_copy_of_one_file_is_not_read_as_more_rows(capsys):
     [file] = A.glob("pair_scores/*")
     shutil.copy(file, file.with_stem(f"{file.stem} copy"))
     shutil.copy(file, file.with_name(f"._{file.name}"))
-    assert counts() == {"a": 60, "b": 60} and capsys.readouterr().err.count("Warning") == 1
+    assert counts() == {"a": 60, "b": 60}
+    assert capsys.readouterr().err.count("Warning") == 1
 
 
 def test_a_renamed_run_goes_by_its_new_name_and_a_deleted_one_is_gone(tc):
@@ -132,7 +146,8 @@ def test_an_unfinished_run_resumes_under_its_new_name(monkeypatch, train_again, 
     A.with_name("old").rename(A.with_name("new"))
     assert runs.weights(train_again("new").model).equal(runs.weights(A / "model"))
     assert "after step 1" in capsys.readouterr().err
-    assert runs.metric("new") == runs.metric("a") and not runs.metric("old")
+    assert runs.metric("new") == runs.metric("a")
+    assert not runs.metric("old")
 
 
 @pytest.mark.parametrize("harm", ["model", "model/tokenizer.json", "flip"])
@@ -171,22 +186,27 @@ def test_a_report_writes_over_only_its_own_files(monkeypatch):
     monkeypatch.setattr("teachercache.train.reports.page.StudyResults", lambda *_: study)
     made = report("first")
     for name in made.figures[0].name, "sentences-needed.csv", "index.html":
-        (out := Path(f"with-{name}")).mkdir()
+        out = Path(f"with-{name}")
+        out.mkdir()
         (out / name).write_text("mine")
         with pytest.raises(TeacherCacheError, match=f"{name} exists"):
             report(out)
         assert tiny.contents(out) == {name: b"mine"}
     undrawn = next(x.stem for x in charts(study) if not x.points)
-    (theirs := Path("first", f"{undrawn}.csv")).write_text("mine")
-    assert report("first") == made and theirs.read_text() == "mine"
+    theirs = Path("first", f"{undrawn}.csv")
+    theirs.write_text("mine")
+    assert report("first") == made
+    assert theirs.read_text() == "mine"
 
 
 def test_a_folder_of_someone_elses_is_left_alone(train_again):
-    (theirs := A.with_name("theirs") / "model").mkdir(parents=True)
+    theirs = A.with_name("theirs") / "model"
+    theirs.mkdir(parents=True)
     (theirs / "config.json").write_text("mine")
     with pytest.raises(TeacherCacheError, match="did not write"):
         train_again("theirs")
-    assert tiny.contents(theirs.parent) == {"model/config.json": b"mine"} and not sql("FROM damage")
+    assert tiny.contents(theirs.parent) == {"model/config.json": b"mine"}
+    assert not sql("FROM damage")
 
 
 @pytest.mark.parametrize("name", ["back\\slash", "back\\slash [1]*", "it's [1]"])

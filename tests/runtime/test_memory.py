@@ -17,14 +17,17 @@ CPU = torch.device("cpu")
 
 
 def test_a_real_failure_to_allocate_halves_the_pass_and_frees_its_tensors():
-    held, size = [], PassSize(64, CPU, "Fix it.")
+    held = []
+    size = PassSize(64, CPU, "Fix it.")
 
     def work(tokens):
         assert all(reference() is None for reference in held)
-        held.append(weakref.ref(activations := torch.ones(1)))
+        activations = torch.ones(1)
+        held.append(weakref.ref(activations))
         return len(torch.empty(2**58 if tokens > 10 else tokens)) * activations
 
-    assert size.attempt(work, tokens=40, shortest=5) == size.tokens == 10 and len(held) == 3
+    assert size.attempt(work, tokens=40, shortest=5) == size.tokens == 10
+    assert len(held) == 3
     with pytest.raises(TeacherCacheError, match=r"cpu ran out of memory on a single row\. Fix it\."):
         PassSize(64, CPU, "Fix it.").attempt(work, tokens=40, shortest=20)
     with pytest.raises(RuntimeError, match="must match"):
@@ -43,7 +46,8 @@ def test_the_limit_of_an_enclosing_cgroup_counts(monkeypatch):
 
 def test_a_build_goes_on_with_smaller_passes_and_fails_only_at_one_row(caches, corpus, teacher, capsys):
     whole = TeacherCache.open(caches["smooth"])
-    config, longest = CacheConfig(teacher=teacher, top_k=8, samples=8), whole.manifest.longest
+    config = CacheConfig(teacher=teacher, top_k=8, samples=8)
+    longest = whole.manifest.longest
     with memory_for(longest - 1), pytest.raises(TeacherCacheError, match=r"single row\. .*--max-length"):
         build_cache(corpus, "cache", config)
     with memory_for(longest):
@@ -73,7 +77,8 @@ def test_scores_stay_the_same_when_memory_runs_out(measure, caches, corpus, teac
 
 
 def test_answers_stay_the_same_when_memory_runs_out(teacher, capsys):
-    prompts, config = tiny.write_lines(Path("prompts.txt"), tiny.LINES[:9]), GenerateConfig(max_new_tokens=3)
+    prompts = tiny.write_lines(Path("prompts.txt"), tiny.LINES[:9])
+    config = GenerateConfig(max_new_tokens=3)
     generate(teacher, prompts, "plenty.jsonl", config, "plenty")
     with memory_for(70):
         generate(teacher, prompts, "little.jsonl", config, "little")

@@ -46,11 +46,13 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
     number = 1
     rest = ""
     for block in read_blocks(path, encoding, newline):
-        lines = (rest + block).replace("\r\n", "\n").split("\n")
+        lines = block.split("\n")
+        lines[0] = rest + lines[0]
         if len(lines[0]) > MAX_LINE:  # the others are shorter than a block
             raise TeacherCacheError(f"{path}, line {number}: over {MAX_LINE:,} characters. Split it into lines.")
         rest = lines.pop()
         number += len(lines)
-        yield from lines
+        for line in lines:
+            yield line.removesuffix("\r")
     if rest:
         yield rest
