@@ -10,7 +10,7 @@ import typer
 from teachercache import __version__
 from teachercache.attribution import attribute_commands
 from teachercache.cli import cache_commands, generate_command, result_commands
-from teachercache.cli.flags import refuse_repeats
+from teachercache.cli.flags import check_repeats
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate import eval_commands
 from teachercache.model.cpu.allocator import tune_torch
@@ -53,7 +53,7 @@ def run() -> None:
         with warning_once():
             command = typer.main.get_command(app)
             _tidy_help(command)
-            refuse_repeats(command, sys.argv[1:])
+            check_repeats(command, sys.argv[1:])
             command()
     except Exception as error:
         again = "and run the same command again; it goes on from what was saved."

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from teachercache.errors import TeacherCacheError
 from teachercache.options import Options, flag
+from teachercache.runtime.terminal import announce
 
 Json = Annotated[bool, typer.Option("--json", metavar="", help="Print the result as JSON.")]
 Results = Annotated[Path, typer.Option(metavar="DIR", help="The folder of results.")]
@@ -47,8 +48,11 @@ def flags_from(options: type[Options]) -> Callable[[Command], Command]:
     return decorate
 
 
-def refuse_repeats(command: Any, words: Sequence[str]) -> None:
-    """Refuse two values for a flag that takes one, since the parser would drop the first without a word."""
+def check_repeats(command: Any, words: Sequence[str]) -> None:
+    """Refuse two files, names or choices for a flag that takes one: both may be meant, and the parser keeps the last.
+
+    Two numbers or switches cannot both be meant. The last holds, as scripts that append `"$@"` to defaults expect.
+    """
     while words and words[0] in getattr(command, "commands", ()):
         command = command.commands[words[0]]
         words = words[1:]
@@ -63,10 +67,11 @@ def refuse_repeats(command: Any, words: Sequence[str]) -> None:
             continue
         option = options[name]
         given = name if option.is_flag else f"{name} {value if equals else next(remaining, '')}"
-        if not option.multiple and first.setdefault(option.name, given) != given:
-            raise TeacherCacheError(
-                f"{option.opts[0]} takes one value. Give {first[option.name]} or {given}, not both."
-            )
+        if option.multiple or first.setdefault(option.name, given) == given:
+            continue
+        if not option.is_flag and option.metavar not in _PLACEHOLDERS.values():
+            raise TeacherCacheError(f"{name} takes one value. Give {first[option.name]} or {given}, not both.")
+        announce(f"{given} replaces {first[option.name]}.")
 
 
 def _members(field: FieldInfo) -> list[Any]:
