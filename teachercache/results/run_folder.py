@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from teachercache.errors import TeacherCacheError
 from teachercache.results.schemas import SCHEMAS, SCORES, TEXTS
-from teachercache.results.table_files import DESCRIPTIONS, START_AGAIN, is_sound, read_file, table_files, write_file
+from teachercache.results.table_files import DESCRIPTIONS, START_AGAIN, check_file, read_file, write_file
 from teachercache.runtime.files import staged
 from teachercache.storage.migrations import migrate_row
 from teachercache.storage.work import DamagedWorkError, locked, read_record, write_record
@@ -131,7 +131,7 @@ class RunFolder:
         )
 
     def files(self, table: str) -> list[Path]:
-        return table_files(self.path / table)
+        return sorted((self.path / table).glob("[!.]*.parquet"))  # file managers leave hidden ones
 
     def read(self, table: str, stem: str) -> list[dict[str, Any]]:
         file = self._file(table, stem)
@@ -176,7 +176,13 @@ class RunFolder:
     def is_ours(self) -> bool:
         """False for a folder that only lies among the runs, as TensorBoard's do under `--results .`."""
         marks = self.path / _MARKER, *(self._file(table, stem) for table, stem in DESCRIPTIONS.items())
-        return any(map(Path.exists, marks)) or any(is_sound(file) for table in SCHEMAS for file in self.files(table))
+        if any(map(Path.exists, marks)):
+            return True
+        for file in (file for table in SCHEMAS for file in self.files(table)):
+            with suppress(TeacherCacheError, OSError):
+                check_file(file)
+                return True
+        return False
 
     def is_run(self) -> bool:
         return self._file("runs", "run").exists()

@@ -1,7 +1,7 @@
 """One Parquet file of a table: written with a hash, and checked before any of it is used."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -18,11 +18,6 @@ DESCRIPTIONS = {"runs": "run", "models": "model", "jobs": "job"}
 START_AGAIN = "Restore it. Or choose another --name, or move {} out of the results to start again."
 _MADE_AGAIN = "Restore it, or move it away: the command that wrote it then makes it again."
 _FIXES = {"metrics": "Restore it, or move it away: only the metrics in it are lost."}
-
-
-def table_files(folder: Path) -> list[Path]:
-    """The files of a table's folder, without the hidden ones that file managers leave."""
-    return sorted(folder.glob("[!.]*.parquet"))
 
 
 def write_file(file: Path, table: pa.Table) -> None:
@@ -46,13 +41,6 @@ def check_file(file: Path) -> None:
     with _checked(file) as data:
         if not is_sealed(data):
             _open(file, data)
-
-
-def is_sound(file: Path) -> bool:
-    with suppress(TeacherCacheError, OSError):
-        check_file(file)
-        return True
-    return False
 
 
 @contextmanager

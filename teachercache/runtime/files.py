@@ -60,9 +60,7 @@ def is_full_disk(error: BaseException | None) -> bool:
         return isinstance(error.__context__, OSError) and error.__context__.errno in _FULL
     if isinstance(error, OSError) and (error.filename or error.errno in _FULL):  # a name may hold any words
         return error.errno in _FULL
-    if error is None:
-        return False
-    return bool(_FULL_WORDS.search(str(error))) or is_full_disk(error.__cause__ or error.__context__)
+    return error is not None and (bool(_FULL_WORDS.search(str(error))) or is_full_disk(error.__context__))
 
 
 def remove(path: Path) -> None:

@@ -11,7 +11,7 @@ import tiny
 from teachercache import TeacherCacheError, sql
 from teachercache.evaluate import EvalConfig, evaluate
 from teachercache.results.run_folder import RunFolder
-from teachercache.results.survey import survey
+from teachercache.results.views import survey
 from teachercache.train import report
 from teachercache.train.reports.figures import charts
 from teachercache.train.reports.study import StudyResults

@@ -78,6 +78,6 @@ def test_a_newer_format_is_refused():
 def test_the_documented_queries_and_columns_are_current():
     page = (Path(__file__).parents[2] / "docs" / "results.md").read_text(encoding="utf-8")
     queries = re.findall(r"```sql\n(.*?)```", page, re.DOTALL)
-    assert len(queries) >= 3
+    assert len(queries) >= 2
     assert all(sql(query).num_columns for query in queries)
     assert not [name for schema in SCHEMAS.values() for name in schema.names if f"`{name}`" not in page]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from teachercache.errors import TeacherCacheError, gist
 
@@ -29,7 +29,7 @@ def uncompressed(path: Path) -> Path:
 
 
 @contextmanager
-def open_file(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
+def open_file(path: Path, mode: str, **options: Any) -> Iterator[Any]:
     """Open a file for reading. Truncated or corrupt compressed data raises a TeacherCacheError."""
     opener: Any = COMPRESSIONS.get(path.suffix.lower(), open)
     with opener(path, mode, **options) as file:

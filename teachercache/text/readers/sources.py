@@ -4,12 +4,11 @@ import glob
 import hashlib
 import os
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import compress, takewhile
 from pathlib import Path
-from typing import Any
 
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.runtime.terminal import announce, count
@@ -51,38 +50,38 @@ def find_sources(location: str | Path, *, split: Split | None = "train", whole_f
         return [find_hub_set(str(location), split or "train")]
 
     formats = (*FORMATS, *_DOCUMENT_FORMATS) if whole_files else FORMATS
-    seen: dict[Path, bool] = {}  # with whether each is data
-    found: dict[Path, None] = {}
+    seen: set[Path] = set()
+    data: set[Path] = set()
+    chosen: list[Path] = []
     for match in matches:
         if match.is_dir():
             entries = dict(_walk(match, formats))
-            files = [file for file, is_data in entries.items() if is_data]
-            if split:
-                files = list(compress(files, choose_split([x.relative_to(match).as_posix() for x in files], split)))
-            seen |= {file: is_data or seen.get(file, False) for file, is_data in entries.items()}
-            found |= dict.fromkeys(files)
-        elif not _is_bookkeeping(match):
+        else:
             is_text = format_of(match) == "" and not _NOT_DATA.fullmatch(match.name)
-            seen[match] = match.is_file() and (whole_files or is_text or format_of(match) in FORMATS)
-            if seen[match]:
-                found[match] = None
+            is_data = match.is_file() and (whole_files or is_text or format_of(match) in FORMATS)
+            entries = {} if _is_bookkeeping(match) else {match: is_data}
+        files = [file for file in entries if entries[file]]
+        seen.update(entries)
+        data.update(files)
+        if split and match.is_dir():
+            files = list(compress(files, choose_split([file.relative_to(match).as_posix() for file in files], split)))
+        chosen += files
 
-    skipped = [file for file, is_data in seen.items() if not is_data and not _NOT_DATA.fullmatch(file.name)]
-    if not found:
+    skipped = sorted(file for file in seen - data if not _NOT_DATA.fullmatch(file.name))
+    if not data:
         others = f", only {_some(skipped)}" if skipped else ""
         raise TeacherCacheError(f"{path} holds no data files{others}. {_advice(skipped)}")
+    found = _without_copies(dict.fromkeys(chosen))
+    say = partial(_say_once, path.absolute())
     if skipped:
-        _say_once(
-            path.absolute(), f"Warning: {count(len(skipped), 'path')} not read: {_some(skipped)}. {_advice(skipped)}"
-        )
-    if other_splits := [file for file, is_data in seen.items() if is_data and file not in found]:
+        say(f"Warning: {count(len(skipped), 'path')} not read: {_some(skipped)}. {_advice(skipped)}")
+    if other_splits := sorted(data - set(chosen)):
         which = "train" if split == "train" else "held-out"
-        message = f"{path} holds several splits. Reading only the {which} split, {_some(list(found))}"
-        _say_once(path.absolute(), f"{message}, and not {_some(other_splits)}. To read those, name them.")
-    copies = _copies(found)
-    if copies:
-        _say_once(path.absolute(), f"Not read, as compressed copies of files that are: {_some(list(copies))}.")
-    return [file for file in found if file not in copies]
+        names = _some([file.relative_to(path) if path.is_dir() else file for file in other_splits])
+        say(f"{path} holds several splits. Reading only the {which} split, and not {names}. To read those, name them.")
+    if copies := sorted(set(chosen) - set(found)):
+        say(f"Not read, as compressed copies of files that are: {_some(copies)}.")
+    return list(found)
 
 
 def _matches(path: Path) -> list[Path]:
@@ -146,20 +145,17 @@ def _saved_shards(folder: Path) -> list[Path]:
     return [folder / file for file in files]
 
 
-def _copies(files: Collection[Path]) -> dict[Path, None]:
-    """The files that decompress to the same bytes as an earlier one of the same name, as `gunzip --keep` leaves."""
-    namesakes = defaultdict(list)
+def _without_copies(files: Collection[Path]) -> list[Path]:
+    """Leave out each file that decompresses to the same bytes as an earlier namesake, as `gunzip --keep` leaves."""
+    namesakes = Counter(map(uncompressed, files))
+    first: dict[tuple[Path, bytes], Path] = {}
     for file in files:
-        namesakes[uncompressed(file)].append(file)
-    copies: dict[Path, None] = {}
-    for group in (group for group in namesakes.values() if len(group) > 1):
-        first: dict[bytes, Path] = {}
-        for file in group:
-            stream: Any
+        content = b""
+        if namesakes[uncompressed(file)] > 1:
             with open_file(file, "rb") as stream:
-                if first.setdefault(hashlib.file_digest(stream, "sha256").digest(), file) != file:
-                    copies[file] = None
-    return copies
+                content = hashlib.file_digest(stream, "sha256").digest()
+        first.setdefault((uncompressed(file), content), file)
+    return list(first.values())
 
 
 def _advice(skipped: Sequence[Path]) -> str:
