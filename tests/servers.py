@@ -12,15 +12,22 @@ import torch
 
 
 class Refusal(Exception):
-    """Its arguments are a status and a message."""
+    """Its arguments are a status and a message, a whole reply, or where a redirect leads."""
 
 
 class Imitation:
     def __init__(self, model, tokenizer, name="teacher"):
-        self.model, self.tokenizer, self.name = model, tokenizer, name
-        self.context, self.max_logprobs, self.faults = 1024, 20, set()
+        self.model = model
+        self.tokenizer = tokenizer
+        self.name = name
+        self.context = 1024
+        self.max_logprobs = 20
+        self.faults = set()
         self.before = lambda body: None  # is called for each request to score, and may raise a Refusal
-        self.scored, self._cached, self._turn = [], set(), threading.Lock()
+        self.scored = []
+        self.headers = []
+        self._cached = set()
+        self._turn = threading.Lock()
 
     def answer(self, path, body):
         if path == "/v1/models":
@@ -45,19 +52,16 @@ class Imitation:
             logits += 0.02 * torch.randn(logits.shape, generator=torch.Generator().manual_seed(len(self.scored)))
         if "masks" in faults:
             logits[::2, 5:] = -torch.inf
-        if "stale" in faults and (block := tuple(row[:16])) and len(row) > 16:
+        if "stale" in faults and len(row) > 16:
+            block = tuple(row[:16])
             logits[:16] = logits[:16].flip(1) if block in self._cached else logits[:16]
             self._cached.add(block)
         values = logits if "logits" in faults else logits - 100 if "low logits" in faults else logits.log_softmax(-1)
         if "renormalised" in faults:
             values = values - values.topk(k).values.logsumexp(-1, keepdim=True)
-        values = (
-            values[1:]
-            if "early" in faults
-            else torch.cat([values[:1], values[:-2]])
-            if "late" in faults
-            else values[:-1]
-        )
+        if "late" in faults:
+            values = torch.cat([values[:1], values[:-1]])
+        values = values[1:] if "early" in faults else values[:-1]
         top = values.topk(min(k, 5) if "caps k" in faults else k)
         own = values.gather(1, torch.tensor(row[1:])[:, None])
         tops = [list(zip(*each, strict=True)) for each in zip(top.indices.tolist(), top.values.tolist(), strict=True)]
@@ -73,7 +77,8 @@ class Vllm(Imitation):
     def score(self, body):
         if body["model"] != self.name:
             raise Refusal(404, f"The model `{body['model']}` does not exist.")
-        if (k := body["prompt_logprobs"]) > self.max_logprobs:
+        k = body["prompt_logprobs"]
+        if k > self.max_logprobs:
             raise Refusal(
                 400, f"Requested prompt logprobs of {k}, which is greater than max allowed: {self.max_logprobs}"
             )
@@ -100,7 +105,8 @@ class Sglang(Imitation):
         }
 
     def score(self, body):
-        if (longest := max(map(len, body["input_ids"]))) > self.context - 6:
+        longest = max(map(len, body["input_ids"]))
+        if longest > self.context - 6:
             raise Refusal(400, f"Input length ({longest} tokens) exceeds the maximum allowed length.")
         scores = body.get("return_logprob") and body.get("logprob_start_len") == 0
         return [
@@ -114,7 +120,8 @@ class Sglang(Imitation):
 
         row, positions = self.positions(row, k)
         echoed = [token if token < self.model.config.vocab_size - 1 else 0 for token in row]
-        own, tops = [None, *(number(own) for _, own, _ in positions)], [top for top, _, _ in positions]
+        own = [None, *(number(own) for _, own, _ in positions)]
+        tops = [top for top, _, _ in positions]
         if "top k alone late" in self.faults:
             tops = [tops[0], *tops[:-1]]
         return {
@@ -126,11 +133,16 @@ class Sglang(Imitation):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
+        self.server.imitation.headers.append(dict(self.headers))
         try:
-            status, reply = 200, self.server.imitation.answer(self.path, body)
+            reply = self.server.imitation.answer(self.path, body)
+            self.send_response(200)
         except Refusal as refusal:
-            status, reply = refusal.args[0], {"error": {"message": refusal.args[1]}}
-        self.send_response(status)
+            status, said = refusal.args
+            reply = said if isinstance(said, dict) else {"error": {"message": said}}
+            self.send_response(status)
+            if status == 307:
+                self.send_header("Location", said)
         self.send_header("Content-Type", "application/json")
         self.send_header("Retry-After-Ms", "1")
         self.end_headers()
@@ -147,7 +159,7 @@ def serving(imitation):
     """Yields the server's base URL."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as http:
         http.imitation = imitation
-        threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
+        threading.Thread(target=http.serve_forever, args=[0.002], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{http.server_port}/v1"
         finally:

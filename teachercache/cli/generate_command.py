@@ -25,7 +25,7 @@ def generate(
     results: Results = Path("results"),
     json: Json = False,
 ) -> None:
-    """Answer prompts with a local model or an OpenAI-compatible endpoint. The same command again resumes.
+    """Answer prompts with a local model or an OpenAI-compatible endpoint. No stored answer is asked for again.
 
     Example: tc generate prompts.csv --model first --out answers.jsonl
     """

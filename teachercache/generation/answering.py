@@ -1,36 +1,39 @@
-"""`tc generate` as a function. Answers are stored as they come, and the output file is written once all are there."""
+"""`tc generate` as a function. Answers are stored as they come, and the output file is written once all are there.
+
+An answer belongs to its prompt and to the settings that made it, which include the model or the server. A hash of the
+settings starts the name of its file, so any job with the same results folder finds it.
+"""
 
 import json
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from math import inf
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any
 
 from teachercache.errors import TeacherCacheError
 from teachercache.generation.generate_options import GenerateConfig
-from teachercache.generation.prompts import Prompt, Reply, read_prompts
+from teachercache.generation.prompts import REFUSED, Prompt, Reply, read_prompts
 from teachercache.results.jobs import Job
 from teachercache.results.run_folder import FLUSH_SECONDS, RunFolder
+from teachercache.results.table_files import read_file
 from teachercache.runtime.files import staged
-from teachercache.runtime.hashes import fingerprint
+from teachercache.runtime.hashes import file_digest, fingerprint
 from teachercache.runtime.terminal import count, progress, say
 from teachercache.text.chat.messages import Message, is_whole, with_calls_parsed
 
+if TYPE_CHECKING:
+    from teachercache.generation.endpoint import Endpoint
+    from teachercache.generation.local import LocalModel
+
 SEGMENT = 1000  # answers in a file of the results
 _TABLE = "generations"
-
-
-class _Writer(Protocol):
-    identity: list[str]
-
-    def check(self, prompts: Mapping[int, Prompt]) -> None: ...
-
-    def answer(self, prompts: Mapping[int, Prompt], done: set[int]) -> Generator[dict[int, Reply], None, None]: ...
+_OUTPUTS = "outputs"  # in a job's folder: an empty file for each --out that it wrote, named by that file's hash
+_FAILED = (REFUSED, "abort", "error")  # these say nothing of the model's answer, so the next job asks again
+Answer = dict[str, Any]  # a row of the table
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,6 @@ class Generation:
     endings: dict[str, int] = field(default_factory=dict)  # how many answers ended for each reason
 
 
-class _Answering(NamedTuple):
-    folder: RunFolder
-    job: Job[GenerateConfig]
-    writer: _Writer
-    segments: list[dict[int, Prompt]]
-
-
 def generate(
     model: str | Path,
     prompts: str | Path | None,
@@ -55,64 +51,63 @@ def generate(
     config: GenerateConfig | None = None,
     results: str | Path = "results",
 ) -> Generation:
-    """Answer the prompts into a JSON Lines file with `instruction` and `output`. The same call again resumes."""
-    config, out = config or GenerateConfig(), Path(out).expanduser()
+    """Answer the prompts into a JSON Lines file with `instruction` and `output`. Stored answers are not asked again."""
+    config = config or GenerateConfig()
+    out = Path(out).expanduser()
+    results = Path(results).expanduser()
     if out.suffix.lower() != ".jsonl":
         raise TeacherCacheError(f"--out {out}: answers are written as JSON Lines. End the name in .jsonl.")
-    folder, job, writer, segments = _set_up(str(model), None if prompts is None else str(prompts), out, config, results)
-    total = sum(map(len, segments))
-    _check_ours(out, _lines(folder, job.config))
-    with folder.locked():
-        job.claim(model=str(model))
-        done = sum(len(folder.read(_TABLE, file.stem)) for file in folder.files(_TABLE))
-        try:
-            with progress("Generating", total, "answers", done) as advance:
-                for number, segment in enumerate(segments):
-                    _fill(folder, number, segment, writer, str(model), advance)
-        finally:
-            if not folder.files(_TABLE):  # with no answer to keep, the name is free for other options
-                for record in folder.files("jobs"):
-                    record.unlink()
-        _check_ours(out, _lines(folder, job.config))  # again, since hours may have passed
-        with staged(out) as draft, draft.open("wb") as file:
-            file.writelines(_lines(folder, job.config))
-    endings = Counter(
-        _ending(row) or "unknown" for file in folder.files(_TABLE) for row in folder.read(_TABLE, file.stem)
-    )
-    if cut := endings["length"]:
-        say(f"--max-new-tokens cut off {cut:,} of {count(total, 'answer')}. Raise it to let them finish.")
-    if broken := [
-        f"{n:,} {why}" for why, n in endings.items() if not is_whole(why) and why not in ("length", "unknown")
-    ]:
-        say(f"Warning: not every answer is whole: {', '.join(broken)}. Each has that as its finish_reason.")
-    return Generation(folder.name, out, total, dict(endings))
-
-
-def _set_up(model: str, prompts: str | None, out: Path, config: GenerateConfig, results: str | Path) -> _Answering:
-    asked = read_prompts(prompts, config, out)
-    keys = list(asked)
-    segments = [{key: asked[key] for key in keys[start : start + SEGMENT]} for start in range(0, len(keys), SEGMENT)]
-    writer = _writer(model, config, results)
-    for segment in segments:
-        writer.check(segment)
-    hashes = [fingerprint([_context(prompt) or prompt.request, prompt.ending]) for prompt in asked.values()]
-    inputs = {"the model": fingerprint(writer.identity), "the prompts": fingerprint(hashes)}
+    asked = read_prompts(None if prompts is None else str(prompts), config, out)
+    _check_replaceable(out, results)
+    backend = _backend(str(model), config, results)
+    settings = fingerprint(backend.settings)  # all that decides an answer but its prompt and its length
+    hashes = {key: fingerprint([key, x.as_json() or x.request, x.ending]) for key, x in asked.items()}
+    inputs = {"the model or its server": settings}
+    if config.name is None:  # so that jobs on other prompts have other folders, and can run beside this one
+        inputs["the prompts"] = fingerprint(list(hashes.values()))
     job = Job(results, "generate", config.name, config, inputs)
-    return _Answering(job.folder, job, writer, segments)
+
+    with job.folder.locked():
+        job.claim(model=str(model))
+        answers = _stored_answers(results, settings, set(hashes.values()), backend.max_new_tokens)
+        missing = {key: prompt for key, prompt in asked.items() if _is_missing(answers.get(hashes[key]))}
+        items = {key: item for item, key in enumerate(asked)}
+        first_refusal = None
+        with (
+            closing(_AnswerLog(job.folder, settings)) as log,
+            progress("Generating", len(asked), "answers", len(asked) - len(missing)) as advance,
+            closing(backend.answer(missing)) as replies,
+        ):
+            for key, reply in replies:
+                first_refusal = first_refusal or reply.refusal
+                answer = _as_row(asked[key], reply) | {"model": str(model), "item": items[key]}
+                answer |= {"prompt_hash": hashes[key], "max_new_tokens": backend.max_new_tokens}
+                if hashes[key] not in answers or not _is_missing(answer):  # a failure is recorded once
+                    log.add(answer)
+                answers[hashes[key]] = answer
+                advance(1)
+            if all(answer["finish_reason"] == REFUSED for answer in answers.values()):
+                raise TeacherCacheError(first_refusal)
+            log.flush()
+            (job.folder.path / _OUTPUTS).mkdir(exist_ok=True)
+        _check_replaceable(out, results)  # again, since hours may have passed
+        with staged(out) as draft:
+            with draft.open("wb") as file:
+                file.writelines(_as_line(answers[each]) for each in hashes.values())
+            (job.folder.path / _OUTPUTS / file_digest(draft)).touch()
+
+    endings = Counter(answers[each]["finish_reason"] or "unknown" for each in hashes.values())
+    if broken := [f"{n:,} {why}" for why, n in endings.items() if not is_whole(why) and why != "unknown"]:
+        say(f"Not whole, and so skipped in training: {', '.join(broken)} of {count(len(asked), 'answer')}.")
+    if endings["length"]:
+        say("A higher --max-new-tokens asks again for just the answers that were cut, as far as the context allows.")
+    if first_refusal:
+        say(f"The first refusal: {first_refusal}")
+    return Generation(job.folder.name, out, len(asked), dict(endings))
 
 
-def _context(prompt: Prompt) -> str | None:
-    """A prompt's messages and tools as JSON, where it is more than one question."""
-    if prompt.conversation is None:
-        return None
-    # Earlier answers are not this model's, so they are marked as no targets.
-    messages = [x.as_dict() | ({"weight": 0} if x.role == "assistant" else {}) for x in prompt.conversation.messages]
-    tools = prompt.conversation.tools
-    return json.dumps({"messages": messages} | ({"tools": tools} if tools else {}), ensure_ascii=False)
-
-
-def _writer(model: str, config: GenerateConfig, results: str | Path) -> _Writer:
-    """Create the local or endpoint backend, importing only what it needs: torch, or OpenAI's client."""
+def _backend(model: str, config: GenerateConfig, results: Path) -> "Endpoint | LocalModel":
+    """Each imports only what it needs: torch, or OpenAI's client."""
     if config.endpoint is not None:
         from teachercache.generation.endpoint import Endpoint
 
@@ -124,72 +119,87 @@ def _writer(model: str, config: GenerateConfig, results: str | Path) -> _Writer:
     return LocalModel(model, config, results)
 
 
-def _fill(
-    folder: RunFolder,
-    number: int,
-    prompts: Mapping[int, Prompt],
-    writer: _Writer,
-    model: str,
-    advance: Callable[[int], None],
-) -> None:
-    stem, items = f"{number:06d}", {key: item for item, key in enumerate(prompts, number * SEGMENT)}
-    rows: dict[int, dict[str, Any]] = {row["item"]: row for row in folder.read(_TABLE, stem)}
-    stored, flushed = len(rows), 0.0
-
-    def flush() -> None:
-        nonlocal stored, flushed
-        if len(rows) > stored:
-            folder.write(_TABLE, stem, [rows[item] for item in sorted(rows)])
-            stored, flushed = len(rows), time.monotonic()
-
-    try:
-        with closing(writer.answer(prompts, {key for key in prompts if items[key] in rows})) as batches:
-            for answers in batches:
-                for key, reply in answers.items():
-                    prompt, text = prompts[key], reply.text.strip()
-                    row = {
-                        "model": model,
-                        "item": items[key],
-                        "instruction": prompt.instruction,
-                        "prompt": _context(prompt),
-                    }
-                    ending = {"reasoning": reply.reasoning.strip() or None, "finish_reason": reply.finish_reason}
-                    # A preset's right answer would make reasoning that was cut look complete.
-                    output = text + prompt.ending if text and is_whole(reply.finish_reason) else text
-                    rows[items[key]] = row | ending | {"output": output}
-                    rows[items[key]]["finish_reason"] = _ending(rows[items[key]])
-                advance(len(answers))
-                if time.monotonic() - flushed >= FLUSH_SECONDS:
-                    flush()
-    finally:
-        flush()
+def _stored_answers(results: Path, settings: str, wanted: set[str], max_new_tokens: int | None) -> dict[str, Answer]:
+    """By their prompt's hash, the answers of any job that this limit would not change."""
+    found: dict[str, Answer] = {}
+    for file in sorted(results.glob(f"runs/[!.]*/{_TABLE}/{settings}-*.parquet")):
+        for answer in read_file(file).to_pylist():
+            was_cut = answer["finish_reason"] in ("length", "loop")
+            tokens = answer["tokens"] or answer["max_new_tokens"] or inf  # not every server counts them
+            fits = not was_cut and tokens <= (max_new_tokens or inf)
+            suits = fits or answer["max_new_tokens"] == max_new_tokens or _is_missing(answer)
+            if suits and answer["prompt_hash"] in wanted and _is_missing(found.get(answer["prompt_hash"])):
+                found[answer["prompt_hash"]] = answer
+    return found
 
 
-def _ending(row: Mapping[str, Any]) -> str | None:
-    """Why an answer ended. One that stopped before it said anything is `empty`."""
-    return "empty" if not row["output"] and is_whole(row.get("finish_reason")) else row.get("finish_reason")
+def _is_missing(answer: Answer | None) -> bool:
+    return answer is None or answer["finish_reason"] in _FAILED
 
 
-def _lines(folder: RunFolder, config: GenerateConfig) -> Iterator[bytes]:
-    """The output file's lines. An answer to a conversation also has that conversation, ready to be trained on."""
-    for file in folder.files(_TABLE):
-        for row in folder.read(_TABLE, file.stem):
-            answer = {"instruction": row["instruction"], "output": row["output"]}
-            answer |= {key: row[key] for key in ("reasoning", "finish_reason") if row[key]}
-            if row["prompt"]:
-                answer |= json.loads(row["prompt"])
-                turn = Message("assistant", row["output"], row["reasoning"] or "")
-                answer["messages"].append((with_calls_parsed(turn) if "tools" in answer else turn).as_dict())
-            yield json.dumps(answer, ensure_ascii=False).encode() + b"\n"
+class _AnswerLog:
+    """Adds files of answers to a job's folder, and rewrites the newest about once a second."""
+
+    def __init__(self, folder: RunFolder, settings: str) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._answers: list[Answer] = []
+        self._flushed = 0.0
+        numbers = [file.stem.rpartition("-")[2] for file in folder.files(_TABLE)]
+        self._number = max(map(int, filter(str.isdecimal, numbers)), default=-1) + 1
+
+    def add(self, answer: Answer) -> None:
+        self._answers.append(answer)
+        due = not _is_missing(answer) and time.monotonic() - self._flushed >= FLUSH_SECONDS
+        if due or len(self._answers) == SEGMENT:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._answers:
+            self._folder.write(_TABLE, f"{self._settings}-{self._number:06d}", self._answers)
+            self._flushed = time.monotonic()
+        if len(self._answers) == SEGMENT:
+            self._number += 1
+            self._answers = []
+
+    def close(self) -> None:
+        """Keep the answers however the job ends. If it failed with none, its name is free for other options."""
+        if not all(map(_is_missing, self._answers)):
+            self.flush()
+        if not (self._folder.files(_TABLE) or (self._folder.path / _OUTPUTS).exists()):
+            for record in self._folder.files("jobs"):
+                record.unlink()
 
 
-def _check_ours(out: Path, lines: Iterator[bytes]) -> None:
-    """Refuse to replace a file unless it holds just these lines."""
-    if out.is_file() and out.stat().st_size:
-        with out.open("rb") as file:
-            if all(ours == theirs for ours, theirs in zip_longest(lines, file)):
-                return
+def _as_row(prompt: Prompt, reply: Reply) -> Answer:
+    output = reply.text.strip()
+    whole = is_whole(reply.finish_reason)
+    return {
+        "instruction": prompt.instruction,
+        "prompt": prompt.as_json(),
+        "output": output + prompt.ending if output and whole else output,  # or cut reasoning would look complete
+        "reasoning": reply.reasoning.strip() or None,
+        "finish_reason": "empty" if whole and not output else reply.finish_reason,
+        "tokens": reply.tokens,
+    }
+
+
+def _as_line(answer: Answer) -> bytes:
+    """A line of the output file. An answer to a conversation also has that conversation, ready to be trained on."""
+    line = {"instruction": answer["instruction"], "output": answer["output"]}
+    line |= {key: answer[key] for key in ("reasoning", "finish_reason") if answer[key]}
+    if answer["prompt"]:
+        line |= json.loads(answer["prompt"])
+        turn = Message("assistant", answer["output"], answer["reasoning"] or "")
+        line["messages"].append((with_calls_parsed(turn) if "tools" in line else turn).as_dict())
+    return json.dumps(line, ensure_ascii=False).encode() + b"\n"
+
+
+def _check_replaceable(out: Path, results: Path) -> None:
+    """A file may be replaced if a job wrote it just so, since its answers then stay in the results."""
+    if out.is_file() and any(results.glob(f"runs/*/{_OUTPUTS}/{file_digest(out)}")):
+        return
     if os.path.lexists(out):
         raise TeacherCacheError(
-            f"{out} exists, and holds other text than this job's. Move it, or choose another --out."
+            f"{out} exists, and holds other text than a job in {results} wrote. Move it, or choose another --out."
         )

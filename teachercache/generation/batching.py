@@ -5,7 +5,7 @@ place, where transformers' `generate` copies all of them at each token.
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -26,25 +26,55 @@ from teachercache.runtime.fast_paths import agree, passes
 
 IMPLEMENTATION = "teachercache_slots"
 GROWTH = 64  # the fewest positions by which the slots grow
-Choose = Callable[[Tensor, np.ndarray, np.ndarray], Tensor]  # tokens, from logits, keys and places in the answers
+LOOP_TOKENS = 1024  # an answer loops if its last so many tokens hold no more than a quarter as many distinct 16-grams
+LOOP_CHECK = 256  # tokens between two looks for a loop
+
+
+@dataclass
+class Draft:
+    """An answer that is being written."""
+
+    key: int
+    prompt: list[int]
+    room: int  # the most tokens that it may have
+    stops: Collection[int]
+    ends_loops: bool  # a base model that repeats itself would otherwise run on to the end of its context
+    tokens: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def add(self, token: int) -> None:
+        if self.finish_reason:
+            return
+        self.tokens.append(token)
+        length = len(self.tokens)
+        if token in self.stops:
+            self.finish_reason = "stop"
+        elif length == self.room:
+            self.finish_reason = "length"
+        elif self.ends_loops and length >= LOOP_TOKENS and length % LOOP_CHECK == 0:
+            grams = {tuple(self.tokens[i : i + 16]) for i in range(length - LOOP_TOKENS, length - 15)}
+            self.finish_reason = "loop" if len(grams) <= LOOP_TOKENS // 4 else None
 
 
 class Slots:
-    """The keys and values of the running sequences, which always fill the first slots."""
+    """The keys and values of the running sequences, which always fill the first slots. They grow as they are needed."""
 
-    def __init__(self, model: PackedModel, count: int) -> None:
-        self._model, self._count, self._width = model, count, 0
-        self._stored: dict[nn.Module, list[Tensor]] = {}  # each layer's keys and values, (slots, heads, width, d)
+    def __init__(self, model: PackedModel) -> None:
+        self._model = model
+        self._size = (0, 0)  # slots and positions
+        self._stored: dict[nn.Module, list[Tensor]] = {}  # each layer's keys and values, (slots, heads, positions, d)
         self._lengths: list[int] = []
 
     def advance(self, tokens: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
         """Add a token to each running sequence, and start the prompts. Gives the last hidden state of each."""
-        device, running = self._model.model.device, len(self._lengths)
+        device = self._model.model.device
+        running = len(self._lengths)
         lengths = np.array([len(prompt) for prompt in prompts], np.int64)
         slots = np.concatenate([np.arange(running), np.repeat(running + np.arange(len(prompts)), lengths)])
         positions = np.concatenate([np.array(self._lengths, np.int64), counting(lengths)])
-        if (longest := int(positions.max()) + 1) > self._width:
-            self._width = longest + max(longest // 4, GROWTH)
+        longest = int(positions.max()) + 1
+        if running + len(prompts) > self._size[0] or longest > self._size[1]:  # slots that have emptied go now
+            self._size = (running + len(prompts), longest + max(longest // 4, GROWTH))
         self._places = [torch.from_numpy(x).to(device) for x in (slots, positions)]
         self._back = self._places[1][:running, None] - torch.arange(max(self._lengths, default=0) + 1, device=device)
         self._prompts = Pass(Layout(lengths, device), ()) if prompts else None
@@ -56,7 +86,8 @@ class Slots:
     def free(self, slot: int) -> None:
         """End a sequence. The last one moves into its slot."""
         length = self._lengths.pop()
-        if slot < (last := len(self._lengths)):
+        last = len(self._lengths)
+        if slot < last:
             self._lengths[slot] = length
             for stored in (x for pair in self._stored.values() for x in pair):
                 stored[slot, :, :length] = stored[last, :, :length]
@@ -64,10 +95,13 @@ class Slots:
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """Attention on (1, heads, T, d) tensors, to (1, T, heads, d)."""
         running = len(self._lengths)
+        count, width = self._size
         if module not in self._stored:
-            self._stored[module] = [x.new_zeros(self._count, x.shape[1], 0, x.shape[3]) for x in (key, value)]
-        if more := self._width - self._stored[module][0].shape[2]:
-            self._stored[module] = [F.pad(x, (0, 0, 0, more)) for x in self._stored[module]]
+            self._stored[module] = [x.new_zeros(count, x.shape[1], width, x.shape[3]) for x in (key, value)]
+        held_count, _, held_width, _ = self._stored[module][0].shape
+        if (held_count, held_width) != self._size:  # a negative pad cuts
+            padding = (0, 0, 0, width - held_width, 0, 0, 0, count - held_count)
+            self._stored[module] = [F.pad(x, padding) for x in self._stored[module]]
         slots, positions = (x.to(key.device) for x in self._places)
         for stored, new in zip(self._stored[module], (key, value), strict=True):
             stored[slots, :, positions] = new[0].transpose(0, 1)
@@ -108,32 +142,29 @@ def _attention(
 AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
-@dataclass
-class _Answer:
-    key: int
-    tokens: list[int] = field(default_factory=list)
-
-
-def continue_all(
-    model: PackedModel, prompts: Mapping[int, list[int]], count: int, most: int, ends: Collection[int], choose: Choose
-) -> Iterator[dict[int, list[int]]]:
-    """Answer the prompts, `count` at a time and with at most `most` tokens each. Yields answers as they end."""
-    slots = Slots(model, min(count, len(prompts)))
-    waiting, running = deque(prompts), list[_Answer]()
+def continue_in_slots(
+    model: PackedModel, drafts: Sequence[Draft], count: int, sample: Callable[[Tensor, list[Draft]], Tensor]
+) -> Iterator[list[Draft]]:
+    """Finish the drafts, `count` at a time, and yield them as they end. `sample` draws their tokens from logits."""
+    slots = Slots(model)
+    waiting = deque(drafts)
+    running: list[Draft] = []
     while waiting or running:
-        tokens, starting, room = [answer.tokens[-1] for answer in running], [], token_budget(model.model.device)
-        while waiting and len(running) < count and room > 0:
-            running.append(_Answer(waiting.popleft()))
-            starting.append(prompts[running[-1].key])
-            room -= len(starting[-1])
-        keys, places = np.array([(answer.key, len(answer.tokens)) for answer in running], np.uint64).T
+        tokens = [draft.tokens[-1] for draft in running]
+        starting = []
+        budget = token_budget(model.model.device)
+        while waiting and len(running) < count and budget > 0:
+            running.append(waiting.popleft())
+            starting.append(running[-1].prompt + running[-1].tokens)
+            budget -= len(starting[-1])
         with torch.no_grad():
-            chosen = choose(model.head.logits(slots.advance(tokens, starting)), keys, places).tolist()
-        ended = {}
+            chosen = sample(model.head.logits(slots.advance(tokens, starting)), running).tolist()
+        ended = []
         for slot in reversed(range(len(running))):
-            (answer := running[slot]).tokens.append(chosen[slot])
-            if chosen[slot] in ends or len(answer.tokens) == most:
-                ended[answer.key], running[slot] = answer.tokens, running[-1]
+            running[slot].add(chosen[slot])
+            if running[slot].finish_reason:
+                ended.append(running[slot])
+                running[slot] = running[-1]
                 running.pop()
                 slots.free(slot)
         if ended:
@@ -141,7 +172,7 @@ def continue_all(
 
 
 def with_slots(model: PreTrainedModel) -> PackedModel | None:
-    """The model ready for `continue_all`, or None if it needs transformers' own `generate`."""
+    """The model ready for `continue_in_slots`, or None if it needs transformers' own `generate`."""
     try:
         packed = PackedModel(model)
     except TeacherCacheError:
@@ -155,11 +186,12 @@ def with_slots(model: PreTrainedModel) -> PackedModel | None:
 @torch.no_grad()
 def _check_slots(model: PackedModel) -> bool:
     """Whether tokens that are added beside other sequences give what one pass over them gives."""
-    ids, slots, device = [i % len(model.head.weight) for i in range(1, 6)], Slots(model, 2), model.model.device
+    device = model.model.device
+    ids = [i % len(model.head.weight) for i in range(1, 6)]
+    slots = Slots(model)
     slots.advance([], [ids[::-1], ids[:3]])
     slots.free(0)
     slots.advance(ids[3:4], [ids[:1]])
-    whole, _ = model.run(
-        torch.tensor(ids, device=device), torch.arange(5, device=device), Layout(np.array([5]), device)
-    )
+    layout = Layout(np.array([5]), device)
+    whole, _ = model.run(torch.tensor(ids, device=device), torch.arange(5, device=device), layout)
     return agree(slots.advance([ids[4], ids[1]], []), whole[[4, 1]], model.model.dtype)

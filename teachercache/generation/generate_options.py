@@ -13,9 +13,7 @@ Preset = Literal["cnn-dailymail", "sumpubmed", "rotten-tomatoes", "commonsenseqa
 class _Prompts(Options):
     """The prompts"""
 
-    prompt_column: str | None = option(
-        None, "The column of prompts. Default: the first of messages, instruction, prompt and text.", Role.READING
-    )
+    prompt_column: str | None = option(None, "The column of prompts. Default: that of a known layout.", Role.READING)
     preset: Preset | None = option(None, "Make prompts from one of the data sets of Wadhwa et al.", Role.READING)
     explain: bool = option(
         True, "Have a teacher explain a preset question's right answer. Switch it off to test a student.", Role.READING
@@ -27,7 +25,9 @@ class _Prompts(Options):
 class _Sampling(Options):
     """Sampling"""
 
-    max_new_tokens: int = option(256, "The most tokens in an answer.", ge=1)
+    max_new_tokens: int | None = option(  # it is no part of a job's identity, since each answer records its own
+        None, "Cut answers at N tokens. Default: only the model's context bounds them.", Role.RUNTIME, ge=1
+    )
     temperature: float = option(0.7, "0 always takes the most likely token.", ge=0)
     top_p: float = option(1.0, "Sample from the most likely tokens that hold this mass.", gt=0, le=1)
     seed: Seed = option(0, "The seed for sampling.")

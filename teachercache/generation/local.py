@@ -1,8 +1,6 @@
 """Answers from a model on this machine."""
 
-import sys
 from collections.abc import Generator, Iterator, Mapping
-from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,24 +9,25 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from teachercache.errors import TeacherCacheError
-from teachercache.generation.batching import continue_all, with_slots
+from teachercache.generation.batching import LOOP_CHECK, Draft, continue_in_slots, with_slots
 from teachercache.generation.generate_options import GenerateConfig
-from teachercache.generation.next_tokens import next_tokens
-from teachercache.generation.prompts import Prompt, Reply
+from teachercache.generation.prompts import REFUSED, Prompt, Reply
 from teachercache.model.cpu.kernels import fast_kernels
 from teachercache.model.finding import find_model
-from teachercache.model.fingerprints import tokenizer_fingerprint, weights_fingerprint
+from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint, weights_fingerprint
 from teachercache.model.loading import check_fit
-from teachercache.model.packed import PackedModel
 from teachercache.model.teacher import load_to_generate
 from teachercache.model.text_settings import layout_of, trained_options
 from teachercache.model.weights.placement import Placement
+from teachercache.runtime.draws import Use, uniform
 from teachercache.runtime.memory import PassSize, out_of_memory_as
 from teachercache.text.chat.messages import MalformedError
 from teachercache.text.chat.reasoning import split_reasoning
 
 SAVE_MEMORY = "Lower --max-new-tokens, shorten the prompt, or hold less of the model there with --max-memory."
-GROUP = 8  # batches of prompts that refill one another's slots. A resumed job starts its group again
+GROUP = 8  # batches of prompts that refill one another's slots. All slots are as wide as the longest answer
+NO_CONTEXT_TOKENS = 4096  # the most in an answer of a model that states no context, such as Mamba
+CANDIDATES = 1024  # which nearly always hold the top p, so that the vocabulary need not be sorted
 
 
 class LocalModel:
@@ -37,87 +36,113 @@ class LocalModel:
     def __init__(self, model: str, config: GenerateConfig, results: str | Path) -> None:
         source = find_model(model, results, config.revision, config.allow_pickle)
         given = config.model_dump(include={"chat_template", "template_var"})
-        self._config, self._layout = config, layout_of(source, trained_options(source, **given))
-        self._context, self._tokenizer = self._layout.context, self._layout.tokenizer
+        self._config = config
+        self._layout = layout_of(source, trained_options(source, **given))
         self._model = load_to_generate(source, Placement(config.device, config.max_memory, config.precision))
-        self._size = PassSize(sys.maxsize, self._model.device, SAVE_MEMORY)
-        self._ends = self._layout.stop_ids
+        stops = self._layout.stop_ids
         # A checkpoint's own sampling settings would differ from model to model.
-        self._model.generation_config = GenerationConfig(
-            eos_token_id=self._ends or None,
-            pad_token_id=next(iter(self._ends), 0),
-            max_new_tokens=config.max_new_tokens,
-        )
-        self.identity = [weights_fingerprint(self._model), tokenizer_fingerprint(self._tokenizer)]
-        self.identity.append(str([self._tokenizer.chat_template, self._ends]))
+        self._model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=next(iter(stops), 0))
+        tokenizer = self._layout.tokenizer
+        self.max_new_tokens = config.max_new_tokens
+        self.settings = [weights_fingerprint(self._model), config_fingerprint(source.name, source.revision)]
+        self.settings += [tokenizer_fingerprint(tokenizer), tokenizer.chat_template, self._layout.options.separator]
+        self.settings += [str([stops, config.temperature, config.top_p, config.seed])]
 
-    def check(self, prompts: Mapping[int, Prompt]) -> None:
-        for key, ids in self._encode(prompts).items():
-            check_fit(self._model.config, "model", 0, max(ids))
-            if self._context and len(ids) + self._config.max_new_tokens > self._context:
-                raise TeacherCacheError(
-                    f"{prompts[key].place}: the prompt's {len(ids):,} tokens and {self._config.max_new_tokens:,} new "
-                    f"ones exceed the model's context of {self._context:,}. Lower --max-new-tokens, or shorten the "
-                    "prompt (a preset's with --document-words)."
+    def answer(self, prompts: Mapping[int, Prompt]) -> Generator[tuple[int, Reply], None, None]:
+        # Laying every prompt out first finds a bad row before the work. The longest go first, so memory runs out early.
+        order = sorted(prompts, key=lambda key: -len(self._draft(key, prompts[key]).prompt))
+        device = self._model.device
+        with out_of_memory_as(f"{device} ran out of memory on a single row. {SAVE_MEMORY}"):
+            packed = with_slots(self._model)
+        size = PassSize(self._config.batch_size, device, SAVE_MEMORY)  # a pass has one token of each answer
+        group = self._config.batch_size * (GROUP if packed else 1)
+        for start in range(0, len(order), group):
+            left = {}
+            for key in order[start : start + group]:
+                draft = self._draft(key, prompts[key])
+                if draft.room > 0:
+                    left[key] = draft
+                    continue
+                cause = f"its {len(draft.prompt):,} tokens fill the model's context of {self._layout.context:,}"
+                fix = "Shorten the prompt, or a preset's with --document-words."
+                yield key, Reply("", "", REFUSED, refusal=f"{prompts[key].place}: {cause}. {fix}")
+            while left:  # after running out of memory, the drafts go on from where they are
+                drafts = list(left.values())
+                count = min(size.tokens, len(drafts))
+                ended = (
+                    continue_in_slots(packed, drafts, count, self._sample) if packed else self._padded(drafts, count)
                 )
+                while left and (finished := size.once(ended.__next__, count, count)):
+                    for draft in finished:
+                        yield draft.key, self._reply(left.pop(draft.key))
 
-    def answer(self, prompts: Mapping[int, Prompt], done: set[int]) -> Generator[dict[int, Reply], None, None]:
-        """Yield answers, longest prompts first. A resumed job forms the same groups, so rounding matches."""
-        rows, packed = self._encode(prompts), self._packed
-        order, size = sorted(rows, key=lambda key: -len(rows[key])), self._config.batch_size * (GROUP if packed else 1)
-        for start in range(0, len(order), size):
-            left = {key: rows[key] for key in order[start : start + size]}
-            while not done.issuperset(left):
-                width = max(map(len, left.values())) + self._config.max_new_tokens
-                count = min(max(self._size.tokens // width, 1), self._config.batch_size, len(left))
-                answers = self._continue(dict(left), count)
-                while not done.issuperset(left) and (new := self._size.once(answers.__next__, width * count, count)):
-                    replies = {key: self._reply(left.pop(key), tokens) for key, tokens in new.items()}
-                    yield {key: reply for key, reply in replies.items() if key not in done}
+    def _draft(self, key: int, prompt: Prompt) -> Draft:
+        try:
+            ids = self._layout.prompt_ids(prompt.asked)
+        except MalformedError as error:
+            raise error.at(prompt.place, "Fix the row, or give another --chat-template") from None
+        check_fit(self._model.config, "model", 0, max(ids))
+        limit = self.max_new_tokens
+        room = self._layout.context - len(ids) if self._layout.context else limit or NO_CONTEXT_TOKENS
+        return Draft(key, ids, min(room, limit or room), self._layout.stop_ids, ends_loops=limit is None)
 
-    @cached_property
-    def _packed(self) -> PackedModel | None:
-        with out_of_memory_as(f"{self._model.device} ran out of memory on a single row. {SAVE_MEMORY}"):
-            return with_slots(self._model)
+    def _sample(self, logits: Tensor, drafts: list[Draft], ahead: int = 0) -> Tensor:
+        keys = np.array([draft.key for draft in drafts], np.uint64)
+        places = np.array([len(draft.tokens) + ahead for draft in drafts], np.uint64)
+        return next_tokens(logits, keys, places, self._config)
 
-    def _encode(self, prompts: Mapping[int, Prompt]) -> dict[int, list[int]]:
-        rows = {}
-        for key, prompt in prompts.items():
-            try:
-                rows[key] = self._layout.prompt_ids(prompt.asked)
-            except MalformedError as error:
-                raise error.at(prompt.place, "Fix the row, or give another --chat-template") from None
-        return rows
+    def _padded(self, drafts: list[Draft], count: int) -> Iterator[list[Draft]]:
+        """Answer with transformers' `generate`, in rounds, so that the rows that have ended leave the batch."""
+        device = self._model.device
+        while batch := [draft for draft in drafts if not draft.finish_reason][:count]:
+            rows = [draft.prompt + draft.tokens for draft in batch]
+            width = max(map(len, rows))
+            ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
+            mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device)
+            steps = min(LOOP_CHECK, *(draft.room - len(draft.tokens) for draft in batch))
 
-    def _continue(self, rows: dict[int, list[int]], count: int) -> Iterator[dict[int, list[int]]]:
-        choose = partial(next_tokens, config=self._config)
-        if self._packed:
-            return continue_all(self._packed, rows, count, self._config.max_new_tokens, self._ends, choose)
-        keys = list(rows)
-        return (self._padded({key: rows[key] for key in keys[i : i + count]}) for i in range(0, len(keys), count))
+            def force(so_far: Tensor, logits: Tensor, batch: list[Draft] = batch, width: int = width) -> Tensor:
+                """Leave greedy search only the token that is drawn."""
+                chosen = self._sample(logits, batch, so_far.shape[1] - width)
+                return logits.fill_(-torch.inf).scatter_(1, chosen[:, None], 0)
 
-    def _padded(self, rows: dict[int, list[int]]) -> dict[int, list[int]]:
-        """Answer one batch with transformers' `generate`, whose greedy search is left only the token that is drawn."""
-        device, width, keys = self._model.device, max(map(len, rows.values())), np.array(list(rows), np.uint64)
-        ids = torch.tensor([[0] * (width - len(row)) + row for row in rows.values()], device=device)
-        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows.values()], device=device)
+            with fast_kernels(device):
+                forced = LogitsProcessorList([force])
+                output = self._model.generate(ids, attention_mask=mask, max_new_tokens=steps, logits_processor=forced)
+            for draft, tokens in zip(batch, output[:, width:].tolist(), strict=True):
+                for token in tokens:
+                    draft.add(token)
+            if finished := [draft for draft in batch if draft.finish_reason]:
+                yield finished
 
-        def draw(so_far: Tensor, logits: Tensor) -> Tensor:
-            chosen = next_tokens(logits, keys, so_far.shape[1] - width, self._config)
-            return logits.fill_(-torch.inf).scatter_(1, chosen[:, None], 0)
-
-        with fast_kernels(device):
-            output = self._model.generate(ids, attention_mask=mask, logits_processor=LogitsProcessorList([draw]))
-        return dict(zip(rows, output[:, width:].tolist(), strict=True))
-
-    def _reply(self, prompt: list[int], new: list[int]) -> Reply:
-        tokenizer, end = self._tokenizer, next((i for i, token in enumerate(new) if token in self._ends), None)
-        ending = "length" if end is None else "stop"
-        reasoning, text = split_reasoning(tokenizer.decode(new[:end]), tokenizer.decode(prompt[-8:]))
+    def _reply(self, draft: Draft) -> Reply:
+        tokenizer = self._layout.tokenizer
+        said = draft.tokens[:-1] if draft.finish_reason == "stop" else draft.tokens
+        reasoning, text = split_reasoning(tokenizer.decode(said), tokenizer.decode(draft.prompt[-8:]))
         # Special tokens are dropped only now, since they may be what marks the reasoning.
-        for token in set(new[:end]):
-            if not tokenizer.decode([token], skip_special_tokens=True) and "tool_call" not in (
-                x := tokenizer.decode([token])
-            ):
-                reasoning, text = reasoning.replace(x, ""), text.replace(x, "")
-        return Reply(text, reasoning, ending)
+        for token in set(said):
+            spelt = tokenizer.decode([token])
+            if not tokenizer.decode([token], skip_special_tokens=True) and "tool_call" not in spelt:
+                reasoning = reasoning.replace(spelt, "")
+                text = text.replace(spelt, "")
+        return Reply(text, reasoning, draft.finish_reason, len(draft.tokens))
+
+
+def next_tokens(logits: Tensor, keys: np.ndarray, places: np.ndarray | int, config: GenerateConfig) -> Tensor:
+    """Choose (B,) tokens from (B, V) logits. A draw is keyed on its prompt and its place, and not on the batch."""
+    if logits.amax(-1).isnan().any():
+        raise TeacherCacheError("The model's output is NaN. If it is so with --precision fp32 too, check its weights.")
+    if config.temperature == 0:
+        return logits.argmax(-1)
+    probs = (logits / config.temperature).softmax(-1)
+    mass = (nucleus(probs, config.top_p) if config.top_p < 1 else probs).cumsum(-1)
+    draws = torch.from_numpy(uniform(Use.GENERATION, config.seed, keys, places)).to(mass.device)
+    return torch.searchsorted(mass, draws[:, None] * mass[:, -1:])[:, 0]
+
+
+def nucleus(probs: Tensor, top_p: float) -> Tensor:
+    """Keep the fewest tokens of each row that hold `top_p` of its mass, and give the others 0."""
+    top, ids = probs.topk(min(CANDIDATES, probs.shape[1]))
+    if top.sum(-1).min() < top_p:
+        top, ids = probs.sort(descending=True)
+    return torch.zeros_like(probs).scatter_(1, ids, top.masked_fill(top.cumsum(-1) - top >= top_p, 0))

@@ -1,6 +1,7 @@
 """Prompts from a user's table, or from the seven data sets of Wadhwa et al."""
 
 import heapq
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,11 +16,12 @@ from teachercache.errors import TeacherCacheError
 from teachercache.generation.generate_options import GenerateConfig
 from teachercache.runtime.terminal import count, say
 from teachercache.text.chat.messages import Conversation, MalformedError
-from teachercache.text.forms import CONTEXT, MESSAGES, Cells
-from teachercache.text.readers.tables import Row, Source, find_sources, is_lines, read_rows
+from teachercache.text.forms import FormReader
+from teachercache.text.readers.tables import Row, Source, find_sources, read_rows
+from teachercache.text.text_options import TextOptions
 
 ALPACA_ROWS = 10_000
-_COLUMNS = ("instruction", "prompt", "text")
+REFUSED = "request_refused"  # the finish_reason of a prompt that a server or a model would not take
 _FIX = "Give the data set that --preset names, with its published columns."
 _CODE = re.compile(
     r"```|\bdef \w+\(|#include|</\w+>|[;{]\s*$|\bc\+\+|\bc#|\b(python|java|javascript|typescript|html|css|sql|php|"
@@ -44,25 +46,32 @@ class Prompt(NamedTuple):
     def asked(self) -> Conversation:
         return self.conversation or Conversation.asking(self.request)
 
+    def as_json(self) -> str | None:
+        """Its messages and tools, where it is more than one question."""
+        if self.conversation is None:
+            return None
+        # Earlier answers are not this model's, so they are marked as no targets.
+        messages = [x.as_dict() | ({"weight": 0} if x.role == "assistant" else {}) for x in self.conversation.messages]
+        tools = self.conversation.tools
+        return json.dumps({"messages": messages} | ({"tools": tools} if tools else {}), ensure_ascii=False)
+
 
 class Reply(NamedTuple):
     text: str
     reasoning: str
-    finish_reason: str | None  # as in OpenAI's API: stop, length, tool_calls, content_filter; or refusal
-
-
-class _Table(NamedTuple):
-    location: str
-    sources: list[Source]
+    finish_reason: str | None  # as in OpenAI's API, or one of those in docs/generation.md
+    tokens: int | None = None
+    refusal: str | None = None  # the cause and the fix. It is shown and never stored, as it may name an account
 
 
 def read_prompts(location: str | None, config: GenerateConfig, out: Path | None = None) -> dict[int, Prompt]:
-    """Read prompts in source order. Each key depends only on the prompt's text and how often it occurred before.
+    """Read prompts in source order. Each key depends only on the prompt's content and how often it occurred before.
 
     The answers' file, `out`, is passed over where it lies among the prompts.
     """
     read, home = _PRESETS[config.preset] if config.preset else (_own, None)
-    if not (location := location or home):
+    location = location or home
+    if not location:
         raise TeacherCacheError(
             "Give the folder with Kaggle's rotten_tomatoes_movies.csv and rotten_tomatoes_critic_reviews.csv."
             if config.preset
@@ -77,12 +86,14 @@ def read_prompts(location: str | None, config: GenerateConfig, out: Path | None 
 
     def keyed() -> Iterator[tuple[int, int, Prompt]]:
         nonlocal empty
-        for order, prompt in enumerate(read(_Table(location, sources), config)):
-            if prompt.instruction.strip():
-                seen[text := xxhash.xxh3_64_intdigest(prompt.instruction.encode())] += 1
-                yield xxhash.xxh3_64_intdigest(f"{text} {seen[text]}".encode()), order, prompt
-            else:
+        for order, prompt in enumerate(read(sources, config)):
+            if not prompt.instruction.strip():
                 empty += 1
+                continue
+            tools = json.dumps(prompt.asked.tools) if prompt.asked.tools else ""
+            content = xxhash.xxh3_64_intdigest((prompt.instruction + tools).encode())
+            seen[content] += 1
+            yield xxhash.xxh3_64_intdigest(f"{content} {seen[content]}".encode()), order, prompt
 
     limit = min(config.limit or ALPACA_ROWS, ALPACA_ROWS) if config.preset == "alpaca" else config.limit
     chosen = sorted(heapq.nsmallest(limit, keyed()) if limit else keyed(), key=lambda entry: entry[1])
@@ -98,51 +109,33 @@ def first_words(text: str, words: int) -> str:
     return text[: last.end()] if last else text
 
 
-def _rows(table: _Table, config: GenerateConfig, *columns: str) -> Iterator[Row]:
-    return (row for source in table.sources for row in read_rows(source, columns, config.encoding))
+def _rows(sources: list[Source], config: GenerateConfig, *columns: str) -> Iterator[Row]:
+    return (row for source in sources for row in read_rows(source, columns, config.encoding))
 
 
-def _own(table: _Table, config: GenerateConfig) -> Iterator[Prompt]:
-    fix = "Name the column with --prompt-column."
-    columns = [config.prompt_column] if config.prompt_column else (*MESSAGES, *_COLUMNS)
-    for source in table.sources:
-        for row in read_rows(source, [*columns, *CONTEXT], config.encoding):
-            cells = Cells(row, set())
-            column = (
-                "text" if is_lines(source) else next(filter(row.find, columns), config.prompt_column or _COLUMNS[0])
-            )
-            if is_lines(source) or not row.find(column):
-                yield Prompt(row.text(column, fix), row.place)
-                continue
-            try:
-                yield _of_conversation(cells, next(filter(cells.has, columns), column), row.place)
-            except MalformedError as error:
-                raise error.at(row.place) from None
+def _own(sources: list[Source], config: GenerateConfig) -> Iterator[Prompt]:
+    reader = FormReader(TextOptions(prompt_column=config.prompt_column, encoding=config.encoding))
+    for source in sources:
+        for row in reader.rows(source):
+            conversation = reader.prompt(row)
+            if isinstance(conversation, MalformedError):
+                raise conversation.at(row.place)
+            text = "\n\n".join(message.content for message in conversation.messages if message.content)
+            is_one_question = conversation == Conversation.asking(text)
+            yield Prompt(text, row.place, conversation=None if is_one_question else conversation)
 
 
-def _of_conversation(cells: Cells, column: str, place: str) -> Prompt:
-    """The prompt for a conversation's last answer, which is dropped if the conversation has it."""
-    messages = cells.messages(column) if column in MESSAGES else cells.prompt(column)
-    while messages and messages[-1].role == "assistant":
-        messages.pop()
-    if not any(message.content.strip() for message in messages):
-        return Prompt("", place)
-    conversation = cells.conversation(messages)
-    text = "\n\n".join(filter(None, (message.content for message in conversation.messages)))
-    return Prompt(text, place, conversation=None if conversation == Conversation.asking(text) else conversation)
-
-
-def _summaries(column: str, request: str, table: _Table, config: GenerateConfig) -> Iterator[Prompt]:
-    for row in _rows(table, config, column):
+def _summaries(column: str, request: str, sources: list[Source], config: GenerateConfig) -> Iterator[Prompt]:
+    for row in _rows(sources, config, column):
         document = first_words(row.text(column, _FIX).strip(), config.document_words)
         yield Prompt(document and f"{request}\n\n{document}", row.place)
 
 
-def _reviews(table: _Table, config: GenerateConfig) -> Iterator[Prompt]:
+def _reviews(sources: list[Source], config: GenerateConfig) -> Iterator[Prompt]:
     """A prompt for each film that has a critics' consensus. The two tables are told apart by their columns."""
     films: dict[str, str] = {}
     reviews: dict[str, str] = {}
-    for row in _rows(table, config, "rotten_tomatoes_link", "critics_consensus", "review_content"):
+    for row in _rows(sources, config, "rotten_tomatoes_link", "critics_consensus", "review_content"):
         film = row.text("rotten_tomatoes_link", _FIX)
         if row.find("critics_consensus"):
             if row.text("critics_consensus", _FIX).strip():
@@ -150,61 +143,50 @@ def _reviews(table: _Table, config: GenerateConfig) -> Iterator[Prompt]:
         elif review := row.text("review_content", _FIX).strip():
             reviews[film] = first_words(f"{reviews.get(film, '')}\n{review}", config.document_words)
     if not (films and reviews):
-        raise TeacherCacheError(
-            f"{table.location} lacks the table of films or that of reviews. Give a folder with both."
-        )
+        raise TeacherCacheError("The table of films or that of reviews is missing. Give a folder with both.")
     for film, place in films.items():
         if film in reviews:
             yield Prompt(f"Sum up these reviews of a film in one or two sentences.\n{reviews[film]}", place)
 
 
-def _choices(column: str, table: _Table, config: GenerateConfig) -> Iterator[Prompt]:
-    for row in _rows(table, config, column, "choices", "answerKey"):
+def _questions(column: str, sources: list[Source], config: GenerateConfig) -> Iterator[Prompt]:
+    """Multiple choice. Only the teacher is told the right answer, which then ends the student's target."""
+    for row in _rows(sources, config, column, "choices", "answerKey", "answer_index"):
         question = row.text(column, _FIX)
-        try:
-            choices = row.cells["choices"]
-            options = {
-                label: f"({label}) {text}" for label, text in zip(choices["label"], choices["text"], strict=True)
-            }
-        except (KeyError, TypeError, ValueError):
-            raise TeacherCacheError(f"{row.place}: choices must hold the lists label and text. {_FIX}") from None
-        right = options.get(row.text("answerKey", _FIX)) if config.explain else None
-        yield _question("\n".join([question, *options.values()]), right, row, config)
+        if config.preset == "quarel":  # its choices are in the question
+            right = {"0": "(A)", "1": "(B)"}.get(str(row.cells.get("answer_index")))
+        else:
+            try:
+                pairs = zip(row.cells["choices"]["label"], row.cells["choices"]["text"], strict=True)
+                options = {label: f"({label}) {text}" for label, text in pairs}
+            except (KeyError, TypeError, ValueError):
+                raise TeacherCacheError(f"{row.place}: choices must hold the lists label and text. {_FIX}") from None
+            question = "\n".join([question, *options.values()])
+            right = options.get(row.text("answerKey", _FIX)) if config.explain else None
+        if config.explain and right is None:
+            raise TeacherCacheError(f"{row.place}: no right answer is given. Use a split with them, or --no-explain.")
+        hint = f"\n\nThe right answer is {right}. Give the reasoning that leads to it, in a few sentences."
+        yield Prompt(question, row.place, hint, f"\nAnswer: {right}") if config.explain else Prompt(question, row.place)
 
 
-def _quarel(table: _Table, config: GenerateConfig) -> Iterator[Prompt]:
-    for row in _rows(table, config, "question", "answer_index"):
-        right = {"0": "(A)", "1": "(B)"}.get(str(row.cells.get("answer_index")))
-        yield _question(row.text("question", _FIX), right, row, config)
-
-
-def _question(question: str, right: str | None, row: Row, config: GenerateConfig) -> Prompt:
-    if not config.explain:
-        return Prompt(question, row.place)
-    if right is None:
-        raise TeacherCacheError(f"{row.place}: no right answer is given. Use a split that has them, or --no-explain.")
-    hint = f"\n\nThe right answer is {right}. Give the reasoning that leads to it, in a few sentences."
-    return Prompt(question, row.place, hint, f"\nAnswer: {right}")
-
-
-def _alpaca(table: _Table, config: GenerateConfig) -> Iterator[Prompt]:
+def _alpaca(sources: list[Source], config: GenerateConfig) -> Iterator[Prompt]:
     columns = ("instruction", "input", "output")
-    for row in _rows(table, config, *columns):
+    for row in _rows(sources, config, *columns):
         cells = [row.text(column, _FIX).strip() for column in columns]
         if not any(map(_CODE.search, cells)):
             yield Prompt("\n\n".join(filter(None, cells[:2])), row.place)
 
 
 # Each preset's reader, and its data set on the Hub.
-_PRESETS: dict[str, tuple[Callable[[_Table, GenerateConfig], Iterator[Prompt]], str | None]] = {
+_PRESETS: dict[str, tuple[Callable[[list[Source], GenerateConfig], Iterator[Prompt]], str | None]] = {
     "cnn-dailymail": (
         partial(_summaries, "article", "Summarise this news article in a few sentences."),
         "abisee/cnn_dailymail/3.0.0",
     ),
     "sumpubmed": (partial(_summaries, "text", "Write an abstract for this research article."), "Blaise-g/SumPubmed"),
     "rotten-tomatoes": (_reviews, None),
-    "commonsenseqa": (partial(_choices, "question"), "tau/commonsense_qa"),
-    "openbookqa": (partial(_choices, "question_stem"), "allenai/openbookqa/main"),
-    "quarel": (_quarel, "community-datasets/quarel"),
+    "commonsenseqa": (partial(_questions, "question"), "tau/commonsense_qa"),
+    "openbookqa": (partial(_questions, "question_stem"), "allenai/openbookqa/main"),
+    "quarel": (partial(_questions, "question"), "community-datasets/quarel"),
     "alpaca": (_alpaca, "tatsu-lab/alpaca"),
 }

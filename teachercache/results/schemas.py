@@ -22,7 +22,8 @@ _TABLES = {
         perplexity:float kl:float top1_agreement:float
         perplexity_low:float perplexity_high:float kl_low:float kl_high:float top1_low:float top1_high:float""",
     "jobs": "run command inputs:json config:json",
-    "generations": "run model item:int instruction output reasoning finish_reason prompt:json",
+    "generations": """run model item:int instruction output reasoning finish_reason prompt:json
+        prompt_hash tokens:int max_new_tokens:int""",
     "texts": "run role model item:int instruction output text_hash",
     "tags": "tagger text_hash words:words tags:words starts:ints",
     "template_counts": "run role model template occurrences:int answers:int share:float",

@@ -11,9 +11,7 @@ from transformers import TopPLogitsWarper
 import tiny
 import writers
 from teachercache import TeacherCacheError, sql
-from teachercache.generation import GenerateConfig, generate, next_tokens
-from teachercache.generation.batching import with_slots
-from teachercache.generation.local import LocalModel
+from teachercache.generation import GenerateConfig, batching, generate, local
 from teachercache.generation.prompts import read_prompts
 from teachercache.train import TrainConfig, train
 
@@ -28,10 +26,13 @@ def answer(model, out="out.jsonl", prompts=PROMPTS, **options):
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2", "bloom"])
 def test_a_batch_continues_each_prompt_as_the_model_does(kind):
-    model, tokenizer = tiny.load(folder := tiny.save(Path("model"), kind)), tiny.tokenizer()
-    assert bool(with_slots(model)) == (kind != "bloom")
+    folder = tiny.save(Path("model"), kind)
+    model = tiny.load(folder)
+    tokenizer = tiny.tokenizer()
+    assert bool(batching.with_slots(model)) == (kind != "bloom")
     for row, prompt in zip(answer(folder, temperature=0, batch_size=4), PROMPTS, strict=True):
-        ids, new = [0, *tokenizer.encode(f"{prompt}\n")], []
+        ids = [0, *tokenizer.encode(f"{prompt}\n")]
+        new = []
         while len(new) < 8 and (token := int(tiny.alone(model, ids + new)[0][-1].argmax())):
             new.append(token)
         ending = "length" if len(new) == 8 else "stop"
@@ -40,9 +41,11 @@ def test_a_batch_continues_each_prompt_as_the_model_does(kind):
 
 def test_samples_depend_on_the_seed_and_not_on_the_batch(teacher):
     rows = answer(teacher)
-    assert answer(teacher, "b.jsonl", batch_size=2) == rows != answer(teacher, "c.jsonl", seed=1)
+    assert answer(teacher, "b.jsonl", batch_size=2) == rows
+    assert answer(teacher, "c.jsonl", seed=1) != rows
     some = answer(teacher, "d.jsonl", limit=4)
-    assert len(some) == 4 and some == [row for row in rows if row in some]
+    assert len(some) == 4
+    assert some == [row for row in rows if row in some]
     first, second = answer(teacher, "e.jsonl", ["Again"] * 2)
     assert first != second
 
@@ -54,47 +57,82 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(teacher):
 )  # fmt: skip
 def test_tokens_are_drawn_from_the_tempered_distribution(options, expected):
     logits = torch.tensor([0.1, 0, 0.3, 0.6]).log().repeat(8000, 1)
-    chosen = next_tokens.next_tokens(logits, np.arange(8000, dtype=np.uint64), 0, GenerateConfig(**options))
+    chosen = local.next_tokens(logits, np.arange(8000, dtype=np.uint64), 0, GenerateConfig(**options))
     assert (chosen.bincount() / 8000).tolist() == pytest.approx(expected, abs=0.02)
 
 
 @pytest.mark.parametrize("top_p", [0.3, 0.99])
 def test_the_nucleus_is_that_of_transformers_whether_or_not_the_candidates_hold_it(monkeypatch, top_p):
-    monkeypatch.setattr(next_tokens, "CANDIDATES", 20)
+    monkeypatch.setattr(local, "CANDIDATES", 20)
     logits = 2 * torch.randn(30, 200, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(
-        next_tokens.nucleus(logits.softmax(-1), top_p) > 0, TopPLogitsWarper(top_p)(None, logits).isfinite()
-    )
+    assert torch.equal(local.nucleus(logits.softmax(-1), top_p) > 0, TopPLogitsWarper(top_p)(None, logits).isfinite())
 
 
 def test_refilled_slots_give_the_answers_of_padded_batches(monkeypatch):
     teacher = tiny.save(Path("model"), "llama", eos_token_id=list(range(25)))
-    monkeypatch.setattr("teachercache.generation.batching.GROWTH", 0)
-    ours = answer(teacher, batch_size=3, prompts=(prompts := [line[:n] for n, line in enumerate(PROMPTS, 1)]))
-    monkeypatch.setattr("teachercache.generation.local.with_slots", lambda _: None)
-    assert ours == answer(teacher, "plain.jsonl", prompts) and {row["finish_reason"] for row in ours} >= {
-        "stop",
-        "length",
-    }
+    monkeypatch.setattr(batching, "GROWTH", 0)
+    prompts = [line[:n] for n, line in enumerate(PROMPTS, 1)]
+    ours = answer(teacher, batch_size=3, prompts=prompts)
+    assert {row["finish_reason"] for row in ours} >= {"stop", "length"}
+    monkeypatch.setattr(local, "with_slots", lambda _: None)
+    monkeypatch.setattr(local, "LOOP_CHECK", 3)
+    assert answer(teacher, "plain.jsonl", prompts) == ours
 
 
-def test_a_broken_generation_resumes_and_overwrites_nothing(teacher, monkeypatch):
+def test_a_broken_generation_resumes(teacher, monkeypatch):
     monkeypatch.setattr("teachercache.generation.answering.SEGMENT", 4)
-    monkeypatch.setattr("teachercache.generation.local.GROUP", 1)
-    unbroken, batches, proceed = answer(teacher, "whole.jsonl", batch_size=2), [], LocalModel._continue
+    unbroken = answer(teacher, "whole.jsonl", batch_size=2)
+    ended = []
+    reply = local.LocalModel._reply
 
-    def failing(model, keys, rows):
-        batches.append(keys)
-        return 1 / 0 if len(batches) == 4 else proceed(model, keys, rows)
+    def failing(model, draft):
+        ended.append(draft)
+        return 1 / 0 if len(ended) == 6 else reply(model, draft)
 
-    monkeypatch.setattr(LocalModel, "_continue", failing)
+    monkeypatch.setattr(local.LocalModel, "_reply", failing)
     with pytest.raises(ZeroDivisionError):
         answer(teacher, batch_size=2)
     assert not Path("out.jsonl").exists()
-    assert answer(teacher, batch_size=2) == answer(teacher, batch_size=2) == unbroken
-    assert len(batches) == 6 and sql("FROM generations", "out.jsonl-results").num_rows == 9
-    with pytest.raises(TeacherCacheError, match="holds other text"):
-        answer(teacher, seed=5)
+    assert answer(teacher, batch_size=2) == unbroken
+    assert len(ended) == len(PROMPTS) + 1
+    assert sql("FROM generations", "out.jsonl-results").num_rows == len(PROMPTS)
+
+
+def test_replaced_weights_give_new_answers():
+    first = answer(tiny.save(Path("model")), prompts=PROMPTS[:1])
+    assert answer(tiny.save(Path("model"), seed=1), prompts=PROMPTS[:1]) != first
+
+
+def scripted(monkeypatch, token_at):
+    """Make every model say `token_at(places)`. Token 0 ends an answer."""
+    monkeypatch.setattr(local, "next_tokens", lambda _, __, places, ___: torch.tensor(token_at(places.astype(int))))
+
+
+def test_an_answer_is_whole_by_default_and_a_huge_context_costs_nothing(monkeypatch):
+    scripted(monkeypatch, lambda places: np.where(places < 300, 33, 0))
+    model = tiny.save(Path("model"), "llama", num_hidden_layers=1, max_position_embeddings=2**40)
+    [row] = answer(model, prompts=["Go"], max_new_tokens=None)
+    assert row["output"] == tiny.tokenizer().decode([33] * 300)
+    assert row["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize(("period", "ending"), [(3, "loop"), (300, "length")])
+def test_a_model_that_never_stops_ends_when_it_loops_or_fills_its_context(monkeypatch, period, ending):
+    monkeypatch.setattr(batching, "LOOP_TOKENS", 32)
+    monkeypatch.setattr(batching, "LOOP_CHECK", 8)
+    scripted(monkeypatch, lambda places: 33 + places % period)
+    [row] = answer(tiny.save(Path("model"), n_positions=48), prompts=["Go"], max_new_tokens=None)
+    assert row["finish_reason"] == ending
+
+
+@pytest.mark.parametrize("packs", [True, False])
+def test_each_prompt_gets_the_room_that_it_leaves(monkeypatch, packs):
+    scripted(monkeypatch, lambda places: 33 + 0 * places)
+    if not packs:
+        monkeypatch.setattr(local, "with_slots", lambda _: None)
+    rows = answer(tiny.save(Path("model"), n_positions=12), prompts=["#", "#" * 6, "#" * 20], max_new_tokens=99)
+    assert [len(row["output"]) for row in rows] == [9, 4, 0]
+    assert [row["finish_reason"] for row in rows] == ["length", "length", "request_refused"]
 
 
 @pytest.mark.parametrize("template", [None, "{% for m in messages %}[{{ m.content }}]{% endfor %}"])
@@ -109,10 +147,15 @@ def test_a_run_answers_as_it_was_taught(tc, teacher, template):
     assert said == (["[sleeps.]", "[ran home.]"] if template else ["sleeps.", "ran home."])
 
 
-def test_a_prompt_that_leaves_no_room_is_named(teacher):
-    with pytest.raises(TeacherCacheError, match=r"prompts.txt, line 2: .*--max-new-tokens"):
-        answer(teacher, prompts=["a", "x " * 600])
-    assert not Path("out.jsonl-results").exists()
+def test_a_job_in_which_no_prompt_fits_fails(teacher):
+    with pytest.raises(TeacherCacheError, match=r"prompts.txt, line 1: .*context of 1,024"):
+        answer(teacher, prompts=["x " * 1100])
+
+
+def test_every_column_of_a_layout_is_in_the_prompt():
+    row = {"system": "Be brief.", "instruction": "Name it.", "input": "A fruit", "output": "A pear."}
+    [prompt] = read_prompts(str(writers.save(Path("set.jsonl"), [row])), GenerateConfig()).values()
+    assert [message.content for message in prompt.asked.messages] == ["Be brief.", "Name it.\n\nA fruit"]
 
 
 CHOICES = {"choices": {"label": ["A", "B"], "text": ["sea", "sky"]}, "answerKey": "B"}
@@ -132,10 +175,12 @@ CHOICES = {"choices": {"label": ["A", "B"], "text": ["sea", "sky"]}, "answerKey"
 def test_presets_make_prompts_and_only_a_teacher_sees_the_answer(preset, row, instruction, ending):
     file = str(writers.save(Path("set.jsonl"), [row]))
     [prompt] = read_prompts(file, GenerateConfig(preset=preset, document_words=3)).values()
-    assert prompt.instruction.endswith(instruction) and prompt.ending == ending
+    assert prompt.instruction.endswith(instruction)
+    assert prompt.ending == ending
     assert (f"right answer is {ending[9:]}" in prompt.request) == bool(ending)
     [plain] = read_prompts(file, GenerateConfig(preset=preset, document_words=3, explain=False)).values()
-    assert (plain.request, plain.ending) == (prompt.instruction, "")
+    assert plain.request == prompt.instruction
+    assert plain.ending == ""
 
 
 def test_rotten_tomatoes_joins_its_two_tables():

@@ -35,7 +35,8 @@ class Ranking(NamedTuple):
 
 def gap(first: Ranking, second: Ranking, position: int) -> float:
     """How far apart two top k are at a position: 0 if they are the same, and 1 if they share no token."""
-    p, q = (np.exp(each.logprobs[position]) for each in (first, second))
+    p = np.exp(first.logprobs[position])
+    q = np.exp(second.logprobs[position])
     _, here, there = np.intersect1d(first.ids[position], second.ids[position], return_indices=True)
     return float(1 - 2 * np.minimum(p[here], q[there]).sum() / (p.sum() + q.sum()))
 
