@@ -197,6 +197,9 @@ def _as_line(answer: Answer) -> bytes:
 
 def _check_replaceable(out: Path, results: Path) -> None:
     """A file may be replaced if a job wrote it just so, since its answers then stay in the results."""
+    folder = next(filter(Path.exists, out.absolute().parents))
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise TeacherCacheError(f"Cannot write in {folder}. Choose another --out.")
     if out.is_file() and any(results.glob(f"runs/*/{_OUTPUTS}/{file_digest(out)}")):
         return
     if os.path.lexists(out):

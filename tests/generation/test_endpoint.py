@@ -405,6 +405,11 @@ def test_answers_and_results_among_the_prompts_are_not_prompts(server):
     assert "is the file of the prompts" in server.ask("--out=data/out.jsonl", file="data/out.jsonl").err
 
 
+def test_an_out_that_cannot_be_written_is_refused_before_the_work(server):
+    assert "Cannot write in" in server.ask("--out=prompts.txt/out.jsonl").err
+    assert not server.seen
+
+
 def test_a_file_that_was_edited_is_not_written_over(server):
     server.ask()
     kept = Path("out.jsonl").read_text().partition("\n")[2]
