@@ -145,6 +145,8 @@ class _AnswerLog:
         self._settings = settings
         self._answers: list[Answer] = []
         self._flushed = 0.0
+        for draft in (folder.path / _TABLE).glob(".*.partial"):  # of a crash. No later write has its name
+            draft.unlink()
         numbers = [file.stem.rpartition("-")[2] for file in folder.files(_TABLE)]
         self._number = max(map(int, filter(str.isdecimal, numbers)), default=-1) + 1
 
