@@ -4,6 +4,7 @@ import json
 import re
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from teachercache.errors import TeacherCacheError
@@ -23,7 +24,7 @@ _PROMPT_FAULTS = (200, 400, 403, 413, 422, 451, 500)  # the statuses that one pr
 _NO_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0}
 _VLLM = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
 _GGUF = {"top_k": 0, "min_p": 0, "repeat_penalty": 1} | _NO_PENALTIES
-_LLAMA_CPP = _GGUF | {"typical_p": 1, "top_n_sigma": -1, "xtc_probability": 0, "dry_multiplier": 0}
+_LLAMA_CPP: dict[str, Any] = _GGUF | {"typical_p": 1, "top_n_sigma": -1, "xtc_probability": 0, "dry_multiplier": 0}
 _LLAMA_CPP |= {"mirostat": 0, "dynatemp_range": 0}
 # Its own order takes the top p before the temperature.
 _LLAMA_CPP |= {
@@ -127,7 +128,7 @@ class Endpoint:
             options = {"num_predict": self.max_new_tokens or -1} | options
             body = {"truncate": False, "shift": False, "stream": False, "options": options} | body
         try:
-            reply = self._connection.ask(url, body, prompt.place, lambda *refusal: self._advice(*refusal, fields))
+            reply = self._connection.ask(url, body, prompt.place, partial(self._advice, fields))
         except RefusedError as error:
             # vLLM, SGLang and TGI refuse a limit that is past their context. The context is then the tighter bound.
             overflow = re.search(rf"(?=.*\b{self.max_new_tokens}\b).*(context length|`inputs` tokens)", str(error))
@@ -149,7 +150,7 @@ class Endpoint:
     def _with_changes(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in fields.items() if name not in self._omitted} | self._added
 
-    def _advice(self, status: int, text: str, fields: Mapping[str, Any]) -> str | None:
+    def _advice(self, fields: Mapping[str, Any], status: int, text: str) -> str | None:
         """The fix for a refusal. Servers word theirs in many ways, but all name the field that they refuse."""
         if status == 404:
             return "Check the model's name, and that the URL ends in /v1."

@@ -39,7 +39,7 @@ class Connection:
         self._again = again
         self._lock = threading.Lock()
         self._next_start = 0.0
-        hooks = {"request": [self._restrict_headers, self._pace], "response": [_do_not_retry_unknown_methods]}
+        hooks: Any = {"request": [self._restrict_headers, self._pace], "response": [_do_not_retry_unknown_methods]}
         self._client = openai.OpenAI(
             base_url=self.url,
             api_key="none",  # or the client would read OPENAI_API_KEY
