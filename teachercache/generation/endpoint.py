@@ -27,9 +27,7 @@ _GGUF = {"top_k": 0, "min_p": 0, "repeat_penalty": 1} | _NO_PENALTIES
 _LLAMA_CPP: dict[str, Any] = _GGUF | {"typical_p": 1, "top_n_sigma": -1, "xtc_probability": 0, "dry_multiplier": 0}
 _LLAMA_CPP |= {"mirostat": 0, "dynatemp_range": 0}
 # Its own order takes the top p before the temperature.
-_LLAMA_CPP |= {
-    "samplers": ["penalties", "dry", "temperature", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc"]
-}
+_LLAMA_CPP["samplers"] = ["penalties", "dry", "temperature", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc"]
 _PLAIN_SAMPLING: dict[str, Mapping[str, Any]] = {
     "vllm": _VLLM,
     "sglang": _VLLM,

@@ -61,7 +61,7 @@ def assert_same_targets(served, local):
 @BOTH
 def test_a_servers_cache_equals_a_local_one(serve, caches, kind):
     server = serve(kind)
-    assert server.build("--top-k=8", "--json").json["served"]["model"] == "/models/teacher"
+    assert server.build("--top-k=8", "--json").json["served"]["model"] == "teacher"
     assert_same_targets(TeacherCache.open("cache"), TeacherCache.open(caches["bucket"]))
     assert not any(server.url.encode() in content for content in tiny.contents(Path("cache")).values())
     assert "private-key" not in str(server.headers)
@@ -187,7 +187,7 @@ def test_it_resumes_and_repairs_through_rounding_noise_but_not_with_other_weight
     server.model = tiny.model(seed=1)
     assert "serve the same weights" in server.build(*flags).err
     server.model = weights
-    assert "Writing 1 of 2 parts from /models/teacher on vLLM" in server.build(*flags).err
+    assert "Writing 1 of 2 parts from teacher on vLLM" in server.build(*flags).err
     assert Path("cache/parts/00000/manifest.json").stat().st_mtime_ns == first
 
     shutil.rmtree("cache/parts/00001/tail")

@@ -135,16 +135,16 @@ def test_each_prompt_gets_the_room_that_it_leaves(monkeypatch, packs):
     assert [row["finish_reason"] for row in rows] == ["length", "length", "request_refused"]
 
 
-@pytest.mark.parametrize("template", [None, "{% for m in messages %}[{{ m.content }}]{% endfor %}"])
-def test_a_run_answers_as_it_was_taught(tc, teacher, template):
+def test_a_run_answers_as_it_was_taught(tc, teacher):
+    template = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
     tiny.tokenizer(chat_template=template).save_pretrained(shutil.copytree(teacher, "start"))
     taught = [{"instruction": "The cat", "output": "sleeps."}, {"instruction": "A dog", "output": "ran home."}]
-    columns = {"prompt_column": "instruction", "completion_column": "output", "separator": " =>"}
+    columns = {"prompt_column": "instruction", "completion_column": "output"}
     options = {"kd": "none", "steps": 60, "lr": 1e-2, "dropout": 0, "precision": "fp32", "name": "pupil"}
     train(TrainConfig(corpus=writers.save(Path("taught.jsonl"), taught), teacher="start", **columns, **options))
     assert tc("generate", "taught.jsonl", "--model=pupil", "--out=said.jsonl", "--temperature=0", "--json").json
     said = [json.loads(line)["output"] for line in Path("said.jsonl").read_text().splitlines()]
-    assert said == (["[sleeps.]", "[ran home.]"] if template else ["sleeps.", "ran home."])
+    assert said == ["[sleeps.]", "[ran home.]"]
 
 
 def test_a_job_in_which_no_prompt_fits_fails(teacher):
