@@ -78,7 +78,9 @@ def find_model(
     elif model != own and find_folder(results, model):
         known = RunFolder(results, model)
         is_model = any(path.glob("*config.json")) or (path.suffix == ".json" and exists)
-        if is_model and known.is_run() and not _is_copy(path, known.path / "model"):
+        # A copy is the same model, as after `tc distil --name small --out small`.
+        theirs = file_hashes(known.path / "model") if is_model else {}
+        if is_model and known.is_run() and not (theirs and theirs.items() <= file_hashes(path).items()):
             raise TeacherCacheError(
                 f"{model!r} is both a run and a folder with another model. "
                 f"Give {known.path} for the run, or ./{model} for the folder."
@@ -118,11 +120,6 @@ def locate(model: str) -> str:
     if (path / "model" / "config.json").exists() and not (path / "config.json").exists():
         path /= "model"
     return str(path.resolve()) if path.exists() else model
-
-
-def _is_copy(folder: Path, model: Path) -> bool:
-    """Whether a folder has every file of a run's model, as after `tc distil --name small --out small`."""
-    return model.is_dir() and file_hashes(model).items() <= file_hashes(folder).items()
 
 
 def _run_record(folder: RunFolder, by_path: bool) -> dict[str, Any] | None:

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import torch
 import xxhash
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.integrations.accelerate import load_offloaded_parameter
 
 from teachercache.model.weights.adapters import base_of
-from teachercache.model.weights.placement import parameters_of
-from teachercache.model.weights.quantised import is_quantised, other_tensors
+from teachercache.model.weights.quantised import is_quantised
 from teachercache.runtime.hashes import fingerprint
 
 
@@ -21,9 +21,12 @@ def config_fingerprint(name: str, revision: str | None = None) -> str:
 
 def weights_fingerprint(model: PreTrainedModel) -> str:
     """Fingerprint the parameters, wherever they are held. A quantiser's scales and an adapter's settings follow a +."""
-    parts = [_content(parameters_of(model))]
-    if is_quantised(model):
-        parts.append(_content(other_tensors(model)))
+    named = sorted(model.named_parameters())  # each streamed one is read only as its turn comes
+    parts = [_content(load_offloaded_parameter(model, name) if x.is_meta else x for name, x in named)]
+    if is_quantised(model):  # which saves its scales, and for some kinds its packed weights, apart from its parameters
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        saved = sorted(model.state_dict().items())
+        parts.append(_content(x for name, x in saved if name not in parameters and torch.is_tensor(x)))
     if hasattr(model, "adapter_settings"):
         parts.append(fingerprint(model.adapter_settings))
     return "+".join(parts)

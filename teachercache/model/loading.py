@@ -28,7 +28,6 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.activations import NewGELUActivation
-from transformers.initialization import no_init_weights
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file, logging
 
 from teachercache.errors import TeacherCacheError, gist
@@ -69,9 +68,7 @@ def _own_config(name: str, revision: str | None) -> PreTrainedConfig:
     with _loading("model", name):
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise TeacherCacheError(
-            f"{name} is a {config.model_type} model. Choose a causal language model, such as GPT-2."
-        )
+        raise TeacherCacheError(f"{name} is a {config.model_type} model. Choose a causal language model.")
     return config
 
 
@@ -86,7 +83,8 @@ def hub_commit(name: str, revision: str | None = None) -> str | None:
 
 def find_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenizerBase | None:
     """The tokenizer, or None if `name` has none. transformers would fail, or make one of special tokens alone."""
-    if (adapter := find_adapter(name, revision)) and not adapter.file("tokenizer_config.json"):
+    adapter = find_adapter(name, revision)
+    if adapter and not adapter.file("tokenizer_config.json"):
         name, revision = base_of(name, revision)
     path = Path(name)
     if path.is_file() or (path.is_dir() and not [*path.glob("tokenizer*"), *path.glob("vocab.*")]):
@@ -117,65 +115,52 @@ def load_model(
     on the CPU, which can be trained.
     """
     adapter = find_adapter(name, revision)
-    base = base_of(name, revision)
+    base, base_revision = base_of(name, revision)
     config = copy.deepcopy(config or load_config(name, revision))
     text = config.get_text_config()
     vocab_size = text.vocab_size
     if adapter:
-        text.vocab_size = _own_config(*base).get_text_config().vocab_size
+        text.vocab_size = _own_config(base, base_revision).get_text_config().vocab_size
     with _loading("weights of", name), quietly(logging.WARNING):
-        model = _load_base(*base, allow_pickle, placement, config, dtype)
-        if is_quantised(model) and not placement:
-            with quietly():
-                dequantise(name, model, skeleton(model.config, model.dtype))
-        if adapter:
-            if vocab_size != text.vocab_size:
-                model.resize_token_embeddings(vocab_size, mean_resizing=False)
-            with quietly():
-                adapter.apply(model, allow_pickle, merge=not placement)
-    return _fuse_gelu(model)
-
-
-def _load_base(
-    name: str,
-    revision: str | None,
-    allow_pickle: bool,
-    placement: Placement | None,
-    config: PreTrainedConfig,
-    dtype: torch.dtype | None,
-) -> PreTrainedModel:
-    quantizer = quantizer_of(name, config)
-    places = placement.device_map(skeleton(config, dtype or config.dtype), quantizer) if placement else {"": "cpu"}
-    # Weights are streamed from the checkpoint itself. Only those that loading converts, such as experts, are copied.
-    scratch = tempfile.TemporaryDirectory(prefix="teachercache-") if "disk" in places.values() else None
-    model, report = AutoModelForCausalLM.from_pretrained(
-        name,
-        revision=revision,
-        config=config,
-        dtype=dtype if dtype and not quantizer else "auto",
-        device_map=places if quantizer or places != {"": "cpu"} else None,
-        offload_folder=scratch and scratch.name,
-        adapter_kwargs={"subfolder": "-"} if Path(name).is_dir() else {},  # so that it finds no adapter to apply
-        use_safetensors=None if allow_pickle else True,
-        trust_remote_code=False,
-        attn_implementation="eager",
-        output_loading_info=True,
-    )
-    if quantizer and dtype:
-        cast_plain_weights(model, dtype)
+        quantizer = quantizer_of(base, config)
+        places = placement.device_map(skeleton(config, dtype or config.dtype), quantizer) if placement else {"": "cpu"}
+        # Weights are streamed from the checkpoint. Only those that loading converts, such as experts, are copied.
+        scratch = tempfile.TemporaryDirectory(prefix="teachercache-") if "disk" in places.values() else None
+        model, report = AutoModelForCausalLM.from_pretrained(
+            base,
+            revision=base_revision,
+            config=config,
+            dtype=dtype if dtype and not quantizer else "auto",
+            device_map=places if quantizer or places != {"": "cpu"} else None,
+            offload_folder=scratch and scratch.name,
+            adapter_kwargs={"subfolder": "-"} if Path(base).is_dir() else {},  # so that it finds no adapter to apply
+            use_safetensors=None if allow_pickle else True,
+            trust_remote_code=False,
+            attn_implementation="eager",
+            output_loading_info=True,
+        )
     if scratch:
         weakref.finalize(model, scratch.cleanup)
     if unmerged := sorted(key for key in report["unexpected_keys"] if ".lora_" in key):
         raise TeacherCacheError(
-            f"{name} holds LoRA weights that would be ignored, such as {unmerged[0]}. "
+            f"{base} holds LoRA weights that would be ignored, such as {unmerged[0]}. "
             "Save the adapter with peft's save_pretrained, and pass that folder."
         )
     if missing := sorted(report["missing_keys"]):
         raise TeacherCacheError(
-            f"{name} lacks {len(missing)} of a causal model's weights, such as {missing[0]}; they would be random. "
+            f"{base} lacks {len(missing)} of a causal model's weights, such as {missing[0]}; they would be random. "
             "Choose a checkpoint that was saved with its language-model head."
         )
-    return model
+    with _loading("weights of", name), quietly():
+        if quantizer and dtype:
+            cast_plain_weights(model, dtype)
+        if is_quantised(model) and not placement:
+            dequantise(name, model, skeleton(model.config, model.dtype))
+        if adapter:
+            if vocab_size != text.vocab_size:
+                model.resize_token_embeddings(vocab_size, mean_resizing=False)
+            adapter.apply(model, allow_pickle, merge=not placement)
+    return _fuse_gelu(model)
 
 
 def skeleton(config: PreTrainedConfig, dtype: torch.dtype | None = None) -> PreTrainedModel:
@@ -205,15 +190,6 @@ def fresh_model(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) ->
             config, dtype=dtype, attn_implementation="eager", trust_remote_code=False
         )
     return _fuse_gelu(model)
-
-
-def rebuilt(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
-    """New modules for `config`, around the model's own parameters. Raises a RuntimeError if those do not fit."""
-    with no_init_weights():  # so its own are never touched, and take no memory
-        new = fresh_model(config)
-    new.load_state_dict(model.state_dict(keep_vars=True), assign=True)
-    new.generation_config = model.generation_config
-    return new.eval()
 
 
 def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:

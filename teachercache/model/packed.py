@@ -79,8 +79,11 @@ class PackedModel(nn.Module):
             fuse_norms(model)
             self._scale, self._softcap = self._probe_head()
             self.packs = self._probe_packing()
-            self._check_causal()
+            first, _, second, _ = self._probe([1, 2], [1, 3], packs=False)[0]
         model.train(was_training)
+        # transformers also loads encoders such as BERT as causal models.
+        if not _close(first, second, 1e-4 if model.dtype == torch.float32 else 2e-2):
+            raise TeacherCacheError(f"{type(model).__name__} looks at later tokens. Choose a causal language model.")
 
     @property
     def head(self) -> Head:
@@ -125,13 +128,16 @@ class PackedModel(nn.Module):
     def _hidden(self, input_ids: Tensor, position_ids: Tensor, state: Pass, packed: bool) -> Tensor:
         """Run one packed row, or else padded rectangles. `state` gets the attention maps and the router's loss."""
         if packed:
-            hidden, output = self._body(IMPLEMENTATION, input_ids[None], position_ids=position_ids[None], packed=state)
-            state.router_loss = self._router_loss([output])
-            return hidden.squeeze(0)
-        options = {"output_attentions": True} if state.keep else {}
-        passes = [self._body("eager", ids, **options) for ids in state.layout.gather(input_ids)]
-        rectangles, outputs = zip(*passes, strict=True)
-        state.router_loss = self._router_loss(outputs)
+            passes = [self._body(IMPLEMENTATION, input_ids[None], position_ids=position_ids[None], packed=state)]
+        else:
+            options = {"output_attentions": True} if state.keep else {}
+            passes = [self._body("eager", ids, **options) for ids in state.layout.gather(input_ids)]
+        hidden, outputs = zip(*passes, strict=True)
+        losses = [output.aux_loss for output in outputs if isinstance(getattr(output, "aux_loss", None), Tensor)]
+        if losses and self.model.training:
+            state.router_loss = self.router_weight * torch.stack(losses).mean()
+        if packed:
+            return hidden[0].squeeze(0)
         if state.keep and not _has_maps(outputs[0], self.layers):
             raise TeacherCacheError(
                 f"{type(self.model).__name__} does not give an attention map for each layer. "
@@ -139,7 +145,7 @@ class PackedModel(nn.Module):
             )
         for layer in state.keep:
             state.maps[layer] = state.layout.cells([output.attentions[layer].float() for output in outputs])
-        return state.layout.scatter(rectangles)
+        return state.layout.scatter(hidden)
 
     def _body(self, implementation: str, input_ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
         """Give the head's input. All of the model runs, as some alter that after their layers, but not the head."""
@@ -166,10 +172,6 @@ class PackedModel(nn.Module):
             for block, own in checkpointed.items():
                 setattr(block, _CHECKPOINT, own)
 
-    def _router_loss(self, outputs: Sequence[Any]) -> Tensor | None:
-        losses = [output.aux_loss for output in outputs if isinstance(getattr(output, "aux_loss", None), Tensor)]
-        return self.router_weight * torch.stack(losses).mean() if losses and self.model.training else None
-
     @contextmanager
     def _running(self, implementation: str, device: torch.device) -> Iterator[None]:
         """Name the attention function and choose the kernels. Between our passes the model has its own again."""
@@ -187,11 +189,8 @@ class PackedModel(nn.Module):
         """Find what the model does to its head's output, by putting known values in that output's place."""
         inputs = torch.tensor([2.0**-12, 2.0**30, -40, -3, 7], device=self.model.device)
         linear = self.model.get_output_embeddings()
-
-        def substitute(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-            return inputs[None, :, None].expand(output.shape).clone()
-
-        with linear.register_forward_hook(substitute), self._running("eager", inputs.device):
+        hook = linear.register_forward_hook(lambda _, __, output: inputs[None, :, None].expand(output.shape).clone())
+        with hook, self._running("eager", inputs.device):
             ids = torch.ones(1, len(inputs), dtype=torch.int64, device=inputs.device)
             logits = self.model(input_ids=ids, use_cache=False).logits[0].float()
         scale = (logits[0, 0] / inputs[0]).item()
@@ -213,20 +212,16 @@ class PackedModel(nn.Module):
             changed, _ = self._probe(range(15, 21), range(7, 15))
         except Exception:  # a model that does not know the attention interface can fail in any way
             return False
+        # No short probe would show a mask for long rows that the attention function is not told of.
+        config = self.model.config.get_text_config()
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+        slides = getattr(config, "sliding_window", None) and "sliding_attention" in kinds
         return (
             len(state.maps) == self.layers
-            and not _masks_long_rows(self.model.config.get_text_config(), state.windowed)
+            and not (getattr(config, "attention_chunk_size", None) or (slides and not state.windowed))
             and _close(packed, plain, 1e-4 if self.model.dtype == torch.float32 else 5e-2)
             and _close(changed[6:], packed[6:], 1e-5)
         )
-
-    def _check_causal(self) -> None:
-        """Refuse a model that sees later tokens. transformers also loads encoders such as BERT as causal models."""
-        first, _, second, _ = self._probe([1, 2], [1, 3], packs=False)[0]
-        if not _close(first, second, 1e-4 if self.model.dtype == torch.float32 else 2e-2):
-            raise TeacherCacheError(
-                f"{type(self.model).__name__} looks at later tokens. Choose a causal language model."
-            )
 
     def _probe(self, *rows: Sequence[int], packs: bool = True) -> tuple[Tensor, Pass]:
         lengths = np.array([len(row) for row in rows])
@@ -249,13 +244,6 @@ def _attention_configs(model: PreTrainedModel) -> list[PreTrainedConfig]:
 
 def _close(a: Tensor, b: Tensor, tolerance: float) -> bool:
     return not (a.float() - b.float()).norm() > tolerance * b.float().norm()  # NaN gets its own message later
-
-
-def _masks_long_rows(config: PreTrainedConfig, windowed: bool) -> bool:
-    """Whether the model has a mask that its attention function is not told of, and that no short probe would show."""
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-    slides = getattr(config, "sliding_window", None) and "sliding_attention" in kinds
-    return bool(getattr(config, "attention_chunk_size", None) or (slides and not windowed))
 
 
 def _has_maps(output: Any, layers: int) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -93,10 +93,9 @@ class LocalTeacher:
             return self.precision
         self.use_precision("fp32")
         if fast and not is_quantised(model):  # whose plain weights would be rounded for good
-            exact = self.targets(batch).hidden
+            exact: Any = self.targets(batch).hidden
             self.use_precision("bf16")
-            rounded = self.targets(batch).hidden
-            assert exact is not None and rounded is not None
+            rounded: Any = self.targets(batch).hidden
             if self.head.mean_kls(exact[0], [rounded[0]])[0] > MOST_ROUNDING_KL:
                 self.use_precision("fp32")
         return self.precision

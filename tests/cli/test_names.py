@@ -62,7 +62,8 @@ def test_a_folder_does_not_pass_as_the_hub_model_of_its_name(teacher):
 
 def test_a_teacher_and_a_student_may_be_runs(tc, first, corpus):
     Path("results").rename("else\\where")
-    model, where = Path("else\\where/runs/first/model").absolute(), ("--results", "else\\where")
+    model = Path("else\\where/runs/first/model").absolute()
+    where = ("--results", "else\\where")
     assert tc("cache", "build", corpus, "--teacher", "first", "--out", "cache", "--limit", 4, *where).code == 0
     assert TeacherCache.open("cache").manifest.teacher.name == str(model)
     for data in {"corpus": corpus}, {"from_cache": "cache"}:
@@ -97,9 +98,8 @@ def test_a_flag_at_its_default_counts_as_given(teacher):
         evaluate("half", EvalConfig(precision="fp32", **options))
     Path("a.csv").write_text("text,prompt,completion\nDogs bark.,Say.,No.\n")
     assert evaluate(teacher, EvalConfig(perplexity="a.csv", text_column="text")).perplexity["bytes"] == 10
-    assert TrainConfig(cooldown=0.2).given("cooldown") and not TrainConfig(**TrainConfig().model_dump()).given(
-        "cooldown"
-    )
+    assert TrainConfig(cooldown=0.2).given("cooldown")
+    assert not TrainConfig(**TrainConfig().model_dump()).given("cooldown")
 
 
 def test_others_may_read_all_that_is_written(tc, teacher, corpus):
@@ -114,14 +114,17 @@ def test_others_may_read_all_that_is_written(tc, teacher, corpus):
 
 def test_help_shows_no_type_beside_a_switch(tc):
     for words in [], ["sql"], ["cache", "build"]:
-        assert "--help" in (shown := tc(*words, "--help").out) and "<bool>" not in shown
+        shown = tc(*words, "--help").out
+        assert "--help" in shown
+        assert "<bool>" not in shown
 
 
 @pytest.mark.parametrize("closed", ["stream", "reader"])
 def test_work_goes_on_when_stderr_is_closed(closed):
     work = "app.app.command('work')(lambda: [say('status'), os.write(2, b'x'), open('file', 'w').write('done')])"
     program = f"import os, teachercache.app as app, teachercache.__main__ as tc; say = app.say; {work}; tc.main()"
-    os.close((pipe := os.pipe())[0])
+    pipe = os.pipe()
+    os.close(pipe[0])
     close = (lambda: os.close(2)) if closed == "stream" else None
     code = subprocess.call([sys.executable, "-c", program, "work"], stderr=pipe[1], preexec_fn=close)
     os.close(pipe[1])
@@ -133,4 +136,5 @@ def test_ctrl_c_during_the_first_imports_gives_no_traceback(module):
     hook = f"lambda event, args: event == 'import' and args[0] == '{module}' and signal.raise_signal({signal.SIGINT:d})"
     program = f"import signal, sys; sys.addaudithook({hook}); from teachercache.__main__ import main; main()"
     done = subprocess.run([sys.executable, "-c", program, "runs"], capture_output=True, text=True)
-    assert done.returncode == 130 and "Traceback" not in done.stderr
+    assert done.returncode == 130
+    assert "Traceback" not in done.stderr

@@ -52,12 +52,14 @@ def edit(file, **changes):
     ],
 )
 def test_an_adapter_gives_pefts_logits_whole_streamed_or_merged(kind, settings):
-    expected, source = adapt(tiny.save("base", kind), **settings), ModelSource("tuned")
+    expected = adapt(tiny.save("base", kind), **settings)
+    source = ModelSource("tuned")
     whole, streamed = (LocalTeacher(source, "cpu", max_memory=cap) for cap in (None, "1kB"))
     loading.save_model(source.load(), source.tokenizer, Path("merged"))
     for found in (logits(whole), logits(streamed), tiny.load("merged")(BATCH.input_ids).logits[0].detach()):
         assert tiny.distance(found, expected) < 1e-4
-    assert whole.fingerprint == streamed.fingerprint and not Path("merged/adapter_config.json").exists()
+    assert whole.fingerprint == streamed.fingerprint
+    assert not Path("merged/adapter_config.json").exists()
 
 
 @pytest.mark.parametrize("settings", [{"use_dora": True}, {"modules_to_save": ["input_layernorm"]}])
@@ -130,7 +132,8 @@ def test_a_quantised_checkpoint_runs_is_fingerprinted_and_can_be_trained(kind, b
     save_file(tensors | {scale: 2 * tensors[scale]}, "scaled", {"format": "pt"})
     Path("scaled").replace("small/model.safetensors")
     changed = LocalTeacher(ModelSource("small"), "cpu").fingerprint
-    assert changed != teacher.fingerprint and changed.split("+")[0] == teacher.fingerprint.split("+")[0]
+    assert changed != teacher.fingerprint
+    assert changed.split("+")[0] == teacher.fingerprint.split("+")[0]
 
     with pytest.raises(TeacherCacheError, match="cannot be streamed"):
         LocalTeacher(ModelSource("small"), "cpu", max_memory="1kB")

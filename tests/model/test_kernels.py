@@ -32,7 +32,9 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(p):
 
 
 def test_a_packed_model_drops_where_the_plain_one_does(monkeypatch):
-    model, batch, rates = tiny.model(attn_pdrop=0.2, embd_pdrop=0.3, resid_pdrop=0.4), tiny.batch([5]), []
+    model = tiny.model(attn_pdrop=0.2, embd_pdrop=0.3, resid_pdrop=0.4)
+    batch = tiny.batch([5])
+    rates = []
     packed = PackedModel(model).train()
     monkeypatch.setattr(kernels, "dropout", lambda x, p, training, inplace: rates.append(p * training) or x)
     packed(batch)
@@ -60,14 +62,17 @@ def test_largest_is_topk(k, width, seed):
 @pytest.mark.parametrize(("size", "onednn", "width"), [(128, False, 128), (401, False, 448), (401, True, 401)])
 def test_aligned_logits_give_the_same_distribution(size, onednn, width, monkeypatch):
     monkeypatch.setattr(matmul, "_min_outputs", lambda: 0 if onednn else torch.inf)  # whatever this CPU prefers
-    head, hidden = Head(torch.randn(size, 8), torch.randn(size), 0.5, 3.0), torch.randn(5, 8)
+    head = Head(torch.randn(size, 8), torch.randn(size), 0.5, 3.0)
+    hidden = torch.randn(5, 8)
     probs = head.aligned_logits(hidden).softmax(-1)
     torch.testing.assert_close(probs[:, :size], head.logits(hidden).softmax(-1))
-    assert probs.shape[1] == width and not probs[:, size:].any()
+    assert probs.shape[1] == width
+    assert not probs[:, size:].any()
 
 
 def test_a_label_too_unlikely_for_fp32_keeps_its_loss():
-    model, batch = tiny.model(), tiny.batch([9])
+    model = tiny.model()
+    batch = tiny.batch([9])
     model.lm_head.weight.data *= 100
     expected = -tiny.alone(model, batch.input_ids[0])[0].gather(1, batch.labels.T)
     assert expected.max() > 200
@@ -77,7 +82,8 @@ def test_a_label_too_unlikely_for_fp32_keeps_its_loss():
 
 @pytest.mark.parametrize(("kind", "changes"), [("gpt2", {}), ("llama", {"tie_word_embeddings": True}), ("gemma2", {})])
 def test_tied_rows_added_in_place_give_the_same_gradient(kind, changes):
-    student, batch = PackedModel(tiny.model(kind, **changes)), tiny.batch([30, 200, 4])  # ids repeat
+    student = PackedModel(tiny.model(kind, **changes))
+    batch = tiny.batch([30, 200, 4])  # ids repeat
 
     def gradient():
         return tiny.gradient(student, distillation_loss(student(batch), batch, LossConfig(kd="none")).loss)
@@ -101,7 +107,8 @@ def test_variable_length_attention_is_called_as_torch_documents_it(monkeypatch):
         ]
         return torch.cat(outputs, 1).transpose(0, 1)
 
-    model, batch = PackedModel(tiny.model("llama")), tiny.batch([3, 20, 1])
+    model = PackedModel(tiny.model("llama"))
+    batch = tiny.batch([3, 20, 1])
     expected = model(batch).hidden
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_attn)
     monkeypatch.setattr(attention, "_has_varlen", lambda *_: True)

@@ -14,7 +14,8 @@ from teachercache.train import LossConfig, distillation_loss
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "phi", "bloom"])
 def test_onednn_gives_the_same_loss_and_gradient(kind, monkeypatch):
-    model, batch = PackedModel(tiny.model(kind)), tiny.batch([3, 20, 1])
+    model = PackedModel(tiny.model(kind))
+    batch = tiny.batch([3, 20, 1])
     monkeypatch.setattr(matmul, "MIN_WEIGHTS", 1)
 
     def run(onednn):
@@ -24,8 +25,10 @@ def test_onednn_gives_the_same_loss_and_gradient(kind, monkeypatch):
         calls = sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events())
         return loss.item(), tiny.gradient(model, loss), calls
 
-    (loss, gradient, calls), (plain_loss, plain_gradient, plain_calls) = run(True), run(False)
-    assert calls >= 8 and plain_calls == 0
+    (loss, gradient, calls) = run(True)
+    (plain_loss, plain_gradient, plain_calls) = run(False)
+    assert calls >= 8
+    assert plain_calls == 0
     assert loss == pytest.approx(plain_loss, rel=1e-5)
     assert tiny.distance(gradient, plain_gradient) < 1e-4
 
@@ -35,7 +38,8 @@ def test_a_private_call_that_is_gone_or_wrong_is_not_used(broken, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "AMD", "avx512_f": True})
     monkeypatch.setattr(matmul, "_onednn_linear", broken)
     monkeypatch.setattr(matmul, "_min_outputs", matmul._min_outputs.__wrapped__)
-    x, weight = torch.randn(3, 256), torch.randn(256, 256)
+    x = torch.randn(3, 256)
+    weight = torch.randn(256, 256)
     assert torch.equal(matmul.linear(x, weight), torch.nn.functional.linear(x, weight))
 
 
@@ -47,16 +51,21 @@ def test_one_switch_turns_every_cpu_trick_off(monkeypatch):
     monkeypatch.setattr(kernels, "dropout", lambda *_: pytest.fail("used the fast dropout"))
     monkeypatch.setattr(allocator.ctypes, "CDLL", lambda *_: pytest.fail("called mallopt"))
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
-    allocator.tune_torch(), allocator.keep_large_blocks()
-    model, batch = PackedModel(tiny.model()).train(), tiny.batch([5])
+    allocator.tune_torch()
+    allocator.keep_large_blocks()
+    model = PackedModel(tiny.model()).train()
+    batch = tiny.batch([5])
     add_tied_rows_in_place(model.model)
     distillation_loss(model(batch), batch, LossConfig(kd="none")).loss.backward()
-    assert "THP_MEM_ALLOC_ENABLE" not in os.environ and not model.model.get_input_embeddings()._forward_hooks
+    assert "THP_MEM_ALLOC_ENABLE" not in os.environ
+    assert not model.model.get_input_embeddings()._forward_hooks
 
 
 @pytest.mark.parametrize("biased", [False, True])
 def test_a_few_rows_multiply_as_many_do(monkeypatch, biased):
     monkeypatch.setattr(matmul, "_pays", lambda _: False)
     monkeypatch.setattr(matmul, "_prefers_tall", lambda _: True)
-    x, weight, bias = torch.randn(1, 5, 256), torch.randn(300, 256), torch.randn(300) if biased else None
+    x = torch.randn(1, 5, 256)
+    weight = torch.randn(300, 256)
+    bias = torch.randn(300) if biased else None
     torch.testing.assert_close(matmul.linear(x, weight, bias), F.linear(x, weight, bias), atol=1e-3, rtol=0)

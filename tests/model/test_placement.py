@@ -32,9 +32,12 @@ def test_a_streamed_teacher_gives_the_same_targets_and_fingerprint(kind, stored,
     tiny.model(kind, num_hidden_layers=4).to(stored).save_pretrained("teacher", max_shard_size="60KB")
     whole = LocalTeacher(ModelSource("teacher"), "cpu", precision)
     cap = held(whole.model) - 1
-    streamed, batch = LocalTeacher(ModelSource("teacher"), "cpu", precision, max_memory=str(cap)), tiny.batch([3, 9])
+    streamed = LocalTeacher(ModelSource("teacher"), "cpu", precision, max_memory=str(cap))
+    batch = tiny.batch([3, 9])
     assert torch.equal(streamed.targets(batch).hidden, whole.targets(batch).hidden)
-    assert held(streamed.model) < cap and streamed.fingerprint == whole.fingerprint and not streamed.replayable
+    assert held(streamed.model) < cap
+    assert streamed.fingerprint == whole.fingerprint
+    assert not streamed.replayable
 
 
 def test_a_teacher_that_does_not_fit_is_streamed_unasked_into_the_same_cache(corpus, teacher, monkeypatch, capsys):
@@ -47,7 +50,8 @@ def test_a_teacher_that_does_not_fit_is_streamed_unasked_into_the_same_cache(cor
 
 
 def test_scores_and_answers_are_the_same_when_streamed(tc, teacher):
-    prompts, found = tiny.write_lines(Path("prompts.txt"), tiny.LINES[:2]), []
+    prompts = tiny.write_lines(Path("prompts.txt"), tiny.LINES[:2])
+    found = []
     for name, flags in {"whole": [], "streamed": ["--max-memory", "1kB"]}.items():
         flags = [*flags, "--results", name]
         scored = tc("eval", teacher, "--perplexity", prompts, "--json", *flags)

@@ -51,6 +51,7 @@ def test_other_peoples_files_among_the_runs_are_neither_read_nor_warned_of(capsy
     Path("runs/theirs/metrics").mkdir(parents=True)
     pq.write_table(pa.table({"value": [1]}), "runs/theirs/metrics/000000000.parquet")
     Path("format-3").write_text("mine")
-    assert not sql("FROM metrics", ".") and not capsys.readouterr().err
+    assert not sql("FROM metrics", ".")
+    assert not capsys.readouterr().err
     with pytest.raises(TeacherCacheError, match="did not write"), RunFolder(".", "theirs").locked():
         pass

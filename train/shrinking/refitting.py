@@ -2,10 +2,14 @@
 
 Each fit sees what the cut layers below really give, so it also makes up for their errors and for dropped layers.
 The two streams take 8 bytes for each token and dimension. What is cut gets weight 0, and is removed at the end.
+
+A map has (n, d) weights W and has seen (T, n) inputs X, on which its output fell short by the (T, d) errors E. The
+new weights V minimise ‖XV − (XW + E)‖² + λ‖V − W‖². The last term keeps what the text does not exercise as it was.
+That needs only `gram`, XᵀX + λI, and `cross`, XᵀE. A bias is one more input, always 1, and the last.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,18 +20,16 @@ from transformers.pytorch_utils import Conv1D
 from teachercache.batches.batch import Batch
 from teachercache.model.cpu.matmul import linear
 from teachercache.runtime.terminal import progress
-from teachercache.train.shrinking import least_squares
 from teachercache.train.shrinking.layer_search import LayerProbe
 from teachercache.train.shrinking.shapes import Anatomy, StudentShape, find_anatomy, find_layers, matrix, student_config
 
+RIDGE = 0.5  # λ is the weight of this many average tokens for each input
+MIN_RIDGE = 1e-3  # of XᵀX's mean diagonal, so that fp32 can solve
+ROUNDS = 32  # of dropping neurons. Each costs an update of an (n, n) inverse
+BLOCK = 512  # rows of XᵀX at a time
+
 Half = Literal["attention", "mlp"]
-
-
-class KeptChannels(NamedTuple):
-    """The indices of the inputs that a layer's two output maps keep."""
-
-    attention: Tensor
-    mlp: Tensor
+KeptChannels = tuple[Tensor, Tensor]  # the indices of the inputs that a layer's two output maps keep
 
 
 class Refitter:
@@ -47,7 +49,7 @@ class Refitter:
                 if layer in kept:
                     above = range(layer + 1, len(self._probe.layers) if layer == kept[-1] else 0)
                     attention = self._fit_half(layer, "attention", shape)
-                    channels[layer] = KeptChannels(attention, self._fit_half(layer, "mlp", shape, above))
+                    channels[layer] = attention, self._fit_half(layer, "mlp", shape, above)
                 else:
                     self._advance(self._teacher, layer)
                 advance(1)
@@ -68,14 +70,14 @@ class Refitter:
         gram, cross, scales = self._measure(layer, half, *weights.shape)
         heads = self._config.num_attention_heads
         if half == "mlp" and shape.mlp and shape.mlp < len(weight):
-            kept = least_squares.best_neurons(gram, cross, weights, scales, len(weight), shape.mlp)
+            kept = best_neurons(gram, cross, weights, scales, len(weight), shape.mlp)
         elif half == "attention" and shape.heads and shape.key_value_heads and shape.heads < heads:
             groups = self._config.num_key_value_heads
             layout = groups, heads // groups, len(weight) // heads
             each = shape.heads // shape.key_value_heads
-            chosen = least_squares.best_heads(gram, weights * scales, layout, shape.key_value_heads, each)
+            chosen = best_heads(gram, weights * scales, layout, shape.key_value_heads, each)
             kept = kept.view(heads, -1)[chosen].flatten()
-        fitted = least_squares.refit(gram, cross, weights, F.pad(kept, (0, int(bias is not None)), value=len(weight)))
+        fitted = refit(gram, cross, weights, F.pad(kept, (0, int(bias is not None)), value=len(weight)))
         weight.copy_(fitted[: len(weight)])
         if bias is not None:
             bias.copy_(fitted[-1])
@@ -83,7 +85,7 @@ class Refitter:
         return kept
 
     def _measure(self, layer: int, half: Half, n: int, d: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Sum the `gram`, `cross` and `scales` of least_squares.py over the text, for an (n, d) map."""
+        """`gram` and `cross` over the text, and the (d,) weight of an error in each dimension of the stream."""
         products = self._teacher[0].new_zeros(n, n)
         cross = products.new_zeros(n, d)
         power = products.new_zeros(d)
@@ -93,12 +95,12 @@ class Refitter:
             importance = teacher[0].norm(dim=1, keepdim=True).clamp_min(1e-6).reciprocal()
             x = F.pad(inputs[0] * importance, (0, n - inputs.shape[2])).T.contiguous()
             x[inputs.shape[2] :] = importance.T  # the bias's input, if there is one
-            least_squares.add_products(products, x)
+            add_products(products, x)
             if not self._anatomy.norms_outputs:  # otherwise the map is fitted to what it gave before the cut
                 cross += linear(x, ((teacher - result)[0] * importance).T)
             power += (teacher[0] * importance).square().sum(0)
         tokens = sum(stream.shape[1] for stream in self._teacher)
-        return least_squares.with_ridge(products, tokens), cross, (power + power.median()).rsqrt()
+        return with_ridge(products, tokens), cross, (power + power.median()).rsqrt()
 
     def _advance(self, streams: list[Tensor], layer: int, half: Half | None = None) -> None:
         for index, batch in enumerate(self._batches):
@@ -128,6 +130,62 @@ class Refitter:
         with output.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
             self._probe.hidden(batch, (), forwards)
         return seen
+
+
+def add_products(products: Tensor, x: Tensor) -> None:
+    """Add XᵀX to the upper triangle of the (n, n) `products`, for about half of the whole's cost. `x` is Xᵀ."""
+    for start in range(0, len(x), BLOCK):
+        products[start : start + BLOCK, start:] += linear(x[start : start + BLOCK], x[start:])
+
+
+def with_ridge(products: Tensor, tokens: int) -> Tensor:
+    """XᵀX + λI, from the upper triangle of the (n, n) XᵀX."""
+    gram = products.triu() + products.triu(1).T
+    share = max(RIDGE * len(products) / tokens, MIN_RIDGE)
+    gram.diagonal().add_((share * products.diagonal().mean()).clamp_min(1e-20))
+    return gram
+
+
+def refit(gram: Tensor, cross: Tensor, weights: Tensor, kept: Tensor) -> Tensor:
+    """The best (n, d) weights that are zero except in the `kept` rows."""
+    lost = weights.index_fill(0, kept, 0)
+    change = torch.cholesky_solve(cross[kept] + gram[kept] @ lost, torch.linalg.cholesky(gram[kept][:, kept]))
+    return torch.zeros_like(weights).index_copy_(0, kept, weights[kept] + change)
+
+
+def best_neurons(gram: Tensor, cross: Tensor, weights: Tensor, scales: Tensor, neurons: int, number: int) -> Tensor:
+    """The (number,) indices to keep of the first `neurons` inputs. The (d,) `scales` weigh the outputs' errors.
+
+    Each round drops those whose loss the others can best make up for, as in Optimal Brain Surgeon: with P the inverse
+    of `gram`, dropping input i and refitting adds ‖Vᵢ‖² / Pᵢᵢ to the error.
+    """
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
+    fitted = (weights + inverse @ cross) * scales
+    kept = torch.arange(neurons, device=gram.device)
+    per_round = -(-(neurons - number) // ROUNDS)
+    while len(kept) > number:
+        order = (fitted.square().sum(1) / inverse.diagonal())[kept].argsort()
+        dropping = min(per_round, len(kept) - number)
+        dropped = kept[order[:dropping]]
+        kept = kept[order[dropping:]]
+        rows = inverse[dropped]
+        shares = torch.linalg.solve(rows[:, dropped], rows).T
+        fitted.addmm_(shares, fitted[dropped], alpha=-1)
+        inverse.addmm_(shares, rows, alpha=-1)
+    return kept.sort().values
+
+
+def best_heads(gram: Tensor, weights: Tensor, heads: tuple[int, int, int], groups: int, each: int) -> Tensor:
+    """The (groups × each,) indices of the heads that write most to the output, as many from each group that is kept.
+
+    `heads` is the layout of the inputs: the key-value groups, the query heads in each, and a head's width.
+    """
+    pairs, shared, width = heads
+    spans = [slice(head * width, (head + 1) * width) for head in range(pairs * shared)]
+    energy = torch.stack([(gram[span, span] @ weights[span] * weights[span]).sum() for span in spans])
+    within = energy.view(pairs, shared).topk(each)
+    chosen = within.values.sum(1).topk(groups).indices
+    return (chosen[:, None] * shared + within.indices[chosen]).flatten().sort().values
 
 
 def remove_cut_parts(

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import PreTrainedModel
+from transformers.initialization import no_init_weights
 
 from teachercache.batches.batch import Batch, collate
 from teachercache.batches.ragged import TokenSequence
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource, find_model
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint, weights_fingerprint
-from teachercache.model.loading import check_fit, load_config, load_model, public_name, rebuilt, save_model
+from teachercache.model.loading import check_fit, fresh_model, load_config, load_model, public_name, save_model
 from teachercache.model.text_settings import layout_of
 from teachercache.runtime.devices import choose_device, token_budget
 from teachercache.runtime.files import remove
@@ -120,11 +121,15 @@ def cut_model(
             )
             with folder.publishing(record) as draft:
                 save_model(model.to("cpu", dtype), source.tokenizer, draft)
-                try:  # from the config as it was saved, so that the check below sees what a user will load
-                    student = rebuilt(model.float(), load_config(str(draft))).to(device)
+                # New modules from the config as it was saved, so that the check sees what a user will load.
+                with no_init_weights():
+                    student = fresh_model(load_config(str(draft)))
+                try:
+                    student.load_state_dict(model.float().state_dict(keep_vars=True), assign=True)
                 except RuntimeError:
                     raise misplaced from None
-                probe = LayerProbe(student)
+                student.generation_config = model.generation_config
+                probe = LayerProbe(student.to(device))
                 found = probe.at_targets(held_out, range(len(kept)))
                 if not (found - expected).norm() <= 0.1 * expected.norm():  # rounding to 16 bits stays well below
                     raise misplaced

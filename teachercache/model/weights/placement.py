@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 import torch
 from rich.filesize import decimal
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
-from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.quantizers import HfQuantizer
 
 from teachercache.errors import TeacherCacheError
@@ -25,6 +24,7 @@ WEIGHTS_SHARE = 0.75  # of a device's free memory, unless --max-memory is given.
 LARGEST_PASS = 16  # times the usual one, when weights are streamed
 
 Place = int | str  # as accelerate names it: a GPU's number, "mps", "cpu" or "disk"
+_HOST: set[Place] = {"cpu", "disk"}  # from which weights are streamed to the model's own device
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Placement:
         if sum(layers.values()) <= rooms[main] or not layers:
             return {"": main}
         places = _fill(layers, rooms)
-        if any(_streams(place, main) for place in places.values()):
+        if _HOST.intersection(places.values()) - {main}:
             if quantizer:
                 raise TeacherCacheError(
                     f"The quantised weights take {decimal(int(fixed + sum(layers.values())))}, which does not fit, and "
@@ -126,12 +126,6 @@ def pass_tokens(model: PreTrainedModel) -> int:
     return min(max(streamed // 8 // token, usual), LARGEST_PASS * usual)
 
 
-def parameters_of(model: PreTrainedModel) -> Iterator[Tensor]:
-    """The parameters in the order of their names, with each streamed one read as its turn comes."""
-    for name, parameter in sorted(model.named_parameters()):
-        yield load_offloaded_parameter(model, name) if parameter.is_meta else parameter
-
-
 def _parts(module: nn.Module, kinds: set[str], prefix: str = "") -> Iterator[tuple[str, nn.Module | None]]:
     """Divide a model into its layers, and with None the largest parts that hold no layer."""
     for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
@@ -155,15 +149,11 @@ def _fill(layers: Mapping[str, float], rooms: Mapping[Place, float]) -> dict[str
     return places
 
 
-def _streams(place: Place, main: Place) -> bool:
-    return place != main and place in ("cpu", "disk")
-
-
 def _describe(places: Mapping[str, Place], layers: Mapping[str, float], main: Place, fixed: int) -> str:
     def phrase(place: Place) -> str:
         sizes = [layers[name] for name in places if places[name] == place]
         where = f"cuda:{place}" if isinstance(place, int) else place
-        how = "streamed from" if _streams(place, main) else "on"
+        how = "streamed from" if place in _HOST - {main} else "on"
         return f"{count(len(sizes), 'layer')} ({decimal(int(sum(sizes)))}) {how} {where}"
 
     where = ", ".join(map(phrase, dict.fromkeys(places.values())))

@@ -1,10 +1,9 @@
 """Quantised checkpoints. transformers loads them, with the library that each kind needs."""
 
 import copy
-from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import AutoHfQuantizer, HfQuantizer
@@ -40,12 +39,6 @@ def quantizer_of(name: str, config: PreTrainedConfig) -> HfQuantizer | None:
 
 def is_quantised(model: nn.Module) -> bool:
     return bool(getattr(model, "is_quantized", False))
-
-
-def other_tensors(model: PreTrainedModel) -> Iterator[Tensor]:
-    """What a quantised model saves besides its parameters: scales, and for some kinds the packed weights too."""
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    return (x for name, x in sorted(model.state_dict().items()) if name not in parameters and torch.is_tensor(x))
 
 
 def cast_plain_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:

@@ -1,6 +1,7 @@
 """Cuts of tiny random models. Parts that are planted dead must be the ones to go, and then nothing may change."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from teachercache.model.finding import ModelSource
 from teachercache.model.head import Head
 from teachercache.storage.work import Inputs
 from teachercache.train import ShrinkConfig, plan_shape, shrink
-from teachercache.train.shrinking import least_squares, shrinker
+from teachercache.train.shrinking import refitting, shrinker
 from teachercache.train.shrinking.shapes import find_anatomy, find_layers, matrix
 from teachercache.train.shrinking.shrinker import cut_model
 
@@ -66,7 +67,8 @@ def assert_same_logits(model, folder="student"):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_dead_layers_neurons_and_heads_are_the_ones_cut(kind, corpus):
     model = made(kind)
-    anatomy, layers = find_anatomy(model.config), find_layers(model)
+    anatomy = find_anatomy(model.config)
+    layers = find_layers(model)
     for parameter in layers[1].parameters():
         parameter.zero_()
     for layer, heads in ((layers[0], [0, 3]), (layers[2], [1, 2])):
@@ -74,7 +76,8 @@ def test_dead_layers_neurons_and_heads_are_the_ones_cut(kind, corpus):
         if anatomy.cuts_heads:
             matrix(layer.get_submodule(anatomy.attention_out)).unflatten(0, (4, -1))[heads] = 0
     result = cut(model, corpus, layers=2, mlp=30, heads=2 if anatomy.cuts_heads else None)
-    assert result.layers == (0, 2) and result.kl < 1e-5
+    assert result.layers == (0, 2)
+    assert result.kl < 1e-5
     assert_same_logits(model)
     planned = plan_shape(model.config, ShrinkConfig(layers=2, mlp=30, heads=result.heads))
     assert result.parameters == planned.parameters == tiny.load("student").num_parameters() < model.num_parameters()
@@ -89,7 +92,7 @@ def test_a_whole_key_value_group_can_go(corpus):
 
 
 def test_a_neuron_that_repeats_another_is_merged_into_it(corpus, monkeypatch):
-    monkeypatch.setattr(least_squares, "RIDGE", 0)
+    monkeypatch.setattr(refitting, "RIDGE", 0)
     model = made("gpt2")
     for layer in model.transformer.h:
         layer.mlp.c_fc.weight[:, 40:] = layer.mlp.c_fc.weight[:, :8]
@@ -113,19 +116,25 @@ def test_the_refit_makes_up_for_dropped_layers(parallel, corpus):
 
 
 def test_products_in_blocks_are_the_whole_products(monkeypatch):
-    monkeypatch.setattr(least_squares, "BLOCK", 5)
-    x, products = torch.randn(50, 12), torch.zeros(12, 12)
+    monkeypatch.setattr(refitting, "BLOCK", 5)
+    x = torch.randn(50, 12)
+    products = torch.zeros(12, 12)
     for part in x.split(30):
-        least_squares.add_products(products, part.T)
-    difference = least_squares.with_ridge(products, 50) - x.T @ x
-    assert difference[0, 0] > 0 and torch.allclose(difference, difference[0, 0] * torch.eye(12), atol=1e-4)
+        refitting.add_products(products, part.T)
+    difference = refitting.with_ridge(products, 50) - x.T @ x
+    assert difference[0, 0] > 0
+    assert torch.allclose(difference, difference[0, 0] * torch.eye(12), atol=1e-4)
 
 
 def test_least_squares_agrees_with_the_dense_problem():
     torch.manual_seed(0)
-    x, weights, errors = torch.randn(50, 12) @ torch.randn(12, 12), torch.randn(12, 5), torch.randn(50, 5)
-    scales, gram = torch.rand(5), x.T @ x + 4 * torch.eye(12)
-    inputs, targets = torch.cat([x, 2 * torch.eye(12)]), torch.cat([x @ weights + errors, 2 * weights])
+    x = torch.randn(50, 12) @ torch.randn(12, 12)
+    weights = torch.randn(12, 5)
+    errors = torch.randn(50, 5)
+    scales = torch.rand(5)
+    gram = x.T @ x + 4 * torch.eye(12)
+    inputs = torch.cat([x, 2 * torch.eye(12)])
+    targets = torch.cat([x @ weights + errors, 2 * weights])
 
     def solved(kept):
         return torch.linalg.lstsq(inputs[:, kept], targets).solution
@@ -136,10 +145,8 @@ def test_least_squares_agrees_with_the_dense_problem():
     kept = list(range(12))
     while len(kept) > 6:  # the last input stands for the bias
         kept.remove(min(kept[:-1], key=lambda i: error([j for j in kept if j != i])))
-    assert least_squares.best_neurons(gram, x.T @ errors, weights, scales, 11, 5).tolist() == kept[:-1]
-    assert torch.allclose(
-        least_squares.refit(gram, x.T @ errors, weights, torch.tensor(kept))[kept], solved(kept), 1e-3
-    )
+    assert refitting.best_neurons(gram, x.T @ errors, weights, scales, 11, 5).tolist() == kept[:-1]
+    assert torch.allclose(refitting.refit(gram, x.T @ errors, weights, torch.tensor(kept))[kept], solved(kept), 1e-3)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "qwen3", "phi"])
@@ -204,7 +211,8 @@ def test_the_command_writes_a_whole_model_once(tc, corpus, monkeypatch):
     model = made("llama").bfloat16()
     model.generation_config.repetition_penalty = 1.25
     first = cut(model, corpus, size=0.8)
-    assert first.parameters <= 0.8 * model.num_parameters() and first.kl > 0
+    assert first.parameters <= 0.8 * model.num_parameters()
+    assert first.kl > 0
     assert tiny.load("student").dtype == torch.bfloat16
     assert AutoTokenizer.from_pretrained("student").chat_template == "{{ messages }}"
     assert GenerationConfig.from_pretrained("student").repetition_penalty == 1.25
@@ -220,6 +228,20 @@ def test_the_command_writes_a_whole_model_once(tc, corpus, monkeypatch):
     with pytest.raises(TeacherCacheError, match="teacher holds something that `tc shrink` did not write"):
         cut(model, corpus, "teacher", size=0.8)
     assert Path("student/model.safetensors").stat().st_mtime_ns == written
+
+
+def test_a_cut_holds_no_path(corpus):
+    teacher = tiny.save(Path("clients/north").absolute(), origin=str(Path("clients/base").absolute()))
+    Path("clients/chat.jinja").write_text("{{ messages }}")
+    config = ShrinkConfig(layers=1, calibration_tokens=64, chat_template="clients/chat.jinja")
+    shrink(teacher, shutil.copy(corpus, "clients"), "student", config)
+    assert [name for name, data in tiny.contents(Path("student")).items() if b"clients" in data] == []
+
+
+@pytest.mark.parametrize(("out", "results"), [(".", "/elsewhere"), ("student", "student/results")])
+def test_a_folder_that_cannot_be_published_is_refused_before_the_corpus_is_read(teacher, out, results):
+    with pytest.raises(TeacherCacheError, match="Give --out a new folder inside it"):
+        shrink(teacher, "absent.txt", out, ShrinkConfig(layers=1), results)
 
 
 def live_cut(sequences, out="student", **shape):
