@@ -1,39 +1,46 @@
 """What a row holds, told from its columns: plain text, a conversation, or token ids."""
 
 import json
+import re
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from teachercache.errors import TeacherCacheError
-from teachercache.text.chat.messages import (
-    Conversation,
-    MalformedError,
-    Message,
-    is_whole,
-    parse_json,
-    parse_messages,
-    parse_tools,
-)
-from teachercache.text.readers.formats import format_of
+from teachercache.text.chat import messages as chat
+from teachercache.text.chat.messages import Conversation, MalformedError, Message, as_text, first, parse_messages
+from teachercache.text.readers.formats import fold, format_of
 from teachercache.text.readers.tables import Row, Source, is_lines, read_rows, read_whole
 from teachercache.text.text_options import TextOptions
 
-MESSAGES = ("messages", "conversations", "conversation")
-CONTEXT = ("system", "system_prompt", "input", "history", "tools", "functions")  # these add to a prompt
-_MASKS = ("labels", "completion_mask", "assistant_masks", "attention_mask")
-_COLUMNS = (
-    *MESSAGES,
-    *CONTEXT,
-    "instruction",
-    "question",
-    "output",
-    "reasoning",
-    "finish_reason",
-    "input_ids",
-    *_MASKS,
-)
+MESSAGES = ("messages", "conversations", "conversation", "contents")
+_CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
+_RESPONSES = ("response", "response_body", "modelOutput")
+_MASKS = ("labels", "completion_mask", "assistant_masks", "loss_mask", "attention_mask")
+# The names of each kind of column. Of several in one row, the first that is filled counts.
+_KINDS = {
+    "text": ("text",),
+    "messages": MESSAGES,
+    "prompt": ("instruction", "prompt", "question", "query", "problem", "request", "input", "inputs", "context"),
+    "answer": ("completion", *_CHOSEN, "output", *_RESPONSES, "solution", "generated_solution", "answer", "answers"),
+    "request": ("request", "request_body", "body", "params", "modelInput", "input"),
+    "rejected": ("rejected", "rejected_response"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "systemInstruction", "instructions"),
+    "addition": ("input", "context", "passage", "question", "query"),
+    "choices": ("choices", "options"),
+    "tools": ("tools", "functions"),
+    "reasoning": ("reasoning", "reasoning_content"),
+    "mark": (*chat.WEIGHTS, *chat.MASKS),
+    "ending": chat.ENDINGS,
+    **{name: (name,) for name in ("history", "label", "error", "segments", "input_ids", *_MASKS)},
+}
+_KINDS["answer"] += ("answerKey", "target", "targets", "assistant")
+# Some prompts' names are only told by their answer's, or come first beside it.
+_PARTNERS = {"completion": ("prompt",), "assistant": ("user", "human")}
+_EMPTY: tuple[object, ...] = (None, "", [])
+_ENCODER = json.JSONEncoder(check_circular=False, default=str)
 _COLUMN_FIX = (
     "Name the column with --text-column or --messages-column, or two with --prompt-column and --completion-column, "
     "and delete any title above the header."
@@ -52,13 +59,14 @@ class Unwanted(NamedTuple):
 
 
 Content = str | Conversation | TokenIds
+_MARKED = Unwanted("marked as not to be learnt")
 
 
 def as_json(content: Conversation | TokenIds) -> str:
-    """All of a row's content, to hash."""
+    """All of a row's content, to hash. Caches store the hash, so this text must not change."""
     if isinstance(content, TokenIds):
         return json.dumps(content)
-    return json.dumps([[[x.as_dict(), x.trained] for x in content.messages], content.tools, content.finished])
+    return _ENCODER.encode([[[x.as_dict(), x.trained, *x.parts] for x in content.messages], content.tools, True])
 
 
 def words_to_predict(content: Content, enough: int) -> int:
@@ -67,24 +75,39 @@ def words_to_predict(content: Content, enough: int) -> int:
         return len(content.split(maxsplit=enough))
     if isinstance(content, TokenIds):
         return len(content.ids)
-    return sum(len(x.content.split(maxsplit=enough)) + enough * len(x.calls) for x in content.messages if x.is_target)
+    words = 0
+    for message in content.messages:
+        if message.role == "assistant" and message.is_target:
+            words += len(message.content.split(None, enough)) + enough * len(message.calls)
+    return words
 
 
 class FormReader:
-    """Reads the content of each row. It also notes what it met, for the defaults and for the user."""
+    """Reads the content or the prompt of each row, and notes which columns had a part in them."""
 
     def __init__(self, options: TextOptions) -> None:
-        named = [options.text_column, options.messages_column, options.prompt_column or options.completion_column]
-        if sum(map(bool, named)) > 1:
+        pair = options.prompt_column or options.completion_column
+        if sum(map(bool, [options.text_column, options.messages_column, pair])) > 1:
             raise TeacherCacheError(
                 "Give --text-column, or --messages-column, or --prompt-column and --completion-column, but only one."
             )
         self._options = options
-        self._named = any(named)
-        self._text, self._prompt = options.text_column or "text", options.prompt_column or "prompt"
-        self._completion = options.completion_column or "completion"
+        self._kinds = dict(_KINDS)
+        named = {
+            "text": options.text_column,
+            "messages": options.messages_column,
+            "prompt": options.prompt_column,
+            "answer": options.completion_column,
+        }
+        self._named = {kind: name for kind, name in named.items() if name}
+        if options.text_column:
+            self._kinds = {"mark": _KINDS["mark"]}
+        elif options.messages_column or pair:
+            self._kinds |= dict.fromkeys(["text", "messages", "request", "segments", "input_ids"], ())
+        self._kinds |= {kind: (name,) for kind, name in self._named.items()}
+        self._columns = lru_cache(256)(self._find_columns)
         self._seen: dict[str, None] = {}
-        self._used: set[str | None] = set()
+        self._used: set[str] = set()
 
     @property
     def unread(self) -> list[str]:
@@ -99,159 +122,320 @@ class FormReader:
         options = self._options
         if options.whole_files and is_lines(source) and isinstance(source, Path):
             return iter([Row(source, "line", 1, {"text": read_whole(source, options.encoding)})])
-        columns = [self._text, self._prompt, self._completion]
-        if not options.text_column:
-            columns += [options.messages_column, *CONTEXT] if options.messages_column else _COLUMNS
+        columns = [name for names in (*self._kinds.values(), *_PARTNERS.values()) for name in names]
         return read_rows(source, columns, options.encoding)
 
     def content(self, row: Row) -> Content | Unwanted | MalformedError:
         if is_lines(row.source):
             return row.cells["text"]
-        if len(self._seen) < 100:
-            self._seen.update(dict.fromkeys(row.cells))
         try:
-            return self._content(row)
+            cells = self._cells(row)
+            if cells.find("mark"):
+                marks = {fold(name): cells.value(name) for name in cells.columns["mark"]}
+                if not chat.is_learnt(marks):
+                    return _MARKED
+            return _content(cells)
         except MalformedError as error:
             return error
 
     def prompt(self, row: Row) -> Conversation | MalformedError:
         """The conversation up to its last answer, and without it. An empty row gives no messages."""
-        options = self._options
-        named = options.prompt_column or options.messages_column or options.text_column
-        columns = [named] if named else [*MESSAGES, "instruction", "prompt", "question", "text"]
         if is_lines(row.source):
-            columns = ["text"]
-        if not any(map(row.find, columns)):
-            row.text(named or "instruction", "Name the column with --prompt-column.")  # raises, and lists the columns
-        cells = Cells(row, self._used)
-        column = next(filter(cells.has, columns), None)
-        if column is None:
-            return Conversation(())
+            return Conversation.asking(row.cells["text"]) if row.cells["text"].strip() else Conversation(())
         try:
-            is_chat = column in (*MESSAGES, options.messages_column)
-            messages = cells.messages(column) if is_chat else cells.prompt(column)
+            cells = self._cells(row, optional="answer")
+            if not any(kind in cells.columns for kind in ("messages", "prompt", "text")):
+                row.text("instruction", "Name the column with --prompt-column.")  # raises, and lists the columns
+            column = cells.find("prompt")
+            if cells.find("text") and not cells.find("answer") and fold(column or "input") in ("input", "context"):
+                column = cells.find("text")  # the others then add to it
+            column = cells.conversation_column() or column
+            messages = cells.messages(column) if column else []
             while messages and messages[-1].role == "assistant":
                 messages.pop()
             if not any(message.content.strip() for message in messages):
                 return Conversation(())
-            return cells.conversation(messages)
+            conversation = cells.conversation(messages)
+            as_text([conversation.tools, *map(Message.as_dict, messages)])  # raises where it could not be sent
+            return conversation
         except MalformedError as error:
             return error
 
-    def _content(self, row: Row) -> Content:
-        options, cells = self._options, Cells(row, self._used)
-        if options.prompt_column or options.completion_column:
-            return self._pair(cells, self._prompt, self._completion)
-        if options.messages_column:
-            if not row.find(options.messages_column):
-                row.text(options.messages_column, _COLUMN_FIX)  # raises, and lists the columns
-            return self._conversation(cells, cells.messages(options.messages_column))
-        if not self._named and not cells.has(self._text):
-            if cells.has(self._completion) and row.find(self._prompt):
-                return self._pair(cells, self._prompt, self._completion)
-            if column := next(filter(cells.has, MESSAGES), None):
-                return self._conversation(cells, cells.messages(column))
-            if cells.has("input_ids"):
-                return _token_ids(cells)
-            if row.find("instruction") and row.find("output"):
-                return self._pair(cells, "instruction", "output")
-            if any(map(row.find, (*MESSAGES, "input_ids"))):
-                return ""
-        if not self._named and not row.find(self._text) and row.find(self._completion):
-            return self._pair(cells, self._prompt, self._completion)
-        return cells.text(self._text)
+    def _find_columns(self, names: tuple[str, ...]) -> dict[str, list[str]]:
+        """The columns of each kind that a row has. It runs once for each set of columns."""
+        if len(self._seen) < 100:
+            self._seen.update(dict.fromkeys(names))
+        spelt = {fold(name): name for name in reversed(names)}
+        kinds = dict(self._kinds)
+        for answer, prompts in _PARTNERS.items():
+            if answer in spelt and "prompt" in kinds and not self._options.prompt_column:
+                kinds["prompt"] = (*prompts, *kinds["prompt"])
+        found = {kind: [spelt[key] for key in map(fold, known) if key in spelt] for kind, known in kinds.items()}
+        return {kind: columns for kind, columns in found.items() if columns}
 
-    def _pair(self, cells: "Cells", prompt: str, completion: str) -> Conversation:
-        asked, answers = cells.prompt(prompt), cells.messages(completion, "assistant")
-        if asked and answers and asked[-1].role == answers[0].role == "assistant":
+    def _cells(self, row: Row, optional: str | None = None) -> "_Cells":
+        """A row's cells, with a logged request or a whole preferred conversation unpacked into the usual columns."""
+        cells = _Cells(row, self._columns(tuple(row.cells)), self._used)
+        for kind, name in self._named.items():
+            if kind != optional and kind not in cells.columns:
+                row.text(name, _COLUMN_FIX)  # raises, and lists the columns
+        unpacked = cells.logged_request() or cells.whole_answer(keep=self._options.messages_column)
+        if not unpacked:
+            return cells
+        columns = self._columns(tuple(unpacked)) | ({"messages": ["messages"]} if "messages" in unpacked else {})
+        self._used.update(unpacked.keys() - row.cells.keys())
+        return _Cells(Row(row.source, row.unit, row.number, unpacked), columns, self._used)
+
+
+def _content(cells: "_Cells") -> Content | Unwanted:
+    """A row's first form. Plain text comes last, since it is often the structured columns run together."""
+    prompt = cells.find("prompt")
+    answer = cells.find("answer")
+    text = cells.find("text")
+    if column := cells.conversation_column():
+        return _answered(cells, column, answer)
+    if prompt and answer:
+        return _answered(cells, prompt, answer)
+    segments = cells.get("segments", decode=True)
+    if isinstance(segments, list) and all(isinstance(each, dict) and "label" in each for each in segments):
+        parts = tuple((chat.text_of(each.get("text")), bool(each["label"])) for each in segments)
+        message = Message("assistant", "".join(part for part, _ in parts), parts=parts)
+        return Conversation((message,)) if any(learnt for _, learnt in parts) else _MARKED
+    masked = any(isinstance(cells.get(name), list) for name in _MASKS[:-1] if text and cells.find("input_ids"))
+    if cells.find("input_ids") and (masked or not text):
+        return _token_ids(cells)
+    if text:
+        return cells.text(text)
+    if cells.find("rejected") and not answer:
+        return _MARKED
+    if "prompt" in cells.columns and "answer" in cells.columns:
+        return _answered(cells, prompt or cells.columns["prompt"][0], answer or cells.columns["answer"][0])
+    if any(kind in cells.columns for kind in ("text", "messages", "input_ids", "segments")):
+        return ""
+    return cells.text("prompt" if answer else "text")  # raises, and lists the columns
+
+
+def _answered(cells: "_Cells", column: str, answer: str | None) -> Content | Unwanted:
+    """The conversation in a `column`, with the `answer` column as its last turn unless it has that already."""
+    messages = cells.messages(column)
+    is_prompt = column not in cells.columns.get("messages", ())
+    if answer and fold(answer) in _CHOSEN and messages and messages[-1].role == "assistant" and not is_prompt:
+        messages.pop()
+    answers: list[Message] = []
+    ending = cells.get("ending")
+    if answer and (is_prompt or not messages or messages[-1].role != "assistant"):
+        answers, own_ending = cells.answer(answer)
+        ending = ending or own_ending
+        if messages and answers and messages[-1].role == answers[0].role == "assistant":
             raise MalformedError("its prompt ends inside the answer that its completion goes on with, so join the two")
-        if len(answers) == 1 and isinstance(reasoning := cells.get("reasoning"), str) and reasoning:
-            answers = [replace(answers[0], reasoning=reasoning)]
-        return self._checked(cells, [*(replace(message, trained=False) for message in asked), *answers])
+        reasoning = cells.get("reasoning")
+        if len(answers) == 1 and isinstance(reasoning, str):
+            answers[0].reasoning = as_text(reasoning)
+    messages += answers
+    last = messages[-1] if messages else Message("assistant", "")
+    # In a set for repairing code, an `error` that is text is part of the question.
+    if cells.find("error") and (isinstance(cells.get("error"), dict | bool) or not last.is_target):
+        ending = "error" if cells.get("error") else ending
+    if ending and not chat.is_whole(ending):
+        return Unwanted(f"ended by {as_text(ending).lower()[:30]}")
+    # KTO's label is a boolean. A number or a name is a class, and so is a boolean that the answer repeats.
+    is_bad = cells.find("label") and str(cells.get("label")).strip().lower() == "false"
+    if is_bad and last.content.strip(" .\n").lower() not in ("false", "no"):
+        return Unwanted("marked as bad")
+    if len(messages) == 1 and last.is_target and not (last.calls or last.reasoning or last.parts):
+        return last.content  # ms-swift writes plain text so
+    conversation = cells.conversation(messages)
+    trained = [message.trained for message in conversation.messages[1:] if message.role == "assistant"]
+    if messages and not trained:
+        raise MalformedError("the conversation has no assistant turn that answers a message")
+    return conversation if any(trained) or not messages else _MARKED
 
-    def _conversation(self, cells: "Cells", messages: list[Message]) -> Conversation:
-        return self._checked(cells, messages)
 
-    @staticmethod
-    def _checked(cells: "Cells", messages: list[Message]) -> Conversation:
-        conversation = replace(cells.conversation(messages), finished=is_whole(cells.get("finish_reason")))
-        if messages and not any(message.role == "assistant" for message in conversation.messages[1:]):
-            raise MalformedError("the conversation has no assistant turn that answers a message")
-        return conversation
+class _Cells:
+    """One row's cells, by the kind of their column. The name of each column that is read is added to `used`."""
 
+    def __init__(self, row: Row, columns: dict[str, list[str]], used: set[str]) -> None:
+        self.columns = columns
+        self._row = row
+        self._used = used
+        cells = row.cells
+        self._filled = {kind: x for kind, names in columns.items() for x in names[::-1] if cells[x] not in _EMPTY}
+        self.find = self._filled.get  # gives the first column of a kind that is filled
 
-class Cells:
-    """One row's cells as parts of a conversation. The name of each column that is read is added to `used`."""
+    def get(self, kind: str, decode: bool = False) -> Any:
+        return self.value(self._filled[kind], decode) if kind in self._filled else None
 
-    def __init__(self, row: Row, used: set[str | None]) -> None:
-        self._row, self._used = row, used
-
-    def has(self, column: str) -> bool:
-        return (name := self._row.find(column)) is not None and self._row.cells[name] not in (None, "", [])
-
-    def get(self, column: str) -> Any:
-        self._used.add(name := self._row.find(column))
-        value, source = None if name is None else self._row.cells[name], self._row.source
+    def value(self, name: str, decode: bool = False) -> Any:
+        """A cell's value. To `decode` is to read JSON text, in which a CSV file or a log holds an object."""
+        self._used.add(name)
+        value = self._row.cells[name]
+        if isinstance(value, str):
+            return _decoded(value) if decode else value
+        source = self._row.source
         return value if isinstance(source, Path) and "json" in format_of(source) else _without_nulls(value)
 
-    def text(self, column: str) -> str:
-        self._used.add(self._row.find(column))
-        return self._row.text(column, _COLUMN_FIX)
+    def text(self, name: str) -> str:
+        self._used.add(name)
+        return self._row.text(name, _COLUMN_FIX)
 
-    def messages(self, column: str, role: str | None = None) -> list[Message]:
-        """A column's messages. With a `role`, it may also hold the text of one."""
-        value = self.get(column)
-        if role and not isinstance(value, list):
-            value = self.text(column)
-        return parse_messages(value, column, role) if role or value else []
+    def logged_request(self) -> dict[str, Any] | None:
+        """The cells of a row in which a gateway or a batch API has logged a request, and perhaps its response."""
+        name = self.find("request")
+        if not name or self.find("messages"):
+            return None
+        body = self._row.cells[name] if fold(name) == "input" else _decoded(self._row.cells[name])
+        if not isinstance(body, dict):
+            return None
+        body = _without_nulls(body)
+        body = _decoded(body.get("body", body))
+        asked = first(body, "messages", "contents", "input", "prompt") if isinstance(body, dict) else None
+        if asked is None:
+            return None
+        self._used.add(name)
+        cells = {key: self.value(key, decode=True) for key in self.columns.get("answer", ())} or {"response": None}
+        cells |= {key: self.value(key) for kind in ("ending", "error", "label", "mark") if (key := self.find(kind))}
+        return (
+            cells | {key: body[key] for key in (*_KINDS["system"], *_KINDS["tools"]) if key in body} | {"prompt": asked}
+        )
 
-    def prompt(self, column: str) -> list[Message]:
-        """A prompt's messages. Alpaca's `instruction` has its `history` before it and its `input` after it."""
-        if column.casefold() != "instruction" or isinstance(self.get(column), list):
-            return self.messages(column, "user")
-        more, history = self.text("input") if self.has("input") else "", self.get("history") or []
-        history = parse_json(history, "'history'") if isinstance(history, str) else history
-        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-            raise MalformedError("'history' is not a list of pairs of a question and its answer")
-        turns = [
-            {"role": role, "content": x}
-            for pair in history
-            for role, x in zip(("user", "assistant"), pair, strict=True)
-        ]
-        question = "\n\n".join(filter(str.strip, [self.text(column), more]))
-        return [*parse_messages(turns, "history"), Message("user", question)]
+    def whole_answer(self, keep: str | None) -> dict[str, Any] | None:
+        """The cells of a row whose preferred answer repeats the conversation, unless the user named one to `keep`."""
+        name = self.find("answer")
+        if keep or not name or fold(name) not in _CHOSEN:
+            return None
+        chosen = self.value(name, decode=True)
+        if isinstance(chosen, str) and chosen.startswith("\n\nHuman:"):  # as in Anthropic's HH-RLHF
+            turns = re.split(r"\n\n(Human|Assistant): ?", chosen)
+            chosen = [{"role": role, "content": text} for role, text in zip(turns[1::2], turns[2::2], strict=True)]
+        if not isinstance(chosen, list) or parse_messages(chosen, name)[0].role == "assistant":
+            return None
+        dropped = [key for kind in ("prompt", "answer", "messages") for key in self.columns.get(kind, ())]
+        return {key: value for key, value in self._row.cells.items() if key not in dropped} | {"messages": chosen}
+
+    def conversation_column(self) -> str | None:
+        name = self.find("messages")
+        if not name or (self.find("prompt") and fold(self.find("answer") or "") == "completion"):
+            return None
+        is_list = isinstance(self._row.cells[name], list) or str(self._row.cells[name]).lstrip().startswith("[")
+        return name if is_list or not self.find("text") else None  # beside text, it may be a conversation's id
+
+    def messages(self, name: str) -> list[Message]:
+        """A conversation's messages, or a prompt's: its history, then the question with the columns that add to it."""
+        value = self.value(name)
+        if name in self.columns.get("messages", ()):
+            return parse_messages(value, name)
+        if isinstance(value, list):
+            messages = parse_messages(value, name)
+        else:
+            messages = parse_messages(self.get("history"), "history") if self.find("history") else []
+            messages.append(Message("user", self._question(name)))
+        for message in messages:
+            message.trained = False
+        return messages
+
+    def _question(self, name: str) -> str:
+        question = self.text(name)
+        for other in self.columns.get("addition", ()):
+            more = self._row.cells[other]
+            if more in _EMPTY or other in (name, self.find("answer")):
+                continue
+            if fold(other) == "context" and isinstance(more, list) and isinstance(more[0], int):  # Ollama's token ids
+                continue
+            more = as_text(self.value(other))
+            # A prompt is often made from the other columns. An instruction never is.
+            if fold(name) == "instruction" or (more not in question and fold(other) not in ("question", "query")):
+                question = "\n\n".join(filter(str.strip, [question, more]))
+        choices = self._choices() if self.find("choices") else {}
+        if choices and not all(text in question for text in choices.values()):
+            question += "".join(f"\n{label}. {text}" for label, text in choices.items())
+        return question
+
+    def _choices(self) -> dict[str, str]:
+        """A multiple-choice question's options, by their labels."""
+        choices = self.get("choices", decode=True)
+        labels = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+        if isinstance(choices, dict):
+            labels = choices.get("label") or list(choices)
+            choices = choices.get("text") or list(choices.values())
+        if not isinstance(choices, list) or not isinstance(labels, str | list):
+            return {}
+        return {as_text(label): as_text(text) for label, text in zip(labels, choices, strict=False)}
+
+    def answer(self, name: str) -> tuple[list[Message], Any]:
+        """An answer's messages, and why it ended if its cell says so."""
+        value = self.value(name, decode=fold(name) in _CHOSEN)
+        if isinstance(value, str):
+            return [Message("assistant", as_text(value))], None
+        if isinstance(value, dict) and isinstance(value.get("text"), list):  # SQuAD's
+            value = value["text"]
+        if isinstance(value, list) and all(isinstance(each, str) for each in value):  # alternatives, the best first
+            value = value[0] if value else None
+        if isinstance(value, list):
+            return parse_messages(value, name), None
+        if isinstance(value, dict) and (reply := _read_response(value, name)):
+            return reply
+        if type(value) is int and 0 <= value < len(self._choices()):
+            value = list(self._choices())[value]
+        return [Message("assistant", "" if value is None else as_text(value))], None
 
     def conversation(self, messages: list[Message]) -> Conversation:
         """These messages with the row's system prompt and its tools."""
-        system = next((self.text(column) for column in ("system", "system_prompt") if self.has(column)), "")
+        system = chat.text_of(self.get("system")) if self.find("system") else ""
         if system.strip() and messages and not (messages[0].role == "system" and messages[0].content == system):
             if messages[0].role == "system":
                 raise MalformedError("it has one system prompt in a column and another as its first message")
             messages = [Message("system", system), *messages]
-        conversation = Conversation(tuple(messages), parse_tools(self.get("tools") or self.get("functions")))
-        try:
-            json.dumps([conversation.tools, *map(Message.as_dict, messages)], ensure_ascii=False).encode()
-        except (UnicodeError, TypeError):
-            raise MalformedError("it holds half of a surrogate pair, or a value that JSON cannot") from None
-        return conversation
+        return Conversation(tuple(messages), chat.parse_tools(self.get("tools")) if self.find("tools") else ())
 
 
-def _token_ids(cells: Cells) -> TokenIds:
+def _read_response(body: dict[str, Any], column: str) -> tuple[list[Message], Any] | None:
+    """The messages and the ending in a response of OpenAI, Anthropic, Gemini or Ollama. None for any other object."""
+    if body.get("error") or body.get("status_code", 200) != 200:
+        return [], "error"
+    inner = _decoded(body.get("body"))
+    if isinstance(inner, dict):
+        return _read_response(inner, column)
+    if "promptFeedback" in body and not body.get("candidates"):
+        return [], "content_filter"
+    choices = first(body, "choices", "candidates")
+    choice = choices[0] if choices and isinstance(choices, list) and isinstance(choices[0], dict) else body
+    ending = first(choice, *chat.ENDINGS) or ("abort" if body.get("done") is False else None)
+    if isinstance(body.get("output"), list):
+        return parse_messages(body["output"], column), body.get("status")
+    message = choice if first(choice, "role", "from") else choice.get("message")
+    if choice is not body or "done" in body:
+        message = message or first(choice, "content", "text", "response") or ""
+    if message is None:
+        return None
+    message = message if isinstance(message, dict) else {"content": message}
+    ending = "refusal" if message.get("refusal") else ending
+    role = {} if "from" in message else {"role": "assistant"}
+    return parse_messages([role | message], column) if chat.is_whole(ending) else [], ending
+
+
+def _token_ids(cells: _Cells) -> TokenIds:
     """Read ids as Hugging Face's trainers do: labels are not shifted, -100 is no target, and padding is dropped."""
-    lists = {name: cells.get(name) for name in ("input_ids", *_MASKS) if cells.has(name)}
-    lists = {name: parse_json(x, repr(name)) if isinstance(x, str) else x for name, x in lists.items()}
-    ids = lists["input_ids"]
-    for name, values in lists.items():
+    masks = {name: cells.get(name, decode=True) for name in ("input_ids", *_MASKS) if cells.find(name)}
+    ids = masks["input_ids"]
+    for name, values in masks.items():
         if not isinstance(values, list) or not all(isinstance(x, int) for x in values) or len(values) != len(ids):
             raise MalformedError(f"{name!r} is not a list of integers, one for each token")
-    labels, real = lists.pop("labels", ids), lists.get("attention_mask", [1] * len(ids))
+    del masks["input_ids"]
+    labels = masks.pop("labels", ids)
     if not all(0 <= token < 2**31 for token in ids):
         raise MalformedError("'input_ids' holds a number that is no token's id")
     if any(label not in (token, -100) for token, label in zip(ids, labels, strict=True)):
         raise MalformedError("each of its 'labels' must be the input id at the same place, not shifted, or -100")
-    masks = [values for name, values in lists.items() if name != "input_ids"]
-    kept = [i for i in range(len(ids)) if real[i]]
-    return TokenIds([ids[i] for i in kept], [labels[i] != -100 and all(mask[i] for mask in masks) for i in kept])
+    kept = [i for i, real in enumerate(masks.get("attention_mask", [1] * len(ids))) if real]
+    return TokenIds([ids[i] for i in kept], [labels[i] != -100 and all(x[i] for x in masks.values()) for i in kept])
+
+
+def _decoded(value: Any) -> Any:
+    """The object or the list that a cell holds as JSON text, or else the cell as it is."""
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 def _without_nulls(value: Any) -> Any:

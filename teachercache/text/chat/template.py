@@ -10,20 +10,21 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from datetime import datetime
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 from teachercache.errors import gist
-from teachercache.text.chat.messages import Conversation, MalformedError, Message, call_as_text, stringified
+from teachercache.text.chat.messages import Conversation, MalformedError, Message, as_text, call_markup, stringified
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 TODAY = datetime(2024, 7, 26)  # for templates that print the date, so that a corpus has the same tokens on any day
-_MARK, _OTHER_MARK = "Zq7probe", "Zq8probe"
+_MARK = "Zq7probe"
+_OTHER_MARK = "Zq8probe"
 _ASKED = {"role": "user", "content": "Hello"}
+_ANSWERED = {"role": "assistant", "content": "A"}
 _TOOL = {"type": "function", "function": {"name": _MARK, "description": "A", "parameters": {"properties": {}}}}
 
 
@@ -31,7 +32,8 @@ class ChatTemplate:
     """A tokenizer's template. Without one, turns are joined by `separator` and each answer ends with EOS."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int], separator: str) -> None:
-        self._tokenizer, self._separator = tokenizer, separator
+        self._tokenizer = tokenizer
+        self._separator = separator
         self._added = tokenizer.get_added_vocab()
         self._known_stops = [token for token, index in self._added.items() if index in stop_ids]
 
@@ -50,58 +52,87 @@ class ChatTemplate:
 
     def prompt(self, conversation: Conversation) -> str:
         """What a server would send to have this conversation answered."""
-        text = self._render(list(map(self._fields, conversation.messages)), conversation.tools, generation=True)
-        spaced = " ".join(text.split())
-        for message in (each for each in conversation.messages if each.role in ("system", "user")):
+        text = self._render(self._messages(conversation), conversation.tools, generation=True)
+        for message in conversation.messages:
+            if message.role not in ("system", "user") or message.content.strip() in text:
+                continue
             # A template may trim a message, or take a command such as /think out of it.
             words = [word for word in message.content.split() if word not in ("/think", "/no_think")]
-            if not any(" ".join(end) in spaced for end in (words[:8], words[-8:])):
+            if not any(_contains(text, " ".join(end)) for end in (words[:8], words[-8:])):
                 raise MalformedError(
                     f"the chat template leaves out the {message.role} message {message.content[:40]!r}"
                 )
         # A tokenizer joins a space to the word after it, so a space that we added goes with the answer.
         return text if self._tokenizer.chat_template else text.rstrip(" ")
 
-    def answer(self, before: Conversation, prompt: str, turn: Message, following: str, stops: bool = True) -> str:
-        """What the model must write after `prompt` to give this turn, up to its stop token.
-
-        `following` is the role of the next message, for models that stop on that role's marker.
-        """
+    def answer(self, before: Conversation, prompt: str, turn: Message) -> str:
+        """What the model must write after `prompt` to give this turn, up to its stop token."""
         reasoning, content = turn.reasoning_and_answer()
         answer = self._written(before, prompt, turn)
         if answer is None:  # the template rewrites earlier turns once this one is there, so take it from a short talk
-            short = replace(before, messages=Conversation.asking(_ASKED["content"]).messages)
+            short = Conversation((Message("user", _ASKED["content"]),), before.tools)
             own = self.prompt(short)
-            if prompt.endswith(own.removeprefix(self._render([_ASKED], short.tools))):
+            if prompt.endswith(own.removeprefix(self._render(self._messages(short), short.tools))):
                 answer = self._written(short, own, turn)
+        if answer is None and reasoning:
+            raise MalformedError("the answer has reasoning, which the chat template's generation prompt switches off")
         if answer is None:
-            cause = (
-                "has reasoning, which the generation prompt switches off"
-                if reasoning
-                else "is not what follows the generation prompt"
-            )
-            raise MalformedError(f"the answer, as the chat template writes it, {cause}")
+            raise MalformedError("the answer, as the chat template writes it, does not follow the generation prompt")
         stop = _find(self.stops, answer)
-        answer = answer[: stop.start()] if stop else answer.rstrip()
-        ending = stop[0] if stop else self._next_marker(following)
-        if (written := _find(self.stops, content)) and content[written.end() :].strip():
+        answer = answer[: stop.end()] if stop else answer.rstrip() + self._next_marker("tool" if turn.calls else "user")
+        written = _find(self.stops, content)
+        if written and content[written.end() :].strip():
             raise MalformedError(f"the answer has the stop token {written[0]} inside it, which would end it early")
-        _check_kept(answer + ending, reasoning, content, turn)
-        return answer + ending if stops else answer
+        names = Counter(call["function"]["name"] for call in turn.calls)
+        kept = {
+            "reasoning": _contains(answer, reasoning),
+            "text": _contains(answer, content),
+            "tool calls": all(answer.count(name) >= uses for name, uses in names.items()),
+        }
+        if lost := [part for part, present in kept.items() if not present]:
+            raise MalformedError(f"the chat template would lose the {' and '.join(lost)} of the answer")
+        return answer
 
     def _written(self, before: Conversation, prompt: str, turn: Message) -> str | None:
         """What the template writes for a turn after its prompt, with its reasoning. None if it has another prompt."""
         reasoning, _ = turn.reasoning_and_answer()
-        whole = self._render([*map(self._fields, before.messages), self._fields(turn, last=True)], before.tools)
+        whole = self._render([*self._messages(before), self._fields(turn, last=True)], before.tools)
         if whole.startswith(prompt):
             answer = whole[len(prompt) :]
             dropped = not _contains(answer, reasoning) and "</think>" not in prompt[-20:] + answer
             return f"<think>\n{reasoning}\n</think>\n\n{answer.lstrip()}" if dropped else answer
-        opening = prompt.rstrip()
-        if opening.endswith("<think>") and whole.startswith(start := opening.removesuffix("<think>")):
-            # DeepSeek's prompt opens a block that its turns lack.
+        start = prompt.rstrip().removesuffix("<think>")
+        if start != prompt.rstrip() and whole.startswith(start):  # DeepSeek's prompt opens a block that its turns lack
             return f"{reasoning}\n</think>\n\n{whole[len(start) :].rpartition('</think>')[2].lstrip()}"
         return None
+
+    def _messages(self, conversation: Conversation) -> list[dict[str, Any]]:
+        """A conversation as this template takes it.
+
+        Tools that it has no place for go into the system message. A system message that it has no place for joins the
+        one before it, or else the next question.
+        """
+        messages = list(map(self._fields, conversation.messages))
+        if conversation.tools and not self.shows_tools:
+            system = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
+            listed = "\n".join(map(as_text, conversation.tools))
+            names = re.findall(r'"name": "(.*?)"', listed)
+            if not all(word in system for word in (*names, "parameters")):  # Hermes's data sets list them there too
+                system = f"{system}\n\nYou may call these tools:\n<tools>\n{listed}\n</tools>".lstrip()
+            messages.insert(0, {"role": "system", "content": system})
+        result: list[dict[str, Any]] = []
+        joins = False  # whether the message before asks to be joined to this one
+        for fields in messages:
+            last = result[-1] if result else {"role": None}
+            moved = fields["role"] == "system" and not (self._takes_later_system if result else self._takes_system)
+            if moved and last["role"] != "system":
+                fields["role"] = "user"
+            if last["role"] == fields["role"] and (moved or joins or (last["role"] == "user" and self._alternates)):
+                last["content"] += f"\n\n{fields['content']}"
+            else:
+                result.append(fields)
+            joins = moved and fields["role"] == "user"
+        return result
 
     def _fields(self, message: Message, last: bool = False) -> dict[str, Any]:
         """A message as this template takes it. What it has no place for goes into the content."""
@@ -118,7 +149,8 @@ class ChatTemplate:
     @staticmethod
     def _with_calls(fields: dict[str, Any], calls: Sequence[dict[str, Any]], form: str) -> dict[str, Any]:
         if form == "text":
-            return fields | {"content": "\n".join(filter(None, [fields["content"], *map(call_as_text, calls)]))}
+            markup = [call_markup(**stringified(call)["function"]) for call in calls]
+            return fields | {"content": "\n".join(filter(None, [fields["content"], *markup]))}
         return fields | {"tool_calls": [stringified(call) if form == "strings" else call for call in calls]}
 
     def _calling(self, value: str, form: str) -> dict[str, Any]:
@@ -137,9 +169,20 @@ class ChatTemplate:
 
     @cached_property
     def _takes_reasoning(self) -> bool:
-        return self._keeps(
-            [_ASKED, {"role": "assistant", "content": "A", "reasoning_content": _MARK, "thinking": _MARK}]
-        )
+        return self._keeps([_ASKED, _ANSWERED | {"reasoning_content": _MARK, "thinking": _MARK}])
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return self._keeps([{"role": "system", "content": _MARK}, _ASKED])
+
+    @cached_property
+    def _takes_later_system(self) -> bool:
+        return self._keeps([_ASKED, _ANSWERED, {"role": "system", "content": _MARK}, _ASKED])
+
+    @cached_property
+    def _alternates(self) -> bool:
+        """Whether it refuses two messages of the user in a row, as the results of parallel calls may be."""
+        return not self._keeps([_ASKED, {"role": "user", "content": _MARK}])
 
     def _next_marker(self, role: str) -> str:
         """The stop token of a template that ends no turn: the next role's marker if the model stops on it, or EOS."""
@@ -164,7 +207,7 @@ class ChatTemplate:
         try:
             options = {"tools": list(tools) or None, "tokenize": False, "add_generation_prompt": generation}
             template = _with_fixed_date(tokenizer.get_chat_template(None, options["tools"]))
-            return tokenizer.apply_chat_template(messages, chat_template=template, **options)
+            return as_text(tokenizer.apply_chat_template(messages, chat_template=template, **options))
         except Exception as error:  # a template is a program, and can fail in any way
             raise MalformedError(f"the chat template refuses it ({gist(error)[:200]})") from None
 
@@ -181,19 +224,8 @@ def _with_fixed_date(template: str) -> str:
     return f"{{% macro strftime_now(format) %}}{clock}{{% endmacro -%}}\n{template}"
 
 
-def _check_kept(answer: str, reasoning: str, content: str, turn: Message) -> None:
-    names = Counter(call["function"]["name"] for call in turn.calls)
-    kept = {
-        "reasoning": _contains(answer, reasoning),
-        "text": _contains(answer, content),
-        "tool calls": all(answer.count(name) >= uses for name, uses in names.items()),
-    }
-    if lost := [part for part, present in kept.items() if not present]:
-        raise MalformedError(f"the chat template would lose the {' and '.join(lost)} of the answer")
-
-
 def _contains(text: str, part: str) -> bool:
-    return " ".join(part.split()) in " ".join(text.split())
+    return part.strip() in text or " ".join(part.split()) in " ".join(text.split())
 
 
 def _find(tokens: Sequence[str] | dict[str, int], text: str) -> re.Match[str] | None:
