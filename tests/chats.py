@@ -24,10 +24,8 @@ THINKING = PLAIN.replace("{% endif %}", "{% if thinking %}<think>\n{% endif %}{%
 def tokenizer(template=PLAIN, merges=(), **special):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(pair) for pair in merges]
     bpe = Tokenizer(models.BPE({token: i for i, token in enumerate(alphabet)}, list(merges)))
-    bpe.pre_tokenizer, bpe.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        decoders.ByteLevel(),
-    )
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bpe.decoder = decoders.ByteLevel()
     markers = re.findall(r"<[|\uff5c][^<>{}\s'\"]+[|\uff5c]>|<\w+_of_turn>", template or "")
     bpe.add_special_tokens(
         sorted({"<eos>", "<bos>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|end|>", *markers})
@@ -37,9 +35,8 @@ def tokenizer(template=PLAIN, merges=(), **special):
 
 def teacher(folder, template=PLAIN, stops=("<eos>", "<|end|>"), **changes):
     words = tokenizer(template)
-    model = tiny.model(
-        "llama", **{"vocab_size": len(words), "bos_token_id": None, "eos_token_id": words.eos_token_id} | changes
-    )
+    config = {"vocab_size": len(words), "bos_token_id": None, "eos_token_id": words.eos_token_id}
+    model = tiny.model("llama", **config | changes)
     ids = words.convert_tokens_to_ids(list(stops))
     model.generation_config = GenerationConfig(eos_token_id=ids, do_sample=True, temperature=0.6)
     model.save_pretrained(folder)
@@ -57,9 +54,8 @@ def write(rows, name="chats.jsonl"):
 
 def corpus(path, words=None, stops=(), **options):
     words = words or tokenizer()
-    return read_sequences(
-        [path], TextLayout(words, TextOptions(**options), tuple(words.convert_tokens_to_ids(list(stops))))
-    )
+    layout = TextLayout(words, TextOptions(**options), tuple(words.convert_tokens_to_ids(list(stops))))
+    return read_sequences([path], layout)
 
 
 def answers(ids, mask):

@@ -17,14 +17,13 @@ from teachercache.text.text_options import TextOptions
 
 MESSAGES = ("messages", "conversations", "conversation", "contents")
 _CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
-_RESPONSES = ("response", "response_body", "modelOutput")
 _MASKS = ("labels", "completion_mask", "assistant_masks", "loss_mask", "attention_mask")
 # The names of each kind of column. Of several in one row, the first that is filled counts.
 _KINDS = {
     "text": ("text",),
     "messages": MESSAGES,
     "prompt": ("instruction", "prompt", "question", "query", "problem", "request", "input", "inputs", "context"),
-    "answer": ("completion", *_CHOSEN, "output", *_RESPONSES, "solution", "generated_solution", "answer", "answers"),
+    "answer": ("completion", *_CHOSEN, "output", "response", "solution", "generated_solution", "answer", "answers"),
     "request": ("request", "request_body", "body", "params", "modelInput", "input"),
     "rejected": ("rejected", "rejected_response"),
     "system": ("system", "system_prompt", "system_message", "system_instruction", "systemInstruction", "instructions"),
@@ -36,7 +35,7 @@ _KINDS = {
     "ending": chat.ENDINGS,
     **{name: (name,) for name in ("history", "label", "error", "segments", "input_ids", *_MASKS)},
 }
-_KINDS["answer"] += ("answerKey", "target", "targets", "assistant")
+_KINDS["answer"] += ("answerKey", "target", "targets", "assistant", "response_body", "modelOutput", "result")
 # Some prompts' names are only told by their answer's, or come first beside it.
 _PARTNERS = {"completion": ("prompt",), "assistant": ("user", "human")}
 _EMPTY: tuple[object, ...] = (None, "", [])
@@ -307,7 +306,7 @@ class _Cells:
         if isinstance(chosen, str) and chosen.startswith("\n\nHuman:"):  # as in Anthropic's HH-RLHF
             turns = re.split(r"\n\n(Human|Assistant): ?", chosen)
             chosen = [{"role": role, "content": text} for role, text in zip(turns[1::2], turns[2::2], strict=True)]
-        if not isinstance(chosen, list) or parse_messages(chosen, name)[0].role == "assistant":
+        if not isinstance(chosen, list) or not any(x.role == "user" for x in parse_messages(chosen, name)):
             return None
         dropped = [key for kind in ("prompt", "answer", "messages") for key in self.columns.get(kind, ())]
         return {key: value for key, value in self._row.cells.items() if key not in dropped} | {"messages": chosen}
@@ -390,9 +389,10 @@ class _Cells:
 
 def _read_response(body: dict[str, Any], column: str) -> tuple[list[Message], Any] | None:
     """The messages and the ending in a response of OpenAI, Anthropic, Gemini or Ollama. None for any other object."""
-    if body.get("error") or body.get("status_code", 200) != 200:
+    is_failed = body.get("type") in ("errored", "canceled", "expired") or body.get("status_code", 200) != 200
+    if is_failed or body.get("error"):
         return [], "error"
-    inner = _decoded(body.get("body"))
+    inner = _decoded(body.get("message" if body.get("type") == "succeeded" else "body"))  # a batch wraps it
     if isinstance(inner, dict):
         return _read_response(inner, column)
     if "promptFeedback" in body and not body.get("candidates"):

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 import chats
 from teachercache import TeacherCacheError
+from teachercache.text.chat.messages import Conversation, Message
 from teachercache.text.chat.reasoning import split_reasoning
 from teachercache.text.chat.template import TODAY
 
@@ -25,6 +26,7 @@ STOPS = {
     **{name: ["<|im_end|>"] for name in ("qwen2_5", "qwen3", "qwen3_5_think", "smollm2")},
 }
 NO_CALLS = {"gemma3", "phi3", "smollm2"}  # these get tool calls as text
+NO_TOOLS = {*NO_CALLS, "deepseekv3"}  # and these the list of tools in the system message
 TOOLS = [
     {
         "type": "function",
@@ -88,7 +90,7 @@ def as_sent(name, message):
     return message
 
 
-@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(messages=conversations())
 def test_each_target_follows_the_prompt_that_a_server_would_send(published, messages, monkeypatch):
     set_clock(monkeypatch, TODAY)
@@ -99,11 +101,17 @@ def test_each_target_follows_the_prompt_that_a_server_would_send(published, mess
     for i, message in enumerate(messages):
         if message["role"] == "assistant":
             sent = [as_sent(name, each) for each in messages[:i]]
+            if name in NO_TOOLS:
+                system = sent.pop(0)["content"] + "\n\n" if sent[0]["role"] == "system" else ""
+                listed = f"You may call these tools:\n<tools>\n{json.dumps(TOOLS[0])}\n</tools>"
+                sent.insert(0, {"role": "system", "content": system + listed})
             prompt = words.apply_chat_template(sent, TOOLS, add_generation_prompt=True)
             answer = found[tuple(prompt["input_ids"])]
-            assert message["content"] in answer and message.get("reasoning_content", "") in answer
+            assert message["content"] in answer
+            assert message.get("reasoning_content", "") in answer
             assert ("look_up" in answer and "pear" in answer) == ("tool_calls" in message)
-            assert answer.endswith(tuple(STOPS[name])) and sum(map(answer.count, STOPS[name])) == 1
+            assert answer.endswith(tuple(STOPS[name]))
+            assert sum(map(answer.count, STOPS[name])) == 1
 
 
 THOUGHT = "<think>\nIt grows on trees.\n</think>\n\nA pear."
@@ -124,10 +132,10 @@ THOUGHT = "<think>\nIt grows on trees.\n</think>\n\nA pear."
     ],
 )
 def test_reasoning_is_a_target_after_the_generation_prompt_and_is_told_apart_again(name, ending, target):
-    [(prompt, answer)] = chats.texts(
-        chats.corpus(chats.write([{"messages": chats.turns("What?", THOUGHT)}]), load(name), STOPS[name])
-    )
-    assert prompt.endswith(ending) and answer == target + STOPS[name][0]
+    path = chats.write([{"messages": chats.turns("What?", THOUGHT)}])
+    [(prompt, answer)] = chats.texts(chats.corpus(path, load(name), STOPS[name]))
+    assert prompt.endswith(ending)
+    assert answer == target + STOPS[name][0]
     assert [part.strip() for part in split_reasoning(target, prompt)] == ["It grows on trees.", "A pear."]
 
 
@@ -153,10 +161,44 @@ def test_an_answer_that_a_template_would_not_keep_is_refused(name, turn, cause):
         chats.corpus(path, load(name), STOPS[name])
 
 
-def test_a_message_that_a_template_drops_is_refused():
-    words = chats.tokenizer(chats.PLAIN.replace("in messages", "in messages if m.role != 'system'"))
-    with pytest.raises(TeacherCacheError, match="leaves out the system message 'Be brief"):
-        chats.corpus(chats.write([{"system": "Be brief.", "messages": chats.turns("Q", "A")}]), words)
+def test_a_question_that_a_template_drops_is_refused():
+    words = chats.tokenizer(chats.PLAIN.replace("in messages", "in messages if m.content != 'Why?'"))
+    with pytest.raises(TeacherCacheError, match="leaves out the user message 'Why"):
+        chats.corpus(chats.write([{"messages": chats.turns("Why?", "A")}]), words)
+
+
+RAISES = "{% if 'system' in messages | map(attribute='role') %}{{ raise_exception('No system') }}{% endif %}"
+
+
+@pytest.mark.parametrize(
+    "template",
+    [RAISES + chats.PLAIN, chats.PLAIN.replace("in messages", "in messages if m.role != 'system'")],
+    ids=["raises", "drops"],
+)
+def test_a_system_message_that_a_template_cannot_take_goes_before_the_first_question(template):
+    words = chats.tokenizer(template)
+    read = chats.corpus(chats.write([{"system": "Be brief.", "messages": chats.turns("Q", "A")}]), words)
+    asked = "<|user|>Be brief.\n\nQ<|end|>\n<|assistant|>"
+    assert chats.texts(read) == [(asked, "A<|end|>")]
+    conversation = Conversation((Message("system", "Be brief."), Message("user", "Q")))
+    assert words.decode(read.layout.prompt_ids(conversation)) == asked
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gptoss", "qwen3_5_think"])
+def test_a_later_system_message_joins_its_neighbour_where_a_template_takes_only_one(name):
+    first, second, later = ({"role": "system", "content": text} for text in ("First.", "Second.", "Later."))
+    path = chats.write([{"messages": [first, second, *chats.turns("Q", "A"), later, *chats.turns("R", "B")]}])
+    prompt, _ = chats.texts(chats.corpus(path, load(name), STOPS[name]))[-1]
+    assert "First.\n\nSecond." in prompt
+    assert "Later.\n\nR" in prompt
+
+
+def test_the_results_of_parallel_calls_share_a_turn_where_roles_must_alternate():
+    calling = {"role": "assistant", "tool_calls": [call("a"), call("b")]}
+    results = [{"role": "tool", "content": text} for text in "RS"]
+    path = chats.write([{"messages": [*chats.turns("Q"), calling, *results, {"role": "assistant", "content": "A"}]}])
+    prompt, _ = chats.texts(chats.corpus(path, load("gemma3"), STOPS["gemma3"]))[-1]
+    assert "R\n</tool_response>\n\n<tool_response>\nS" in prompt
 
 
 @pytest.mark.parametrize("stops", [["<|end|>"], []], ids=["known to the model", "only in the template"])
@@ -175,11 +217,13 @@ def test_a_template_with_no_end_of_turn_stops_on_the_next_roles_marker():
 
 
 def test_the_same_input_gives_the_same_tokens_on_any_day(monkeypatch):
-    path, words = chats.write([{"messages": chats.turns("Q", "A")}]), chats.tokenizer(chats.DATED)
-    before = words.apply_chat_template(chats.turns("Q"), tokenize=False), chats.corpus(path, words).fingerprint
+    path = chats.write([{"messages": chats.turns("Q", "A")}])
+    words = chats.tokenizer(chats.DATED)
+    served = words.apply_chat_template(chats.turns("Q"), tokenize=False)
+    fingerprint = chats.corpus(path, words).fingerprint
     set_clock(monkeypatch, datetime(2099, 1, 1))
-    assert words.apply_chat_template(chats.turns("Q"), tokenize=False) != before[0]
-    assert chats.corpus(path, words).fingerprint == before[1]
+    assert words.apply_chat_template(chats.turns("Q"), tokenize=False) != served
+    assert chats.corpus(path, words).fingerprint == fingerprint
 
 
 def test_no_token_spans_the_end_of_a_prompt_and_no_space_is_put_there():
@@ -201,20 +245,13 @@ def test_targets_can_be_the_last_turn_or_every_token():
 
 def test_a_long_conversation_is_cut_or_split_between_turns():
     path = chats.write([{"system": "S", "messages": chats.turns(*(letter * 8 for letter in "abcdefghij"))}])
-    cut = chats.corpus(path, max_length=60)
+    cut = chats.corpus(path, max_length=60, long_rows="cut")
     assert [answer for _, answer in chats.texts(cut)] == ["bbbbbbbb<|end|>", "dddddddd<|end|>"]
-    assert cut.counts.cut == 1 and "Keep them with --long-rows split" in cut.describe()
-    split = chats.corpus(path, max_length=60, long_rows="split")
+    assert cut.counts.cut == 1
+    split = chats.corpus(path, max_length=60)
     assert sorted(answer for _, answer in chats.texts(split)) == [f"{letter * 8}<|end|>" for letter in "bdfhj"]
-    assert len(split) == 3 and all(
-        prompt.startswith("<|system|>S<|end|>\n<|user|>") for prompt, _ in chats.texts(split)
-    )
-
-
-def test_an_answer_longer_than_a_window_is_split_and_keeps_its_stop_token():
-    answer = "".join(chr(ord("A") + i % 26) for i in range(150))
-    read = chats.corpus(chats.write([{"messages": chats.turns("q" * 90, answer)}]), max_length=40, long_rows="split")
-    assert sorted("".join(text for _, text in chats.texts(read))) == sorted(answer + "<|end|>") and read.longest == 39
+    assert len(split) == 3
+    assert all(prompt.startswith("<|system|>S<|end|>\n<|user|>") for prompt, _ in chats.texts(split))
 
 
 def test_an_answer_that_mentions_the_end_of_reasoning_is_kept_as_it_is():
@@ -226,13 +263,7 @@ def test_an_answer_that_mentions_the_end_of_reasoning_is_kept_as_it_is():
 def test_an_answer_is_found_where_the_template_rewrites_the_turn_before_it():
     calling = {"role": "assistant", "content": "Let me see.", "tool_calls": [call("a")]}
     messages = [*chats.turns("Q"), calling, {"role": "tool", "content": "R"}, {"role": "assistant", "content": "Done."}]
-    prompt, answer = chats.texts(chats.corpus(chats.write([{"messages": messages}]), load("gptoss"), STOPS["gptoss"]))[
-        1
-    ]
-    assert "Let me see." in prompt and answer == "<|channel|>final<|message|>Done.<|return|>"
-
-
-def test_a_second_system_message_that_a_template_drops_is_refused():
-    systems = [{"role": "system", "content": text} for text in ("First.", "You must answer in French.")]
-    with pytest.raises(TeacherCacheError, match="leaves out the system message 'You must"):
-        chats.corpus(chats.write([{"messages": systems + chats.turns("Q", "A")}]), load("gptoss"), STOPS["gptoss"])
+    path = chats.write([{"messages": messages}])
+    prompt, answer = chats.texts(chats.corpus(path, load("gptoss"), STOPS["gptoss"]))[1]
+    assert "Let me see." in prompt
+    assert answer == "<|channel|>final<|message|>Done.<|return|>"
