@@ -32,7 +32,8 @@ LEARN = {
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     root = tmp_path_factory.mktemp("chat")
-    teacher, path = chats.teacher(root / "teacher"), chats.write(ROWS, root / "chats.jsonl")
+    teacher = chats.teacher(root / "teacher")
+    path = chats.write(ROWS, root / "chats.jsonl")
     build_cache(path, root / "cache", CacheConfig(teacher=teacher, exact=True, top_k=8, samples=8))
     return root
 
@@ -46,12 +47,13 @@ def test_a_cache_keeps_which_positions_are_targets_and_shows_them(built, tc):
     record = cache[0]
     found = chats.answers(record.input_ids.tolist(), record.target_mask)
     assert [cache.tokenizer.decode(answer) for _, answer in found] == ["A pear.<|end|>", "A fig.<|end|>"]
-    assert record.target_start == len(found[0][0]) - 1 and record.target_mask.dtype == torch.bool
-    assert (
-        sum(int((batch.labels != -100).sum()) for batch in cache.loader(3)) == cache.info()["rows"]["targets"] == 8 * 15
-    )
+    assert record.target_start == len(found[0][0]) - 1
+    assert record.target_mask.dtype == torch.bool
+    assert sum(int((batch.labels != -100).sum()) for batch in cache.loader(3)) == 8 * 15
+    assert cache.info()["rows"]["targets"] == 8 * 15
     shown = [line.split(maxsplit=1) for line in tc("cache", "show", built / "cache", 0).out.splitlines()]
-    assert ["target", "A pear.<|end|>"] in shown and ["context", "<|user|>Fruit?<|end|>"] in shown
+    assert ["target", "A pear.<|end|>"] in shown
+    assert ["context", "<|user|>Fruit?<|end|>"] in shown
 
 
 def test_a_lost_manifest_is_restored_with_the_layout_of_its_parts(built):
@@ -84,13 +86,15 @@ def test_any_student_answers_and_stops_with_plain_transformers(built, student):
         own.save_pretrained("base")
         options |= {"pretrained": True}
     folder = train(TrainConfig(from_cache=built / "cache", **LEARN | options)).model
-    model, words = tiny.load(folder), AutoTokenizer.from_pretrained(folder)
+    model = tiny.load(folder)
+    words = AutoTokenizer.from_pretrained(folder)
     prompt = words.apply_chat_template(chats.turns("Fruit?"), add_generation_prompt=True, return_tensors="pt")
     answer = model.generate(**prompt, max_new_tokens=20, do_sample=False)[0, prompt["input_ids"].shape[1] :]
     assert words.decode(answer) == "A pear.<|end|>"
     stops = words.convert_tokens_to_ids(["<eos>", "<|end|>"])
     assert model.generation_config.eos_token_id == model.config.eos_token_id == stops
-    assert model.generation_config.temperature == 0.6 and ("<mine>" in words.get_vocab()) == (student == "base")
+    assert model.generation_config.temperature == 0.6
+    assert ("<mine>" in words.get_vocab()) == (student == "base")
 
 
 def test_another_template_and_its_variables_reach_the_student_and_its_reasoning_is_kept_apart(built):
@@ -134,18 +138,24 @@ def test_generation_answers_a_conversations_last_question_and_its_file_trains(bu
     )
     chat, alpaca = answers = lines("out.jsonl")
     assert [turn["content"] for turn in chat["messages"]] == ["Fruit?", "A pear.", "And 0?", chat["output"]]
-    assert alpaca["instruction"] == "Be brief.\n\nName it.\n\nA fruit" and result.endings == {"length": 2}
-    model, words = tiny.load(built / "teacher"), chats.tokenizer()
+    assert alpaca["instruction"] == "Be brief.\n\nName it.\n\nA fruit"
+    assert result.endings == {"length": 2}
+    model = tiny.load(built / "teacher")
+    words = chats.tokenizer()
     for answer in answers:
         prompt = words.apply_chat_template(answer["messages"][:-1], add_generation_prompt=True, return_tensors="pt")
         expected = model.generate(**prompt, max_new_tokens=3, do_sample=False)[0, -3:]
         assert answer["output"] == words.decode(expected, skip_special_tokens=True).strip()
-    assert [text for _, text in chats.texts(chats.corpus("out.jsonl"))] == [chat["output"], alpaca["output"]]
+    whole = chats.corpus(chats.write([chat, *(answer | {"finish_reason": "stop"} for answer in answers)]))
+    assert whole.counts.unwanted == {"ended by length": 1}
+    assert {text for _, text in chats.texts(whole)} >= {answer["output"] + "<|end|>" for answer in answers}
 
 
 def test_perplexity_kl_and_agreement_are_over_the_targets(built, tc):
     student = chats.teacher("student", seed=1)
-    model, teacher, sums = tiny.load(student), tiny.load(built / "teacher"), torch.zeros(4)
+    model = tiny.load(student)
+    teacher = tiny.load(built / "teacher")
+    sums = torch.zeros(4)
     for record in TeacherCache.open(built / "cache"):
         log_q, log_p = (tiny.alone(each, record.input_ids[:-1])[0][record.target_mask] for each in (model, teacher))
         wrong = -log_q.gather(1, record.input_ids[1:][record.target_mask, None]).sum()
@@ -154,12 +164,14 @@ def test_perplexity_kl_and_agreement_are_over_the_targets(built, tc):
     tokens, wrong, kl, agreed = sums.tolist()
     scored = tc("eval", student, "--perplexity", built / "chats.jsonl", "--from-cache", built / "cache", "--json").json
     for row in (scored["perplexity"], scored["agreement"]):
-        assert (row["tokens"], row["perplexity"]) == (tokens, pytest.approx(math.exp(wrong / tokens), rel=1e-4))
+        assert row["tokens"] == tokens
+        assert row["perplexity"] == pytest.approx(math.exp(wrong / tokens), rel=1e-4)
     assert scored["perplexity"]["bytes"] == 8 * len("A pear.A fig.")
     assert scored["agreement"]["kl"] == pytest.approx(kl / tokens, rel=1e-3)
     assert scored["agreement"]["top1_agreement"] == pytest.approx(agreed / tokens)
     own = evaluate(built / "teacher", EvalConfig(from_cache=built / "cache")).agreement
-    assert own["top1_agreement"] == 1 and abs(own["kl"]) < 1e-4
+    assert own["top1_agreement"] == 1
+    assert abs(own["kl"]) < 1e-4
 
 
 def test_perplexity_scores_the_completions_of_pairs(built):
@@ -173,7 +185,8 @@ def test_perplexity_scores_the_completions_of_pairs(built):
 
 
 def test_perplexity_follows_a_template_that_is_given(built):
-    path, teacher = chats.write([{"dialog": chats.turns("Q", "<think>\nHm.\n</think>\n\nA")}]), built / "teacher"
+    path = chats.write([{"dialog": chats.turns("Q", "<think>\nHm.\n</think>\n\nA")}])
+    teacher = built / "teacher"
     given = [{}, {"chat_template": chats.THINKING, "template_var": ["thinking=true"]}]
     scored = (evaluate(teacher, EvalConfig(perplexity=path, messages_column="dialog", **each)) for each in given)
     own, opened = (each.perplexity["tokens"] for each in scored)

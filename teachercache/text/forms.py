@@ -22,7 +22,7 @@ _MASKS = ("labels", "completion_mask", "assistant_masks", "loss_mask", "attentio
 _KINDS = {
     "text": ("text",),
     "messages": MESSAGES,
-    "prompt": ("instruction", "prompt", "question", "query", "problem", "request", "input", "inputs", "context"),
+    "prompt": ("instruction", "prompt", "question", "query", "problem", "request", "input", "inputs"),
     "answer": ("completion", *_CHOSEN, "output", "response", "solution", "generated_solution", "answer", "answers"),
     "request": ("request", "request_body", "body", "params", "modelInput", "input"),
     "rejected": ("rejected", "rejected_response"),
@@ -103,6 +103,8 @@ class FormReader:
             self._kinds = {"mark": _KINDS["mark"]}
         elif options.messages_column or pair:
             self._kinds |= dict.fromkeys(["text", "messages", "request", "segments", "input_ids"], ())
+        if options.messages_column not in (None, *MESSAGES):  # it may be the rejected one, which `chosen` must not end
+            self._kinds["answer"] = ()
         self._kinds |= {kind: (name,) for kind, name in self._named.items()}
         self._columns = lru_cache(256)(self._find_columns)
         self._seen: dict[str, None] = {}
@@ -146,8 +148,8 @@ class FormReader:
             if not any(kind in cells.columns for kind in ("messages", "prompt", "text")):
                 row.text("instruction", "Name the column with --prompt-column.")  # raises, and lists the columns
             column = cells.find("prompt")
-            if cells.find("text") and not cells.find("answer") and fold(column or "input") in ("input", "context"):
-                column = cells.find("text")  # the others then add to it
+            if cells.find("text") and not cells.find("answer") and fold(column or "input") == "input":
+                column = cells.find("text")  # the input then adds to it
             column = cells.conversation_column() or column
             messages = cells.messages(column) if column else []
             while messages and messages[-1].role == "assistant":
@@ -178,7 +180,7 @@ class FormReader:
         for kind, name in self._named.items():
             if kind != optional and kind not in cells.columns:
                 row.text(name, _COLUMN_FIX)  # raises, and lists the columns
-        unpacked = cells.logged_request() or cells.whole_answer(keep=self._options.messages_column)
+        unpacked = cells.logged_request() or cells.whole_answer()
         if not unpacked:
             return cells
         columns = self._columns(tuple(unpacked)) | ({"messages": ["messages"]} if "messages" in unpacked else {})
@@ -200,8 +202,8 @@ def _content(cells: "_Cells") -> Content | Unwanted:
         parts = tuple((chat.text_of(each.get("text")), bool(each["label"])) for each in segments)
         message = Message("assistant", "".join(part for part, _ in parts), parts=parts)
         return Conversation((message,)) if any(learnt for _, learnt in parts) else _MARKED
-    masked = any(isinstance(cells.get(name), list) for name in _MASKS[:-1] if text and cells.find("input_ids"))
-    if cells.find("input_ids") and (masked or not text):
+    # Ids may be another tokenizer's, so their text is preferred unless they have a mask.
+    if cells.find("input_ids") and (not text or any(isinstance(cells.get(name), list) for name in _MASKS[:-1])):
         return _token_ids(cells)
     if text:
         return cells.text(text)
@@ -211,13 +213,18 @@ def _content(cells: "_Cells") -> Content | Unwanted:
         return _answered(cells, prompt or cells.columns["prompt"][0], answer or cells.columns["answer"][0])
     if any(kind in cells.columns for kind in ("text", "messages", "input_ids", "segments")):
         return ""
-    return cells.text("prompt" if answer else "text")  # raises, and lists the columns
+    missing = "completion" if "prompt" in cells.columns else "prompt" if "answer" in cells.columns else "text"
+    return cells.text(missing)  # raises, and lists the columns
 
 
 def _answered(cells: "_Cells", column: str, answer: str | None) -> Content | Unwanted:
     """The conversation in a `column`, with the `answer` column as its last turn unless it has that already."""
     messages = cells.messages(column)
     is_prompt = column not in cells.columns.get("messages", ())
+    mask = [0] * len(messages) if is_prompt else cells.get("loss_mask", decode=True)
+    if isinstance(mask, list) and len(mask) == len(messages):  # one of another length is for token ids
+        for message, learnt in zip(messages, mask, strict=True):
+            message.trained &= bool(learnt)
     if answer and fold(answer) in _CHOSEN and messages and messages[-1].role == "assistant" and not is_prompt:
         messages.pop()
     answers: list[Message] = []
@@ -297,10 +304,10 @@ class _Cells:
             cells | {key: body[key] for key in (*_KINDS["system"], *_KINDS["tools"]) if key in body} | {"prompt": asked}
         )
 
-    def whole_answer(self, keep: str | None) -> dict[str, Any] | None:
-        """The cells of a row whose preferred answer repeats the conversation, unless the user named one to `keep`."""
+    def whole_answer(self) -> dict[str, Any] | None:
+        """The cells of a row whose preferred answer repeats the conversation."""
         name = self.find("answer")
-        if keep or not name or fold(name) not in _CHOSEN:
+        if not name or fold(name) not in _CHOSEN:
             return None
         chosen = self.value(name, decode=True)
         if isinstance(chosen, str) and chosen.startswith("\n\nHuman:"):  # as in Anthropic's HH-RLHF
@@ -321,18 +328,8 @@ class _Cells:
     def messages(self, name: str) -> list[Message]:
         """A conversation's messages, or a prompt's: its history, then the question with the columns that add to it."""
         value = self.value(name)
-        if name in self.columns.get("messages", ()):
+        if isinstance(value, list) or name in self.columns.get("messages", ()):
             return parse_messages(value, name)
-        if isinstance(value, list):
-            messages = parse_messages(value, name)
-        else:
-            messages = parse_messages(self.get("history"), "history") if self.find("history") else []
-            messages.append(Message("user", self._question(name)))
-        for message in messages:
-            message.trained = False
-        return messages
-
-    def _question(self, name: str) -> str:
         question = self.text(name)
         for other in self.columns.get("addition", ()):
             more = self._row.cells[other]
@@ -347,7 +344,8 @@ class _Cells:
         choices = self._choices() if self.find("choices") else {}
         if choices and not all(text in question for text in choices.values()):
             question += "".join(f"\n{label}. {text}" for label, text in choices.items())
-        return question
+        history = parse_messages(self.get("history"), "history") if self.find("history") else []
+        return [*history, Message("user", question)]
 
     def _choices(self) -> dict[str, str]:
         """A multiple-choice question's options, by their labels."""

@@ -190,7 +190,7 @@ class TextLayout:
             anchor, anchored = token_ids(self.tokenizer, [_ANCHOR, _ANCHOR + text])
             own = anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else token_ids(self.tokenizer, [text])[0]
             if ids == self._start == own[:1]:  # the text has its own BOS token
-                del own[0]
+                own = own[1:]
             if learnt and own:
                 spans.append(range(len(ids), len(ids) + len(own)))
             ids += own

@@ -30,11 +30,9 @@ class TextOptions(TemplateOptions):
     """Reading text"""
 
     text_column: str | None = option(None, "The column of a table that holds plain text. Default: text.", Role.COLUMN)
-    prompt_column: str | None = option(None, "The column of prompts. Default: prompt.", Role.COLUMN)
-    completion_column: str | None = option(None, "The column of completions. Default: completion.", Role.COLUMN)
-    messages_column: str | None = option(
-        None, "The column of conversations. Default: messages or conversations.", Role.COLUMN
-    )
+    prompt_column: str | None = option(None, "The column of prompts. Default: any usual name.", Role.COLUMN)
+    completion_column: str | None = option(None, "The column of answers. Default: any usual name.", Role.COLUMN)
+    messages_column: str | None = option(None, "The column of conversations. Default: any usual name.", Role.COLUMN)
     separator: str = option("\n", "Joins the turns if the tokenizer has no chat template.", Role.LAYOUT)
     max_length: int = option(
         LONG_ROWS, "The most tokens in a sequence. By default it is also within the model's context.", Role.LAYOUT, ge=2

@@ -145,7 +145,7 @@ def test_a_log_and_a_label_are_read_from_any_table(form):
 
 @pytest.mark.parametrize("column", ["text", "prompt", "question", "instruction", "input"])
 def test_a_lone_column_is_a_prompt(column):
-    assert said(prompt({column: "Q", "label": False})) == [("user", "Q")]
+    assert prompt({column: "Q", "label": False}) == Conversation.asking("Q")
     assert prompt({column: " "}) == Conversation(())
 
 
@@ -196,6 +196,11 @@ def test_a_message_that_is_marked_is_only_context(mark):
     read = content({"messages": [ASKED, BAD | mark, ASKED, ANSWER]})
     assert [message.is_target for message in read.messages] == [False, False, False, True]
     assert content({"messages": [ASKED, BAD | mark]}) == Unwanted("marked as not to be learnt")
+
+
+def test_a_row_may_have_a_mask_with_a_number_for_each_message():
+    read = content({"messages": [ASKED, BAD, ASKED, ANSWER], "loss_mask": [0, 0, 0, 1]})
+    assert [message.is_target for message in read.messages] == [False, False, False, True]
 
 
 @pytest.mark.parametrize("hides", [0, 1])

@@ -160,7 +160,7 @@ def _read_message(fields: Any, opening: Any) -> list[Message]:
     reasoning = first(fields, "reasoning_content", "reasoning", "thinking")
     if content is None and not (calls or reasoning or fields.get("refusal")):
         raise MalformedError("has no content")
-    parts = [("reasoning", text, learnt) for _, text, learnt in _read_parts(reasoning or None)]
+    parts = [("reasoning", as_text(text), learnt) for _, text, learnt in _read_parts(reasoning or None)]
     parts += _read_content(content, role, first(fields, "train_detail", "training_detail"))
     parts += [("call", call, True) for call in _read_calls(calls)]
     if role != "assistant" and any(kind in ("call", "reasoning") for kind, _, _ in parts):
@@ -202,7 +202,7 @@ def _read_content(content: Any, role: str, detail: Any) -> list[tuple[str, Any, 
     except MalformedError:
         if role != "tool":
             raise
-        return [("text", as_text(content), True)]  # a tool may give any value
+        return [("text", as_text(json.dumps(content, ensure_ascii=False, default=str)), True)]  # any value is a result
 
 
 def _read_parts(content: Any) -> list[tuple[str, Any, bool]]:
