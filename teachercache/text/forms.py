@@ -17,16 +17,17 @@ from teachercache.text.text_options import TextOptions
 
 MESSAGES = ("messages", "conversations", "conversation", "contents")
 _CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
+_TURNS = ("completion", *_CHOSEN, "output", "response", "response_body", "modeloutput", "generated_solution")
 _MASKS = ("labels", "completion_mask", "assistant_masks", "loss_mask", "attention_mask")
 # The names of each kind of column. Of several in one row, the first that is filled counts.
 _KINDS = {
     "text": ("text",),
     "messages": MESSAGES,
     "prompt": ("instruction", "prompt", "question", "query", "problem", "request", "input", "inputs"),
-    "answer": ("completion", *_CHOSEN, "output", "response", "solution", "generated_solution", "answer", "answers"),
+    "answer": (*_TURNS, "solution", "answer", "answers", "answerKey", "target", "targets", "assistant", "result"),
     "request": ("request", "request_body", "body", "params", "modelInput", "input"),
     "rejected": ("rejected", "rejected_response"),
-    "system": ("system", "system_prompt", "system_message", "system_instruction", "systemInstruction", "instructions"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "systemInstruction"),
     "addition": ("input", "context", "passage", "question", "query"),
     "choices": ("choices", "options"),
     "tools": ("tools", "functions"),
@@ -35,9 +36,12 @@ _KINDS = {
     "ending": chat.ENDINGS,
     **{name: (name,) for name in ("history", "label", "error", "segments", "input_ids", *_MASKS)},
 }
-_KINDS["answer"] += ("answerKey", "target", "targets", "assistant", "response_body", "modelOutput", "result")
-# Some prompts' names are only told by their answer's, or come first beside it.
-_PARTNERS = {"completion": ("prompt",), "assistant": ("user", "human")}
+# Names that come first in their kind beside another column. Alone, most of them mean other things.
+_BESIDE = {
+    "completion": ("prompt", ["prompt"]),
+    "assistant": ("prompt", ["user", "human"]),
+    "input": ("system", ["instructions"]),
+}
 _EMPTY: tuple[object, ...] = (None, "", [])
 _ENCODER = json.JSONEncoder(check_circular=False, default=str)
 _COLUMN_FIX = (
@@ -123,7 +127,7 @@ class FormReader:
         options = self._options
         if options.whole_files and is_lines(source) and isinstance(source, Path):
             return iter([Row(source, "line", 1, {"text": read_whole(source, options.encoding)})])
-        columns = [name for names in (*self._kinds.values(), *_PARTNERS.values()) for name in names]
+        columns = [name for names in (*self._kinds.values(), *(x for _, x in _BESIDE.values())) for name in names]
         return read_rows(source, columns, options.encoding)
 
     def content(self, row: Row) -> Content | Unwanted | MalformedError:
@@ -144,7 +148,7 @@ class FormReader:
         if is_lines(row.source):
             return Conversation.asking(row.cells["text"]) if row.cells["text"].strip() else Conversation(())
         try:
-            cells = self._cells(row, optional="answer")
+            cells = self._cells(row)
             if not any(kind in cells.columns for kind in ("messages", "prompt", "text")):
                 row.text("instruction", "Name the column with --prompt-column.")  # raises, and lists the columns
             column = cells.find("prompt")
@@ -168,17 +172,17 @@ class FormReader:
             self._seen.update(dict.fromkeys(names))
         spelt = {fold(name): name for name in reversed(names)}
         kinds = dict(self._kinds)
-        for answer, prompts in _PARTNERS.items():
-            if answer in spelt and "prompt" in kinds and not self._options.prompt_column:
-                kinds["prompt"] = (*prompts, *kinds["prompt"])
+        for other, (kind, more) in _BESIDE.items():
+            if other in spelt and kind in kinds and kind not in self._named:
+                kinds[kind] = (*more, *kinds[kind])
         found = {kind: [spelt[key] for key in map(fold, known) if key in spelt] for kind, known in kinds.items()}
         return {kind: columns for kind, columns in found.items() if columns}
 
-    def _cells(self, row: Row, optional: str | None = None) -> "_Cells":
+    def _cells(self, row: Row) -> "_Cells":
         """A row's cells, with a logged request or a whole preferred conversation unpacked into the usual columns."""
         cells = _Cells(row, self._columns(tuple(row.cells)), self._used)
         for kind, name in self._named.items():
-            if kind != optional and kind not in cells.columns:
+            if kind not in cells.columns:
                 row.text(name, _COLUMN_FIX)  # raises, and lists the columns
         unpacked = cells.logged_request() or cells.whole_answer()
         if not unpacked:
@@ -229,7 +233,10 @@ def _answered(cells: "_Cells", column: str, answer: str | None) -> Content | Unw
         messages.pop()
     answers: list[Message] = []
     ending = cells.get("ending")
-    if answer and (is_prompt or not messages or messages[-1].role != "assistant"):
+    # An agent's transcript may end with a tool's output, and have a `result` or a `solution` that is no turn of it.
+    roles = [message.role for message in messages]
+    is_open = "assistant" not in roles or (roles[-1] != "assistant" and fold(answer or "") in _TURNS)
+    if answer and (is_prompt or is_open):
         answers, own_ending = cells.answer(answer)
         ending = ending or own_ending
         if messages and answers and messages[-1].role == answers[0].role == "assistant":
@@ -239,7 +246,7 @@ def _answered(cells: "_Cells", column: str, answer: str | None) -> Content | Unw
             answers[0].reasoning = as_text(reasoning)
     messages += answers
     last = messages[-1] if messages else Message("assistant", "")
-    # In a set for repairing code, an `error` that is text is part of the question.
+    # Beside an answer, an `error` that is text may be mere data, as in a set for repairing code.
     if cells.find("error") and (isinstance(cells.get("error"), dict | bool) or not last.is_target):
         ending = "error" if cells.get("error") else ending
     if ending and not chat.is_whole(ending):
@@ -287,7 +294,7 @@ class _Cells:
     def logged_request(self) -> dict[str, Any] | None:
         """The cells of a row in which a gateway or a batch API has logged a request, and perhaps its response."""
         name = self.find("request")
-        if not name or self.find("messages"):
+        if not name or self.find("messages") or self.find("prompt") not in (None, name):
             return None
         body = self._row.cells[name] if fold(name) == "input" else _decoded(self._row.cells[name])
         if not isinstance(body, dict):
@@ -300,9 +307,8 @@ class _Cells:
         self._used.add(name)
         cells = {key: self.value(key, decode=True) for key in self.columns.get("answer", ())} or {"response": None}
         cells |= {key: self.value(key) for kind in ("ending", "error", "label", "mark") if (key := self.find(kind))}
-        return (
-            cells | {key: body[key] for key in (*_KINDS["system"], *_KINDS["tools"]) if key in body} | {"prompt": asked}
-        )
+        system = first(body, *_KINDS["system"], "instructions")
+        return cells | {"prompt": asked, "system": system, "tools": first(body, *_KINDS["tools"])}
 
     def whole_answer(self) -> dict[str, Any] | None:
         """The cells of a row whose preferred answer repeats the conversation."""

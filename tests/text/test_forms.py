@@ -120,6 +120,7 @@ LAYOUTS = {
         "request": {"instructions": "Be brief.", "input": QUESTION, "text": {"format": {}}},
         "response": {"status": "completed", "output": [ANSWER | {"type": "message", "status": "completed"}]},
     },
+    "Responses as columns": {"instructions": "Be brief.", "input": QUESTION, "output": [ANSWER]},
     "Gemini": GEMINI | {"contents": [*GEMINI["contents"], MODEL]},
     "Gemini's log": {"request": GEMINI, "response": {"candidates": [{"content": MODEL, "finishReason": "STOP"}]}},
     "Ollama's chat": {"request": REQUEST, "response": {"message": ANSWER, "done": True, "done_reason": "stop"}},
@@ -173,6 +174,11 @@ def test_a_question_comes_with_its_choices(row):
 )
 def test_text_stays_plain_where_no_form_is_beside_it(row):
     assert content(row) == "A pear."
+
+
+def test_a_transcripts_result_is_no_turn_of_it():
+    read = content({"messages": chats.turns("Q", "A", "Thanks"), "result": "passed", "instructions": ["brief"]})
+    assert said(read) == [("user", "Q"), ("assistant", "A"), ("user", "Thanks")]
 
 
 def test_the_text_that_is_hashed_into_caches_does_not_change():
