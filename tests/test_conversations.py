@@ -17,6 +17,7 @@ from teachercache.generation import GenerateConfig, generate
 from teachercache.train import TrainConfig, train
 
 ROWS = [{"messages": chats.turns("Fruit?", "A pear.", f"And {i}?", "A fig.")} for i in range(8)]
+BUILD = {"exact": True, "top_k": 8, "samples": 8, "attention": True}
 LEARN = {
     "kd": "none",
     "steps": 60,
@@ -34,7 +35,7 @@ def built(tmp_path_factory):
     root = tmp_path_factory.mktemp("chat")
     teacher = chats.teacher(root / "teacher")
     path = chats.write(ROWS, root / "chats.jsonl")
-    build_cache(path, root / "cache", CacheConfig(teacher=teacher, exact=True, top_k=8, samples=8))
+    build_cache(path, root / "cache", CacheConfig(teacher=teacher, **BUILD))
     return root
 
 
@@ -59,7 +60,7 @@ def test_a_cache_keeps_which_positions_are_targets_and_shows_them(built, tc):
 def test_a_lost_manifest_is_restored_with_the_layout_of_its_parts(built):
     shutil.copytree(built / "cache", "cache")
     Path("cache/manifest.json").unlink()
-    build_cache(built / "chats.jsonl", "cache", CacheConfig(teacher=built / "teacher", exact=True, top_k=8, samples=8))
+    build_cache(built / "chats.jsonl", "cache", CacheConfig(teacher=built / "teacher", **BUILD))
     assert tiny.contents(Path("cache")) == tiny.contents(built / "cache")
 
 
@@ -191,9 +192,3 @@ def test_perplexity_follows_a_template_that_is_given(built):
     scored = (evaluate(teacher, EvalConfig(perplexity=path, messages_column="dialog", **each)) for each in given)
     own, opened = (each.perplexity["tokens"] for each in scored)
     assert own - opened == len("<think>\n")
-
-
-def test_attention_that_dwarfs_the_logits_is_pointed_out(built, tc):
-    build = ["cache", "build", chats.write([{"messages": chats.turns("Q", "a" * 200)}]), "--teacher", built / "teacher"]
-    assert "leave them out with --no-attention" in tc(*build, "--out", "a", "--top-k", 2, "--samples", 2).err
-    assert "Attention maps" not in tc(*build, "--out", "b").err
