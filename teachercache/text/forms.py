@@ -356,7 +356,7 @@ class _Cells:
     def _choices(self) -> dict[str, str]:
         """A multiple-choice question's options, by their labels."""
         choices = self.get("choices", decode=True)
-        labels = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+        labels: Any = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
         if isinstance(choices, dict):
             labels = choices.get("label") or list(choices)
             choices = choices.get("text") or list(choices.values())

@@ -9,8 +9,8 @@ from typing import Any
 from teachercache.errors import TeacherCacheError
 
 # Keys that keep a row, a message or a part from being learnt: the first where they are off, the second where true.
-WEIGHTS = ("weight", "sample_weight", "train", "training", "trainable", "learn", "kto_tag")
-WEIGHTS += ("loss", "loss_scale", "loss_weight", "loss_mask", "step_loss_mask")
+WEIGHTS = ["weight", "sample_weight", "train", "training", "trainable", "learn", "kto_tag"]
+WEIGHTS += ["loss", "loss_scale", "loss_weight", "loss_mask", "step_loss_mask"]
 MASKS = ("mask", "masked")
 ENDINGS = ("finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason")
 _WHOLE = {"", "stop", "stop_sequence", "eos", "eos_token", "end_turn", "complete", "completed", "unknown"}
@@ -24,6 +24,7 @@ _ROLES = {
 }
 _CALL_MARKUP = re.compile(r"<tool_call>\s*(\{.*?\})\s*</tool_call>", re.DOTALL)
 _ENCODER = json.JSONEncoder(ensure_ascii=False)  # `json.dumps` would make one at each call
+_Part = tuple[str, Any, bool]  # its kind (text, reasoning, call or result), its value, and whether it is learnt
 
 
 class MalformedError(TeacherCacheError):
@@ -160,7 +161,7 @@ def _read_message(fields: Any, opening: Any) -> list[Message]:
     reasoning = first(fields, "reasoning_content", "reasoning", "thinking")
     if content is None and not (calls or reasoning or fields.get("refusal")):
         raise MalformedError("has no content")
-    parts = [("reasoning", as_text(text), learnt) for _, text, learnt in _read_parts(reasoning or None)]
+    parts: list[_Part] = [("reasoning", as_text(text), learnt) for _, text, learnt in _read_parts(reasoning or None)]
     parts += _read_content(content, role, first(fields, "train_detail", "training_detail"))
     parts += [("call", call, True) for call in _read_calls(calls)]
     if role != "assistant" and any(kind in ("call", "reasoning") for kind, _, _ in parts):
@@ -185,7 +186,7 @@ def _read_message(fields: Any, opening: Any) -> list[Message]:
     return [*results, message]
 
 
-def _read_content(content: Any, role: str, detail: Any) -> list[tuple[str, Any, bool]]:
+def _read_content(content: Any, role: str, detail: Any) -> list[_Part]:
     """A message's parts. Axolotl's `detail` gives the ranges of its text that are learnt, with their last character."""
     if detail and isinstance(content, str):
         learnt = bytearray(len(content))
@@ -205,11 +206,10 @@ def _read_content(content: Any, role: str, detail: Any) -> list[tuple[str, Any, 
         return [("text", as_text(json.dumps(content, ensure_ascii=False, default=str)), True)]  # any value is a result
 
 
-def _read_parts(content: Any) -> list[tuple[str, Any, bool]]:
-    """Each part's kind (text, reasoning, call or result), its value, and whether it is learnt."""
+def _read_parts(content: Any) -> list[_Part]:
     if content is None or isinstance(content, str):
         return [("text", as_text(content), True)] if content else []
-    parts: list[tuple[str, Any, bool]] = []
+    parts: list[_Part] = []
     for part in content if isinstance(content, list) else [None]:
         if not isinstance(part, dict):
             part = {"text": part}

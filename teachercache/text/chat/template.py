@@ -123,7 +123,7 @@ class ChatTemplate:
         result: list[dict[str, Any]] = []
         joins = False  # whether the message before asks to be joined to this one
         for fields in messages:
-            last = result[-1] if result else {"role": None}
+            last = result[-1] if result else {"role": ""}
             moved = fields["role"] == "system" and not (self._takes_later_system if result else self._takes_system)
             if moved and last["role"] != "system":
                 fields["role"] = "user"
