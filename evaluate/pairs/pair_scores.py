@@ -66,7 +66,7 @@ class PairJob:
             apart = f"{name}-unsampled"
             say(f"The stored scores on {name} are not of today's sample. They are kept as the benchmark {apart}.")
             rows = [row | {"benchmark": apart} for file in self._files for row in self._folder.read(_TABLE, file.stem)]
-            store_scores(self._folder, self._step, 0, rows, rows[0]["benchmark_pairs"])
+            store_scores(self._folder, self._step, 0, rows, self.benchmark.size)
         while self._files and (self._changed or self._unsampled):
             self._files.pop().unlink()
         first = int(self._files[-1].stem[-6:]) + 1 if self._files else 0
