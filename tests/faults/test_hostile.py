@@ -149,7 +149,7 @@ def cap_memory():
     [
         ("line.txt.gz", b"", b"a", "over 16,777,216 characters"),
         ("string.json.gz", b'["', b"a", "over 16,777,216 characters"),
-        ("deep.json.gz", b"", b"[", "nested over 256 deep"),
+        ("deep.json.gz", b"", b"[", "nested over 200 deep"),
         ("cell.csv.gz", b'text\n"', b"a" * 1023 + b"\n", "field larger than field limit"),
         ("top-k", None, None, "more than the teacher's 400"),
         ("manifest", None, None, "is over 67,108,864 bytes"),
