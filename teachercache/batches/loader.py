@@ -94,8 +94,9 @@ class Loader(IterableDataset[Batch]):
                 yield from waiting.popleft()[0].result()
         finally:
             for dealing, blocks in waiting:  # shutdown's own cancel_futures fails while the interpreter exits
-                for future in (dealing, *blocks.values()):
-                    future.cancel()
+                dealing.cancel()
+                for block in blocks.values():
+                    block.cancel()
             pool.shutdown(wait=False)
 
     def _block(self, number: int) -> Block:

@@ -17,9 +17,10 @@ from teachercache.cache.store.destination import MAX_SHARDS, Destination
 from teachercache.cache.store.folder import DamagedError
 from teachercache.cache.store.manifest import MANIFEST, Manifest, PartManifest, read_manifest, write_manifest
 from teachercache.cache.store.parts import GROUP, missing_parts, part_faults, part_name
-from teachercache.cache.store.teacher_files import HEAD_FILE, TEACHER_FOLDER, confined
+from teachercache.cache.store.teacher_files import HEAD_FILE, TEACHER_FOLDER
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource, with_inputs_found
+from teachercache.model.loading import hide_local_paths
 from teachercache.model.teacher import Teacher
 from teachercache.model.text_settings import generation_config_for, load_generation_config
 from teachercache.runtime.hashes import digest
@@ -161,9 +162,8 @@ def write_shared(destination: Destination, plan: Plan) -> None:
         plan.source.tokenizer.save_pretrained(root)
         settings = load_generation_config(plan.source.name, plan.source.revision)
         generation_config_for(plan.corpus.layout, settings).save_pretrained(root)
-        for path in filter(Path.is_file, root.rglob("*")):
-            name = path.relative_to(scratch).as_posix()
-            files[name] = confined(path.read_bytes(), name)
+        hide_local_paths(root)
+        files |= {path.relative_to(scratch).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()}
     if head := plan.teacher_pass.stored_head():
         tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
         files[HEAD_FILE] = safetensors.torch.save({name: x.cpu().contiguous() for name, x in tensors.items()})

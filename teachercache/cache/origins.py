@@ -5,7 +5,6 @@ folder, under the cache's identity, so they are found again after the cache is m
 """
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,14 +17,6 @@ from teachercache.cache.store.folder import Folder
 from teachercache.cache.store.manifest import Manifest
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.hashes import fingerprint
-
-
-def public_name(name: str) -> str:
-    """The last name of a path or a URL. The id of a model or a data set on the Hub stays whole."""
-    if "://" in name:
-        return Path(name.partition("?")[0]).name
-    is_path = Path(name).exists() or name.startswith(("/", ".", "~")) or (name.count("/") > 1 and ":" not in name)
-    return Path(os.path.normpath(Path(name).absolute())).name if is_path else name
 
 
 def note_origins(folder: Folder, manifest: Manifest, teacher: str, corpus: list[str]) -> None:

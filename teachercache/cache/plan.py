@@ -15,14 +15,13 @@ from teachercache import __version__
 from teachercache.batches.hidden_codes import SPACING
 from teachercache.batches.ragged import triangle
 from teachercache.cache.build_options import DEFAULT_BITS, CacheConfig
-from teachercache.cache.origins import public_name
 from teachercache.cache.served_caches import served_options, served_summary
 from teachercache.cache.store.manifest import Fingerprints, Manifest, TeacherSummary, array_encodings
 from teachercache.cache.teacher_pass import TeacherPass, check_maps_fit
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint
-from teachercache.model.loading import check_fit, hub_commit
+from teachercache.model.loading import check_fit, hub_commit, public_name
 from teachercache.model.teacher import LocalTeacher, Teacher
 from teachercache.model.text_settings import layout_of
 from teachercache.runtime.devices import choose_device, token_budget
@@ -123,7 +122,7 @@ def plan_with(teacher: Teacher, source: ModelSource, corpus: Sequences, config: 
         written_by=f"teachercache {__version__}",
         options=config.identity(),
         teacher=TeacherSummary(
-            name=source.name,
+            name=public_name(source.name),
             local=Path(source.name).exists(),
             revision=source.revision,
             vocab_size=shape.vocab_size,

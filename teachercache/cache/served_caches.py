@@ -3,16 +3,16 @@
 from typing import TYPE_CHECKING, cast
 
 from teachercache.cache.build_options import CacheConfig
-from teachercache.cache.origins import public_name
 from teachercache.cache.store.manifest import Manifest, Served
 from teachercache.errors import TeacherCacheError
+from teachercache.model.loading import public_name
 from teachercache.model.served.rankings import alike
 from teachercache.options import flag
 
 if TYPE_CHECKING:
     from teachercache.model.served.served_teacher import ServedTeacher
 
-_SERVED = {"samples": 0, "hidden_bits": 0, "exact": False, "attention": False, "layers": None}
+_SERVED: dict[str, object] = {"samples": 0, "hidden_bits": 0, "exact": False, "attention": False, "layers": None}
 _SERVED |= {"precision": "auto", "max_memory": None}
 
 
