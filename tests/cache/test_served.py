@@ -34,8 +34,8 @@ def serve(tc, teacher, weights, corpus, monkeypatch):
         server = kind(weights, tiny.tokenizer(), "/models/teacher")
         server.faults = set(faults)
         server.url = stack.enter_context(servers.serving(server))
-        usual = ["--out=cache", "--teacher=teacher", "--endpoint", server.url]
-        server.build = lambda *flags, text=corpus: tc("cache", "build", text, *usual, *flags)
+        usual = ["--teacher=teacher", "--endpoint", server.url]
+        server.build = lambda *flags, text=corpus, out="cache": tc("cache", "build", text, "--out", out, *usual, *flags)
         return server
 
     with ExitStack() as stack:
@@ -72,7 +72,7 @@ def test_so_does_one_of_conversations(serve, teacher):
     text = chats.write([{"messages": turns}])
     template = "{% for m in messages %}[{{ m.content }}]<end>{% endfor %}"
     assert serve().build("--top-k=8", "--chat-template", template, text=text).code == 0
-    config = CacheConfig(teacher=teacher, top_k=8, samples=0, attention=False, chat_template=template)
+    config = CacheConfig(teacher=teacher, top_k=8, samples=0, hidden_bits=0, attention=False, chat_template=template)
     assert_same_targets(TeacherCache.open("cache"), build_cache(text, "local", config))
 
 
@@ -126,11 +126,11 @@ def test_the_advice_for_a_servers_limits_and_name_gets_past_them(serve):
     server.context = 10
     flags += advised(server.build(*flags), "--served-model")
     assert advised(server.build(*flags), "--max-logprobs") == ["--max-logprobs", "32"]
-    flags += advised(server.build(*flags), "--top-k")
-    flags += advised(server.build(*flags), "--max-length")
+    top_k = advised(server.build(*flags), "--top-k")
+    flags += advised(server.build(*flags, *top_k), "--max-length")
     server.faults = {"caps k"}
     server.context = 100
-    flags += advised(server.build(*flags), "--top-k")
+    flags += advised(server.build(*flags, *top_k), "--top-k")
     built = server.build(*flags, "--json").json["options"]
     assert built["top_k"] == 5
     assert built["max_length"] == 9
@@ -199,7 +199,7 @@ def test_it_resumes_and_repairs_through_rounding_noise_but_not_with_other_weight
     assert "--corpus" not in refused.err
     server.max_logprobs = 8
     assert tc(*repair).code == 0
-    assert server.build(*flags, "--out=more", "--skip=20").code == 0
+    assert server.build(*flags, "--skip=20", out="more").code == 0
     trained = tc("train", "--from-cache=cache", "--from-cache=more", "--validation=more", "--steps=1")
     assert trained.code == 0
     assert "Warning" not in trained.err  # of another teacher

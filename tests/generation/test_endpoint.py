@@ -80,8 +80,10 @@ def start(tc, monkeypatch):
     def start():
         server = Chat()
         server.url = stack.enter_context(servers.serving(server))
-        usual = ["--model=m", "--endpoint", server.url, "--out=out.jsonl"]
-        server.ask = lambda *flags, file="prompts.txt": tc("generate", file, *usual, *flags)
+        usual = ["--model=m", "--endpoint", server.url]
+        server.ask = lambda *flags, file="prompts.txt", out="out.jsonl": tc(
+            "generate", file, "--out", out, *usual, *flags
+        )
         return server
 
     with ExitStack() as stack:
@@ -399,13 +401,13 @@ def test_answers_and_results_among_the_prompts_are_not_prompts(server):
     Path("data").mkdir()
     Path("prompts.txt").rename("data/prompts.txt")
     for _ in range(2):
-        assert server.ask("--out=data/out.jsonl", "--results=data/results", file="data").code == 0
+        assert server.ask("--results=data/results", file="data", out="data/out.jsonl").code == 0
     assert server.prompts == PROMPTS
-    assert "is the file of the prompts" in server.ask("--out=data/out.jsonl", file="data/out.jsonl").err
+    assert "is the file of the prompts" in server.ask(file="data/out.jsonl", out="data/out.jsonl").err
 
 
 def test_an_out_that_cannot_be_written_is_refused_before_the_work(server):
-    assert "Cannot write in" in server.ask("--out=prompts.txt/out.jsonl").err
+    assert "Cannot write in" in server.ask(out="prompts.txt/out.jsonl").err
     assert not server.seen
 
 
@@ -421,6 +423,6 @@ def test_a_file_that_appears_while_it_works_is_not_written_over(server):
     server.special = lambda _: Path("out.jsonl").write_text("mine") and None
     assert "Move it, or choose another --out" in server.ask().err
     assert Path("out.jsonl").read_text() == "mine"
-    server.ask("--out=other.jsonl")
+    server.ask(out="other.jsonl")
     assert column("output", "other.jsonl") == ANSWERS
     assert server.prompts == PROMPTS
