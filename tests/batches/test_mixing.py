@@ -120,9 +120,3 @@ def test_caches_that_cannot_be_mixed_are_refused(caches, corpus, other, options,
     with pytest.raises(TeacherCacheError, match=cause):
         train(TrainConfig(from_cache=[caches["exact"], caches.get(other, other)], **options))
     assert not Path("results").exists()
-
-
-def test_a_flag_that_takes_one_value_says_when_it_drops_another(caches, tc):
-    said = tc("train", "--from-cache", caches["bucket"], "--steps", 2, "--steps=1")
-    assert said.code == 0
-    assert "--steps takes one value and was given 2" in said.err

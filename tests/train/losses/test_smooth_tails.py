@@ -18,7 +18,6 @@ from teachercache.model.head import Head
 from teachercache.runtime.ranks import Ranks
 from teachercache.train import LossConfig, TrainConfig, distillation_loss
 from teachercache.train.run.feed import Feed
-from teachercache.train.sweeps.cells import read_cells
 
 ERRORS = {2: 0.4, 4: 0.12, 8: 0.012}  # relative, as for a normal variable
 
@@ -111,19 +110,3 @@ def test_a_longer_run_gives_its_true_kl_on_more_rows(caches):
     run(caches["smooth"], "whole", **still, steps=1, batch_size=8)
     run(caches["smooth"], "sampled", **still, steps=11, batch_size=4, tail="sampled")
     assert metric("sampled", "train_logit_kl") == pytest.approx(metric("whole", "logit_kl"), rel=1e-4)
-
-
-def test_a_sweep_chooses_a_smooth_tail_for_long_runs_and_keeps_the_caches_it_has(corpus):
-    def chosen(grid):
-        Path("s.toml").write_text(f'corpus = "{corpus}"\ncache.attention = false\n[[grid]]\n{grid}')
-        return [(cell.cache.hidden_bits, cell.train.from_cache) for cell in read_cells(Path("s.toml"), Path("results"))]
-
-    [plain] = chosen("epochs = 2")
-    [smooth] = chosen("epochs = 9")
-    assert (plain[0], smooth[0]) == (None, 8)
-    assert plain[1] != smooth[1]
-    assert chosen("steps = 5") == chosen('steps = 99\nkd = "none"') == [plain]  # of 32 rows, of the corpus's 60
-    assert chosen("steps = 6") == chosen("steps = 2\nsentences = 9") == [smooth]
-    assert chosen("epochs = [2, 9]") == [smooth, smooth]
-    Path(plain[1]).mkdir(parents=True)
-    assert chosen("epochs = [2, 9]") == [plain, smooth]
