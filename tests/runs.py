@@ -10,6 +10,7 @@ from teachercache.train.run.step import Learner
 
 def run(cache, name="run", results="results", **options):
     usual = {"steps": 4, "batch_size": 4, "precision": "fp32", "device": "cpu", "seed": 1}
+    usual |= {"tail": "sampled"} if str(cache).endswith("sampled") else {}  # which may then run for many epochs
     return train(TrainConfig(from_cache=cache, name=name, **usual | options), results)
 
 

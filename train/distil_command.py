@@ -1,6 +1,8 @@
-"""`tc distil`."""
+"""`tc distil` and `tc demo`."""
 
+import time
 from dataclasses import asdict
+from importlib.resources import as_file, files
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,12 +10,16 @@ import typer
 
 from teachercache.cli.flags import Json, Results, flags_from
 from teachercache.cli.paths import check_corpus
+from teachercache.errors import TeacherCacheError
 from teachercache.model.cpu.allocator import keep_large_blocks
-from teachercache.runtime.terminal import print_json, print_table, printable
+from teachercache.model.model_options import DEFAULT_TEACHER
+from teachercache.runtime.terminal import print_json, print_table, printable, say
 from teachercache.train.distilling.distil_options import DistilConfig
 
 if TYPE_CHECKING:
     from teachercache.train.distilling.distiller import DistilResult
+
+SAMPLES_SHOWN = 3
 
 app = typer.Typer()
 
@@ -33,20 +39,47 @@ def distil(
 
     Example: tc distil openai-community/gpt2 corpus.txt --out student --size 0.66 --minutes 10
     """
+    started = time.monotonic()  # importing torch takes seconds, which count
     check_corpus(corpus)
     from teachercache.train.distilling import distiller
 
     keep_large_blocks()
-    result = distiller.distil(teacher, corpus, out, config, results)
-    return print_json(asdict(result)) if json else print_result(result)
+    _report(distiller.distil(teacher, corpus, out, config, results, started), json)
 
 
-def print_result(result: "DistilResult") -> None:
-    from teachercache.train.distilling.card import score_rows
+@app.command()
+def demo(
+    minutes: Annotated[float, typer.Option(metavar="X", help="How long it may take.")] = 4,
+    results: Results = Path("results"),
+    json: Json = False,
+) -> None:
+    """Cut GPT-2 to two thirds of its size, and distil it on 800 model-written sentences.
 
-    print()
-    print_table(["", "teacher", "student"], score_rows(result.teacher, result.student))
-    for texts in zip(result.prompts, result.teacher.samples, result.student.samples, strict=True):
+    Example: tc demo
+    """
+    from teachercache.train.distilling import distiller
+
+    keep_large_blocks()
+    config = DistilConfig(size=0.66, minutes=minutes)
+    with as_file(files("teachercache") / "data") as data:
+        corpus = [data / "demo.train", data / "demo.dev"]
+        out = results / "demo" / f"student-{minutes:g}"
+        _report(distiller.distil(DEFAULT_TEACHER, corpus, out, config, results), json)
+    say("Next, try `tc distil` on text of your own.")
+
+
+def _report(result: "DistilResult", json: bool) -> None:
+    from teachercache.train.distilling.card import COLUMNS, score_rows
+
+    if json:
+        print_json(asdict(result))
+    else:
         print()
-        print_table(["", ""], zip(["prompt", "teacher", "student"], (repr(text[-200:]) for text in texts), strict=True))
-    print(printable(f"\nThe student is in {result.model}, and its run is {result.run}."))
+        print_table(["", *COLUMNS], score_rows(result.teacher, result.start, result.student))
+        samples = zip(result.prompts, result.teacher.samples, result.student.samples, strict=True)
+        for texts in list(samples)[:SAMPLES_SHOWN]:
+            print()
+            print_table(["", ""], zip(["prompt", "teacher", "student"], (repr(x[-200:]) for x in texts), strict=True))
+        print(printable(f"\nThe student is in {result.model}, and its run is {result.run}."))
+    if result.failure:
+        raise TeacherCacheError(result.failure)

@@ -1,4 +1,4 @@
-"""The options of a run. The defaults are those of Yamakoshi et al. (2025)."""
+"""The options of a run. A fresh student's defaults are those of Yamakoshi et al. (2025)."""
 
 from typing import Annotated, Any, Literal
 
@@ -33,7 +33,7 @@ class LossConfig(Options):
     temperature: float = option(1.0, "T, which divides both models' logits in the KL.", Role.LOGITS, gt=0)
     tail: Literal["auto", "exact", "smooth", "sampled", "bucket", "drop"] = option(
         "auto",
-        "How to treat tokens outside the top k. auto picks the most exact way that the cache allows.",
+        "How to treat tokens outside the top k. auto picks the fastest way that is faithful for the run's epochs.",
         Role.LOGITS | Role.STEP_TIME,
     )
     sampled_softmax: int | None = option(
@@ -102,7 +102,9 @@ class _Inputs(Options):
         "tiny, a Hub id, a folder, a run or a config's JSON file. Default: the teacher's architecture.",
         Role.MODEL | Role.STEP_TIME,
     )
-    pretrained: bool = option(False, "Start from the student's weights instead of fresh ones.")
+    pretrained: bool | None = option(
+        None, "Start from the student's weights, or from fresh ones. Default: its own, if --student has any."
+    )
     retokenize: bool = option(False, "Give a pretrained student that has another tokenizer the teacher's.")
     lora: int | None = option(
         None,
@@ -125,15 +127,21 @@ class OptimizerOptions(Options):
     )
     lr: float = option(2e-4, "The learning rate at its peak.", ge=0)
     schedule: Literal["constant", "cosine", "linear", "wsd"] = option(
-        "constant", "The rate after the warm-up. wsd holds it, then lowers it linearly to 0."
+        "constant",
+        "The rate after the warm-up. wsd holds it, then lowers it linearly to 0. Trained weights default to linear.",
     )
-    warmup: float = option(0.01, "The share of the steps over which the rate rises from 0.", ge=0, le=1)
+    warmup: float = option(
+        0.01, "The share of the steps over which the rate rises from 0. Trained weights default to 0.05.", ge=0, le=1
+    )
+    warmup_steps: int = option(
+        0, "The rate rises no faster than over this many steps. Trained weights default to 40.", ge=0
+    )
     cooldown: float = option(0.2, "The share of the steps over which wsd lowers the rate.", gt=0, le=1)
     weight_decay: float = option(0.01, "The decoupled weight decay.", ge=0)
     weight_decay_on: Literal["all", "matrices"] = option(
         "all", "Which weights decay. matrices spares norms and biases."
     )
-    max_grad_norm: float | None = option(None, "Clip the gradient to this norm.", gt=0)
+    max_grad_norm: float | None = option(None, "Clip the gradient to this norm. Trained weights default to 1.", gt=0)
 
 
 class _Schedule(Options):
@@ -172,9 +180,10 @@ class _Progress(Options):
     validate_every: int | None = option(
         None, "In steps. Default: a tenth of the run, at most 1000.", Role.MONITORING, ge=1
     )
-    validate_on_start: bool = option(
-        False,
-        "Also validate before the first step, and publish the untrained student if nothing beats it.",
+    validate_on_start: bool | None = option(
+        None,
+        "Guard the student: go back to its start and lower the rate if training harms it, and fail if no step beats "
+        "that start. Default: on for trained weights.",
     )
     patience: int | None = option(None, "Stop after this many validations without a new best.", ge=1)
     checkpoint_every: int | None = option(None, "In steps. Default: every ten minutes.", Role.RUNTIME, ge=1)
@@ -190,7 +199,7 @@ class _Curves(BenchmarkOptions):
     eval_every: int | None = option(
         None, "Score them every N steps. Default: a tenth of the run.", Role.MONITORING, ge=1
     )
-    eval_limit: int = option(20, "Score the first N pairs of each task.", Role.MONITORING, ge=1)
+    eval_limit: int = option(20, "Score a fixed sample of N pairs of each task.", Role.MONITORING, ge=1)
 
 
 class TrainConfig(
@@ -212,6 +221,7 @@ class ResolvedConfig(TrainConfig):
     """The options as a run uses and stores them: each default that depends on the data or the hardware is filled in."""
 
     teacher: str
+    pretrained: bool
     sentences: int
     steps: int
     precision: Literal["fp32", "bf16"]

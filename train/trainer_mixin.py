@@ -19,7 +19,7 @@ from teachercache.cache.reader import TeacherCache
 from teachercache.errors import TeacherCacheError
 from teachercache.model.loading import check_fit, check_same_tokens
 from teachercache.model.packed import PackedModel
-from teachercache.train.engines import reaching
+from teachercache.train.engines import touch_all_parameters
 from teachercache.train.losses.distillation import Counts, distillation_loss
 from teachercache.train.train_options import LossConfig
 
@@ -97,7 +97,9 @@ class CacheTrainerMixin(_Trainer):
             with self.accelerator.autocast():
                 output = student(batch, attention=config.uses_attention)
             loss = distillation_loss(output, batch, config, whole=counts).loss
-        return reaching(loss, (parameter for parameter in self.model.parameters() if parameter.requires_grad))
+        return touch_all_parameters(
+            loss, (parameter for parameter in self.model.parameters() if parameter.requires_grad)
+        )
 
     def _as_forward_pass(self, wrapped: nn.Module, work: Callable[[], Tensor]) -> Tensor:
         """Do some work with the model in place of its forward pass, so that the trainer's wrappers see it."""

@@ -38,7 +38,8 @@ def read_checkpoint_fields(data: bytes, name: str) -> dict[str, Any]:
     """The fields of a checkpoint's record. Format 1 has no hashes. Raises a ValueError if it is damaged."""
     if is_sealed(data):
         return read_sealed_json(data, name)
-    return _self_hashed(data, "checksum", required=b'"files"' in data)
+    fields = _self_hashed(data, "checksum", required=b'"files"' in data)
+    return {"backoffs": 0, "restarted": 0} | fields
 
 
 def migrate_row(table: str, row: dict[str, Any]) -> dict[str, Any]:
@@ -48,7 +49,7 @@ def migrate_row(table: str, row: dict[str, Any]) -> dict[str, Any]:
     config = json.loads(row["config"])
     config.pop("layout_version", None)
     if table == "runs":
-        config = {"long_rows": "cut"} | config
+        config = {"long_rows": "cut", "validate_on_start": False} | config
     return row | {"config": json.dumps(config)}
 
 

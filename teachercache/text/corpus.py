@@ -4,6 +4,7 @@ The index takes 32 bytes a row. No text is kept, so a small sample of a huge cor
 """
 
 import heapq
+import time
 from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -61,7 +62,9 @@ class Corpus:
         ]
         self.first_malformed: str | None = None
         self._preview: list[tuple[int, int, Passage]] = []  # a heap of the rows with the largest keys
+        started = time.monotonic()
         self._rows = self._index()
+        self.seconds = time.monotonic() - started  # that this reading took
         self.unread_columns = self._forms.unread
         if not len(self._rows):
             self._refuse()
@@ -90,6 +93,10 @@ class Corpus:
     def preview(self) -> list[Passage]:
         """A few rows that were kept from the first reading, by which a job can judge its cost before it chooses."""
         return sorted(passage for _, _, passage in self._preview)
+
+    @staticmethod
+    def characters(passages: Sequence[Passage]) -> int:
+        return sum(_measure(passage.content)[0] for passage in passages)
 
     def read(self, sample: np.ndarray) -> Iterator[tuple[int, Passage]]:
         """Yield a sample's passages in the order of the files, each with its index. Only their rows are parsed."""

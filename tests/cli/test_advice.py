@@ -29,7 +29,7 @@ COMMANDS = {
     "generate": "generate text.txt --model teacher --out NEW.jsonl --limit 1 --max-new-tokens 1",
     "compare": "compare hot pickled --allow-pickle",
     "shrink": "shrink teacher text.txt --out NEW --calibration-tokens 64",
-    "distil": "distil teacher few.txt --out NEW --size 0.9 --minutes 0.001",
+    "distil": "distil teacher few.txt --out NEW --size 0.9",
     "sweep": "sweep sweep.toml",
     "report": "report --out NEW",
     "attribute": f"attribute --student c.jsonl {LINEUP} --tagger tagger",
@@ -114,6 +114,7 @@ def run(tc, place, monkeypatch, tmp_path):
     """Runs a command of `COMMANDS` with some changes. One that has worked before is not run again."""
     monkeypatch.chdir(place)
     monkeypatch.setattr("teachercache.train.distilling.planning.TRIAL_SECONDS", 0)
+    monkeypatch.setattr("teachercache.train.distilling.planning.MOST_EPOCHS", 2)
 
     def run(command, changes=""):
         words, changes = COMMANDS[command].split(), shlex.split(changes)

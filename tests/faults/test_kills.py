@@ -24,7 +24,7 @@ import tiny
 from teachercache import sql
 from teachercache.results.schemas import SCHEMAS
 from teachercache.runtime.files import remove, staged
-from teachercache.train.distilling import budget, planning, showcase
+from teachercache.train.distilling import distiller, planning, showcase
 
 BASIC = ["build", "train", "eval", "generate"]
 EVERY = [*BASIC, "distil", "shrink", "extend", "sweep", "attribute"]
@@ -88,9 +88,13 @@ def prepare(name, moment=0, number=signal.SIGKILL, delay=0):
     """In the child: count the calls that change files, and send a signal before one of them, or a little later."""
     if name == "attribute":
         import writers  # noqa: F401 (it defines the tagger)
-    planning.TRIAL_SECONDS, budget.STEP_TOKENS, showcase.NEW_TOKENS = 0, 128, 1
-    speeds = budget.Speeds(0.002, 0.006, 0)  # so that the plan of `tc distil` is the same each time
-    planning.divide = lambda _, __, rows, ___, *rest: budget.divide(12, speeds, rows, 0, *rest)
+    planning.STEP_TOKENS = 128
+    planning.FEWEST_STEPS = 1
+    showcase.NEW_TOKENS = showcase.TIMED_TOKENS = 1
+    # So that the plan of `tc distil` is the same each time.
+    divide = planning.divide
+    planning.divide = lambda _, __, tokens, ___, cuts: divide(12, planning.Speeds(0.002, 0.006, 0), tokens, 0, cuts)
+    distiller.fit_schedule = lambda *_: None
     moments, tally = count(1), os.open("../moments", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     send = partial(os.kill, os.getpid(), number)
 

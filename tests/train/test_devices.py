@@ -14,7 +14,7 @@ from teachercache.runtime.devices import choose_device
 from teachercache.train import LossConfig, distillation_loss, doctor
 from teachercache.train.losses import fused
 from teachercache.train.losses.distillation import Counts
-from teachercache.train.run import step
+from teachercache.train.run import training
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +43,7 @@ def use_varlen(monkeypatch, kernel):
 
 
 def use_graphs(monkeypatch, record):
-    monkeypatch.setattr(step.Learner, "rehearse", lambda learner, *_: learner.use_graphs(record))
+    monkeypatch.setattr(training, "check_attention_mapping", lambda learner, *_: learner.use_graphs(record))
 
 
 def break_fused(monkeypatch, change):

@@ -8,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import ModelCard, ModelCardData, hf_hub_download
 
 from teachercache import __version__
+from teachercache.cache.origins import public_name
 from teachercache.model.finding import ModelSource
 from teachercache.options import flag
 from teachercache.runtime.devices import choose_device, describe_hardware
@@ -15,17 +16,22 @@ from teachercache.runtime.terminal import count
 from teachercache.train.distilling.distil_options import DistilConfig
 from teachercache.train.distilling.showcase import Showcase
 
+COLUMNS = ("teacher", "untrained start", "student")
 
-def score_rows(teacher: Showcase, student: Showcase) -> list[tuple[str, str, str]]:
-    """The table of the two models: each measure, the teacher's value and the student's."""
+
+def score_rows(teacher: Showcase, start: Showcase, student: Showcase) -> list[tuple[str, ...]]:
+    """The table of the three models: each measure, and its value for each. Brackets hold 95% intervals."""
     forms = {
-        "parameters": "{.parameters:,}",
-        "tokens a second, generating": "{.tokens_per_second:.1f}",
-        "perplexity": "{.perplexity:.2f}",
-        "KL to the teacher": "{.kl:z.3f}",
-        "top-1 agreement": "{.top1_agreement:.1%}",
+        "parameters": "{0.parameters:,}",
+        "tokens a second, generating": "{0.tokens_per_second:.1f}",
+        "targets scored": "{0.tokens:,}",
+        "perplexity": "{0.perplexity:.2f} ({0.perplexity_low:.2f} to {0.perplexity_high:.2f})",
+        "KL to the teacher": "{0.kl:z.3f} ({0.kl_low:z.3f} to {0.kl_high:z.3f})",
+        "top-1 agreement": "{0.top1_agreement:.1%} ({0.top1_low:.1%} to {0.top1_high:.1%})",
     }
-    return [(measure, form.format(teacher), form.format(student)) for measure, form in forms.items()]
+    models = (teacher, start, student)
+    rows = [(measure, *map(form.format, models)) for measure, form in forms.items()]
+    return [*rows, ("sample answers that loop", *(f"{sum(x.loops)} of {len(x.loops)}" for x in models))]
 
 
 def model_card(
@@ -34,7 +40,8 @@ def model_card(
     corpus: list[str],
     config: DistilConfig,
     tokens: int,
-    scores: list[tuple[str, str, str]],
+    scores: list[tuple[str, ...]],
+    failure: str | None,
 ) -> str:
     """The card as Markdown. `start` is the model that the student began as, if it was not cut from the teacher.
 
@@ -51,19 +58,24 @@ def model_card(
         pipeline_tag="text-generation",
         tags=["distillation"],
     )
-    words = ["tc", "distil", _short(teacher.name), *map(_short, corpus), "--out", "student"]
+    words = ["tc", "distil", public_name(teacher.name), *map(public_name, corpus), "--out", "student"]
     for name, value in config.model_dump(exclude_unset=True, exclude_none=True, exclude={"name", "device"}).items():
-        for each in value if isinstance(value, list) else [value]:
-            if each is False and type(config).model_fields[name].default is False:  # it has no --no- flag
-                continue
-            words += (
-                [flag(name if each else f"no_{name}")] if isinstance(each, bool) else [flag(name), _short(str(each))]
-            )
+        if value is True:
+            words.append(flag(name))
+        elif value is False:
+            words += [flag(f"no_{name}")] if type(config).model_fields[name].default else []
+        elif name == "student" or (name == "chat_template" and "{" not in value):
+            words += [flag(name), public_name(value)]
+        else:
+            for each in value if isinstance(value, list) else [value]:
+                words += [flag(name), str(each)]
     facts = [
-        f"{role}: {_short(source.name)}, licence {licences[role] or 'not stated'}" for role, source in parents.items()
+        f"{role}: {public_name(source.name)}, licence {licences[role] or 'not stated'}"
+        for role, source in parents.items()
     ]
-    facts += [f"Data: {', '.join(map(_short, corpus))}", f"Trained on: about {tokens:,} tokens"]
-    hardware = describe_hardware(device := choose_device(config.device))
+    facts += [f"Data: {', '.join(map(public_name, corpus))}", f"Trained on: about {tokens:,} targets"]
+    device = choose_device(config.device)
+    hardware = describe_hardware(device)
     where = (
         f"{hardware['cpu']}, with {count(hardware['threads'], 'thread')}"
         if device.type == "cpu"
@@ -73,12 +85,12 @@ def model_card(
     return "\n".join(
         [
             f"---\n{header.to_yaml()}\n---\n",
-            "# A distilled language model\n",
+            f"# A failed distillation\n\n**{failure}**\n" if failure else "# A distilled language model\n",
             f"Made by teachercache {__version__}. The terms of its teacher and of its data may apply to it.\n",
             _verbatim("\n".join(facts)),
             _verbatim(shlex.join(words)),
-            "Scores are on rows of that data which it did not train on.\n",
-            "| | Teacher | Student |\n|---|---|---|",
+            "Scores are on text of that data which neither trained nor chose it. Brackets hold 95% intervals.\n",
+            f"| | {' | '.join(map(str.capitalize, COLUMNS))} |\n|---|---|---|---|",
             *(f"| {' | '.join(row)} |" for row in scores),
             "",
         ]
@@ -97,11 +109,6 @@ def _licence(source: ModelSource) -> str | None:
         licence = ModelCard(Path(card).read_text(encoding="utf-8"), ignore_metadata_errors=True).data.get("license")
         return licence if isinstance(licence, str) else None
     return None
-
-
-def _short(location: str) -> str:
-    is_path = location.startswith(("/", "~", ".")) and "\n" not in location
-    return Path(location).name or location if is_path else location
 
 
 def _verbatim(text: str) -> str:

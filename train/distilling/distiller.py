@@ -1,33 +1,42 @@
-"""`tc distil` as a function: a few of the public steps, each of which resumes by itself."""
+"""`tc distil` as a function. Each step resumes by itself, so the same call again goes on where one stopped."""
 
 import json
-import math
 import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import torch
 from rich.filesize import decimal
 
 from teachercache.cache.reader import TeacherCache
 from teachercache.errors import TeacherCacheError
-from teachercache.model.finding import ModelSource, find_input, find_model, locate
+from teachercache.evaluate.agreement import Agreement, agreement_row, measure_agreement
+from teachercache.model.finding import ModelSource, find_model
 from teachercache.model.fingerprints import weights_fingerprint
+from teachercache.model.loading import load_model
+from teachercache.model.packed import PackedModel
 from teachercache.results.jobs import Job
+from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.launch import launched
+from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.terminal import count, duration, say, silenced
 from teachercache.storage.out_folder import NEW_FOLDER, OutFolder
-from teachercache.train.distilling.budget import MAX_EPOCHS, VALIDATIONS
+from teachercache.storage.work import Inputs
+from teachercache.text.sequences import Sequences, tokenise
 from teachercache.train.distilling.card import model_card, score_rows
 from teachercache.train.distilling.distil_options import DEFAULT_SIZE, DistilConfig
-from teachercache.train.distilling.planning import DistilPlan, Material, make_plan
-from teachercache.train.distilling.rate import choose_rate
-from teachercache.train.distilling.showcase import Showcase, sample_prompts, showcase
-from teachercache.train.run.training import train
+from teachercache.train.distilling.inputs import DistilInputs
+from teachercache.train.distilling.planning import DistilPlan, fit_schedule, make_plan, schedule
+from teachercache.train.distilling.showcase import Showcase, new_loops, sample_prompts, showcase
+from teachercache.train.run.data import Data
+from teachercache.train.run.resolving import with_student_defaults
+from teachercache.train.run.training import train_student
 from teachercache.train.shrinking.shapes import StudentShape, plan_shape
 from teachercache.train.shrinking.shrink_options import ShrinkConfig
-from teachercache.train.shrinking.shrinker import shrink
+from teachercache.train.shrinking.shrinker import cut_model
+from teachercache.train.students.student import LoadedModel, make_student
 from teachercache.train.train_options import TrainConfig
 
 
@@ -35,10 +44,12 @@ from teachercache.train.train_options import TrainConfig
 class DistilResult:
     run: str
     model: Path  # a folder for `from_pretrained`
-    held_out: Path  # a cache, for `tc eval --from-cache`
+    held_out: Path  # the cache of the test rows, for `tc eval --from-cache`
     teacher: Showcase
+    start: Showcase  # the student before any training
     student: Showcase
     prompts: list[str]  # that their samples continue
+    failure: str | None  # why the student is not worth using, and what would work
 
 
 def distil(
@@ -47,100 +58,80 @@ def distil(
     out: str | Path,
     config: DistilConfig | None = None,
     results: str | Path = "results",
+    started: float | None = None,
 ) -> DistilResult:
-    """Make a student of a teacher from some text, in about `config.minutes`. The same call again resumes."""
-    started, config, folder = time.monotonic(), config or DistilConfig(), OutFolder(out, "distil")
-    corpus = [str(each) for each in ([corpus] if isinstance(corpus, str | Path) else corpus)]
-    source = _find(str(teacher), config, results, config.revision)
+    """Make a student of a teacher from some text, within `config.minutes` of `started`, a time of `time.monotonic`."""
+    started = started or time.monotonic()
+    config = config or DistilConfig()
+    locations = [str(each) for each in ([corpus] if isinstance(corpus, str | Path) else corpus)]
+    source = find_model(str(teacher), results, config.revision, config.allow_pickle, own=config.name)
     start = _starting_point(source, config, results)
-    # `tc eval` would take a folder's bare name for a run's.
-    scored_as = f"./{teacher}" if Path(f"./{teacher}").exists() and not source.run else str(teacher)
-    if config.name == scored_as:
-        raise TeacherCacheError(f"The name {config.name!r} is the teacher's. Choose another --name.")
-    folder.record()
+    folder = OutFolder(out, "distil")
+    folder.check_usable(results)
+
     with folder.locked():
-        return _distil(scored_as, source, start, corpus, folder, config, results, started)
+        inputs = DistilInputs(source, start, locations, config, results)
+        job = Job(results, "distil", config.name, config, inputs.fingerprints)
+        if folder.record() and not folder.has_weights_of(job.folder.path / "model"):
+            raise TeacherCacheError(
+                f"{folder.path} holds the student of other inputs or options, or of a run that is gone. {NEW_FOLDER}"
+            )
+        plan, deadline = _plan(job, inputs, started)
 
-
-def _distil(
-    teacher: str,
-    source: ModelSource,
-    start: ModelSource | StudentShape,
-    corpus: list[str],
-    out: OutFolder,
-    config: DistilConfig,
-    results: str | Path,
-    started: float,
-) -> DistilResult:
-    material = Material(source, corpus, config, results)
-    say(material.sample.describe())
-    inputs = material.fingerprints | {
-        "the student": None if isinstance(start, StudentShape) else weights_fingerprint(start.load())
-    }
-    job = Job(results, "distil", config.name, config, inputs)
-    run, published = job.folder.name, out.record()
-    if published and not out.has_weights_of(job.folder.path / "model"):
-        raise TeacherCacheError(
-            f"{out.path} holds the student of other inputs or options, or of a run that is gone. {NEW_FOLDER}"
+        say("\n[1/4] Running the teacher")
+        samples = [inputs.test, inputs.validation, *(inputs.training[first:stop] for first, stop in plan.spans)]
+        test_text, validation_text, *texts = tokenise(inputs.corpus, inputs.layout, samples)
+        say(texts[-1].describe())
+        with silenced():
+            test = inputs.cache("test", test_text, exact=True)
+            validation = inputs.cache("validation", validation_text, exact=True)
+        caches = [inputs.cache("train-{}-{}".format(*span), text) for span, text in zip(plan.spans, texts, strict=True)]
+        prompts = sample_prompts(test)
+        device = inputs.teacher.device
+        of_teacher = showcase(
+            inputs.teacher.model.model, measure_agreement(inputs.teacher.model, test, device), prompts, test_text.layout
         )
-    plan = _plan(job, material, start, started)
-    loading = config.model_dump(include={"device", "allow_pickle"})
 
-    say(f"\n[1/5] Holding out {count(plan.held_out, 'row')} (tc cache build --limit)")
-    with silenced():  # planning has built it
-        held_out = material.build(plan.precision, skip=0, limit=plan.held_out, tail="exact")
+        def show(model: PackedModel) -> Showcase:
+            return showcase(model.model, measure_agreement(model.to(device), test, device), prompts, test_text.layout)
 
-    if isinstance(start, StudentShape):
-        say("\n[2/5] Cutting the student from the teacher (tc shrink)")
-        cut = {"size": config.size or DEFAULT_SIZE, "calibration_tokens": plan.cut_tokens, "skip": plan.held_out}
-        cutting = ShrinkConfig(revision=source.revision, **cut, **material.text, **loading)
-        OutFolder(job.folder.path / "cut", "shrink").record()
-        student = shrink(source.name, corpus, job.folder.path / "cut", cutting, results).folder
-    else:
-        say(f"\n[2/5] Starting from {config.student}")
-        student = start.name
+        say("\n[2/4] " + (f"Starting from {config.student}" if inputs.student else "Cutting the student"))
+        name, loaded = (
+            (start.name, inputs.student) if isinstance(start, ModelSource) else _cut(inputs, plan, texts, job)
+        )
+        del inputs  # and with it the teacher, whose memory the optimiser needs
+        tokens = sum(cache.manifest.tokens for cache in caches)
+        data = _training_data(job, plan, name, caches, validation, tokens)
+        student = make_student(data, loaded)
+        showing = time.monotonic()
+        of_start = show(student.model)
+        showing = time.monotonic() - showing
+        say(f"Untrained, its KL to the teacher is {of_start.kl:.3f}.")
+        if loops := new_loops(of_start, of_teacher):
+            say(f"It {loops}. If training does not mend that, the job will fail. {_advice(config)}")
 
-    say("\n[3/5] Caching the teacher (tc cache build --skip --limit)")
-    caches = [material.build(plan.precision, **rows) for rows in plan.caches]
+        say("\n[3/4] Training")
+        if deadline and not job.folder.record():
+            fit_schedule(student, data, tokens, deadline - 1.5 * showing)  # which leaves time to score and save
+        trained = train_student(student, data, results)
+        del student, loaded
 
-    say("\n[4/5] Training (tc train)")
-    schedule = {
-        "steps": plan.steps,
-        "batch_size": plan.batch_size,
-        "validate_every": math.ceil(plan.steps / VALIDATIONS),
-    }
-    own = config.model_dump(include={"seed", "save_dtype", "retokenize"})
-    data = {"from_cache": caches, "validation": held_out, "student": student, "name": run}
-    training, begun = TrainConfig(**plan.recipe, **schedule, **own, **data, **loading), job.folder.record()
-    rate = json.loads(begun["config"])["lr"] if begun else choose_rate(training, plan.held_out)
-    trained = train(training.model_copy(update={"lr": rate}), results)
-
-    say("\n[5/5] Scoring the student against the teacher (tc eval --from-cache)")
-    cache = TeacherCache.open(held_out)
-    prompts = sample_prompts(cache)
-    ours, theirs = (
-        showcase(name, model, held_out, prompts, config, results)
-        for name, model in [
-            (run, ModelSource(str(trained.model))),
-            (teacher, source),
-        ]
-    )
-    if not published:
-        parent = None if isinstance(start, StudentShape) else start
-        tokens = plan.tokens * (trained.best_step or 0) // plan.steps
-        card = model_card(source, parent, corpus, config, tokens, score_rows(theirs, ours))
-        with out.publishing({"run": run}) as draft:
-            shutil.copytree(trained.model, draft, dirs_exist_ok=True)
-            (draft / "README.md").write_text(card, encoding="utf-8")
-    texts = [cache.tokenizer.decode(ids, skip_special_tokens=True) for ids in prompts]
-    return DistilResult(run, out.path, held_out, theirs, ours, texts)
-
-
-def _find(model: str, config: DistilConfig, results: str | Path, revision: str | None = None) -> ModelSource:
-    found = locate(find_input(model, results, config.name))
-    if found == config.name:  # a Hub id, which the job's own run would hide
-        return ModelSource(found, revision, config.allow_pickle)
-    return find_model(found, results, revision, config.allow_pickle)
+        say("\n[4/4] Scoring the student as it was saved")
+        of_student = show(PackedModel(load_model(str(trained.model), dtype=torch.float32)))
+        step = trained.best_step or 0
+        _store_scores(job.folder, test, {0: of_start, step: of_student})
+        failure = _failure(of_teacher, of_start, of_student, step, config)
+        if not folder.record():
+            scores = score_rows(of_teacher, of_start, of_student)
+            parent = start if isinstance(start, ModelSource) else None
+            card = model_card(
+                source, parent, locations, config, trained.tokens * step // trained.steps, scores, failure
+            )
+            with folder.publishing({"run": trained.run}) as draft:
+                shutil.copytree(trained.model, draft, dirs_exist_ok=True)
+                (draft / "README.md").write_text(card, encoding="utf-8")
+    asked = test.tokenizer.batch_decode(prompts, skip_special_tokens=True)
+    return DistilResult(trained.run, folder.path, Path(test.location), of_teacher, of_start, of_student, asked, failure)
 
 
 def _starting_point(teacher: ModelSource, config: DistilConfig, results: str | Path) -> ModelSource | StudentShape:
@@ -152,36 +143,101 @@ def _starting_point(teacher: ModelSource, config: DistilConfig, results: str | P
     if config.retokenize and not config.student:
         raise TeacherCacheError("A student that is cut from the teacher has its tokenizer. Leave out --retokenize.")
     if config.student:
-        return _find(config.student, config, results)
+        return find_model(config.student, results, None, config.allow_pickle, own=config.name)
     return plan_shape(teacher.config, ShrinkConfig(size=config.size or DEFAULT_SIZE))
 
 
-def _plan(job: Job[DistilConfig], material: Material, start: ModelSource | StudentShape, started: float) -> DistilPlan:
-    """The job's stored plan, or a new one. Timings differ from call to call, so only the first call makes any."""
+def _plan(job: Job[DistilConfig], inputs: DistilInputs, started: float) -> tuple[DistilPlan, float | None]:
+    """The job's plan and its deadline. Timings differ from call to call, so only the first call makes or has either."""
+    for row in job.folder.read("jobs", "job"):
+        say(f"Going on with {job.folder.name!r}.")
+        plan = DistilPlan(**json.loads(json.loads(row["config"])["plan"]))
+        inputs.teacher.use_precision(plan.precision)
+        return plan, None
+    if job.folder.record() or job.folder.scored_model():
+        raise TeacherCacheError(f"The name {job.folder.name!r} is taken. Choose another --name.")
+    plan = make_plan(inputs, job.config.minutes, started)
     with job.folder.locked():
-        if stored := job.folder.read("jobs", "job"):
-            say(f"Going on with {job.folder.name!r}.")
-            return DistilPlan(**json.loads(json.loads(stored[0]["config"])["plan"]))
-        if job.folder.record() or job.folder.scored_model():
-            raise TeacherCacheError(f"The name {job.folder.name!r} is taken. Choose another --name.")
-        say("Timing the teacher and the student.")
-        plan = make_plan(material, start, job.config, started)
-        if plan.bytes > (free := shutil.disk_usage(job.folder.path).free):
+        free = shutil.disk_usage(job.folder.path).free
+        if plan.bytes > free:
             raise TeacherCacheError(
                 f"The job needs about {decimal(plan.bytes)}, but the disk of --results has {decimal(free)} free. "
                 "Make room, choose another folder, or lower --minutes."
             )
         job.claim(plan=json.dumps(asdict(plan)))
-    repeats = f" ({plan.epochs:.1f} epochs)" if plan.epochs > 1.05 else ""
     say(
-        f"This will take about {duration(plan.seconds)} and {decimal(plan.bytes)} of disk, for "
-        f"{count(plan.steps, 'step')} on {count(plan.tokens, 'token')}{repeats}. The teacher runs in {plan.precision}."
+        f"This will take about {duration(plan.seconds)} and up to {decimal(plan.bytes)} of disk, to train on "
+        f"{count(plan.trained_tokens, 'token')}. The teacher runs in {plan.precision}."
     )
-    if plan.epochs == MAX_EPOCHS:
+    if plan.seconds < 45 * job.config.minutes:
         say("That ends early, since more epochs would add little. More text would use the time better.")
-    elif plan.seconds > 75 * job.config.minutes:
-        say(
-            f"Warning: --minutes {job.config.minutes:g} leaves no time for training, and the other steps overrun it. "
-            f"For a useful student, give {math.ceil(plan.seconds / 15)} or more."
+    return plan, started + 60 * job.config.minutes
+
+
+def _cut(
+    inputs: DistilInputs, plan: DistilPlan, texts: list[Sequences], job: Job[DistilConfig]
+) -> tuple[str, LoadedModel]:
+    """Cut a copy of the teacher on the first of the training rows. Gives the cut's folder, and the cut."""
+    assert isinstance(inputs.start, StudentShape)
+    rows = []
+    for text in texts:  # a sixteenth more, which the cut holds out for its own check
+        rows += text.read(0, int(text.lengths.cumsum().searchsorted(plan.cut_tokens * 17 / 16)) + 2)
+    made_from = Inputs({"size": job.config.size, "calibration_tokens": plan.cut_tokens}, inputs.fingerprints)
+    teacher = inputs.teacher
+    folder = job.folder.path / "cut"
+    model, _ = cut_model(
+        teacher.weights(), inputs.source, inputs.start, rows, folder, made_from, teacher.device, plan.cut_tokens
+    )
+    return str(folder), LoadedModel(model.cpu(), weights_fingerprint(model))
+
+
+def _training_data(
+    job: Job[DistilConfig],
+    plan: DistilPlan,
+    student: str,
+    caches: list[TeacherCache],
+    validation: TeacherCache,
+    tokens: int,
+) -> Data:
+    """The run's data and options. A run that has begun keeps the schedule that it began with."""
+    options = schedule(plan.trained_tokens, tokens, sum(map(len, caches)))
+    if begun := job.folder.record():
+        options = {name: json.loads(begun["config"])[name] for name in options}
+    config = TrainConfig(
+        name=job.folder.name,
+        student=student,
+        from_cache=[cache.location for cache in caches],
+        validation=validation.location,
+        **plan.recipe,
+        **options,
+        **job.config.model_dump(include={"seed", "save_dtype", "retokenize", "device", "allow_pickle"}),
+    )
+    return Data(with_student_defaults(config), Ranks(config.device), [*caches, validation])
+
+
+def _failure(teacher: Showcase, start: Showcase, student: Showcase, step: int, config: DistilConfig) -> str | None:
+    faults = []
+    if not step or student.kl >= start.kl:
+        faults.append(
+            f"The student is no better than its untrained start: its KL to the teacher is {student.kl:.3f}, against "
+            f"{start.kl:.3f}. Give more --minutes or more text."
         )
-    return plan
+    if loops := new_loops(student, teacher):
+        faults.append(f"The student {loops}. {_advice(config)}")
+    return " ".join(faults) or None
+
+
+def _advice(config: DistilConfig) -> str:
+    if config.student:
+        return "A larger --student, or several times the --minutes, would help."
+    size = (1 + (config.size or DEFAULT_SIZE)) / 2
+    return f"A small pretrained --student would work best; or else --size {size:.2g}, or several times the --minutes."
+
+
+def _store_scores(folder: RunFolder, test: TeacherCache, scores: dict[int, Showcase]) -> None:
+    """Store a row of `agreements` for each step. The last is the model's, where `tc eval` looks for it."""
+    with folder.locked():
+        for step, shown in scores.items():
+            agreement = Agreement(**{name: getattr(shown, name) for name in Agreement.__dataclass_fields__})
+            stem = test.manifest.identity if step == max(scores) else f"{test.manifest.identity}-{step}"
+            folder.write("agreements", stem, [agreement_row(agreement, test, test.location, step)])

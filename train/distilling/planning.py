@@ -1,164 +1,152 @@
-"""The plan of a distillation: what is held out, cached and trained on. It is made once, from a few timed passes."""
+"""Turning minutes into tokens and steps.
+
+The teacher is timed first, and decides how much text to cache. The student is timed once it exists, and fills the
+time that is then left with steps.
+"""
 
 import math
-import tempfile
 import time
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from teachercache.cache.build import build_cache
-from teachercache.cache.build_options import DEFAULT_BITS, SAMPLED_EPOCHS, CacheConfig
-from teachercache.cache.sizing import estimate_cache
-from teachercache.cache.stored import is_cache
+import numpy as np
+
+from teachercache.batches.batch import collate
+from teachercache.batches.ragged import TokenSequence
+from teachercache.cache.sizing import trial_pass
 from teachercache.errors import TeacherCacheError
-from teachercache.model.finding import ModelSource
-from teachercache.model.fingerprints import config_fingerprint, weights_fingerprint
-from teachercache.model.text_settings import layout_of
-from teachercache.model.weights.placement import Placement
-from teachercache.runtime.hashes import fingerprint
-from teachercache.runtime.terminal import silenced
-from teachercache.text.sequences import read_sequences
-from teachercache.text.text_options import TextOptions
-from teachercache.train.distilling.budget import (
-    STEP_TOKENS,
-    VALIDATIONS,
-    Speeds,
-    divide,
-    rows_in_a_step,
-)
-from teachercache.train.distilling.distil_options import DistilConfig
-from teachercache.train.distilling.precision import choose_precision
-from teachercache.train.shrinking.shapes import StudentShape, student_config
-from teachercache.train.train_options import TrainConfig
-from teachercache.train.trials import time_steps
+from teachercache.text.sequences import Sequences
+from teachercache.train.distilling.inputs import DistilInputs
+from teachercache.train.run.data import Data
+from teachercache.train.run.resolving import resolve
+from teachercache.train.shrinking.shapes import StudentShape
+from teachercache.train.students.student import Student
+from teachercache.train.trials import seconds_a_token
 
-HELD_OUT_TOKENS, HELD_OUT_SHARE = 4096, 0.1  # the most, of the rows
-SAMPLE_TOKENS = 2**16  # from which the length of a row is judged
-TRIAL_SECONDS = 4.0
-SHOWCASE_SECONDS = 10.0  # loading and saving models, and their sample outputs
-# Chosen on validation KL; docs/distil.md has what each adds.
-RECIPE: dict[str, Any] = {"pretrained": True, "alpha_ce": 0, "alpha_logits": 1, "dropout": 0, "max_grad_norm": 1}
-RECIPE |= {"lr": 2e-4, "schedule": "linear", "warmup": 0.05, "validate_on_start": True}
+# On top of the defaults of any student with trained weights. docs/distil.md has what each adds.
+RECIPE: dict[str, Any] = {"pretrained": True, "alpha_ce": 0, "alpha_logits": 1, "dropout": 0}
+
+STEP_TOKENS = 512  # in a step of a short job. A long one takes larger steps, up to MOST_STEP_TOKENS
+MOST_STEP_TOKENS = 2**17
+GOOD_STEPS = 2000
+FEWEST_STEPS = 20  # a job with no time for these is refused
+MOST_EPOCHS = 10
+VALIDATIONS = 3
+TRIAL_SECONDS = 1.0
+
+CUT_SHARE = 0.15  # of the time
+CUT_TOKENS = (2048, 2**17)  # the fewest and the most
+CUT_COST = 3.0  # a token of the cut, in tokens of the teacher's pass
+CACHE_SHARE = 0.25  # of the time after the cut, at most. Past that, another epoch is cheaper than new text
+TRAINING_COST = 3.3  # a token of training, in tokens of a forward pass
+SAMPLES_COST = 1500  # a model's sample outputs, likewise
+
+
+class Speeds(NamedTuple):
+    caching: float  # seconds a token
+    training: float
+    fixed: float  # seconds that no number of tokens changes
+
+
+class Budget(NamedTuple):
+    cut_tokens: int
+    cached_tokens: int
+    trained_tokens: int
+    seconds: float
 
 
 @dataclass(frozen=True)
 class DistilPlan:
-    held_out: int  # rows
-    caches: list[dict[str, Any]]  # for each, its `skip`, its `limit` and its `tail`
+    spans: list[tuple[int, int]]  # of the training passages, with a cache for each
     cut_tokens: int
-    batch_size: int
-    steps: int
+    trained_tokens: int
     recipe: dict[str, Any]  # stored, so that a job resumes under a later release too
     precision: str  # of the teacher
-    tokens: int
-    epochs: float
     seconds: float
     bytes: int
 
 
-class Material:
-    """A teacher and a corpus, checked and fingerprinted, and the folder of the caches that they share."""
+def make_plan(inputs: DistilInputs, minutes: float, started: float) -> DistilPlan:
+    """Time the teacher on a few rows, and divide what is left of the minutes. Refuses too few of them."""
+    passages = inputs.corpus.preview()
+    tokenising = time.monotonic()
+    preview = Sequences(inputs.corpus, inputs.layout)
+    for place, passage in enumerate(passages):
+        preview.add(passage, place)
+    preview_tokens = int(preview.finish(0).lengths.sum())
+    tokenising = (time.monotonic() - tokenising) / preview_tokens
+    tokens_a_character = preview_tokens / inputs.corpus.characters(passages)
 
-    def __init__(self, teacher: ModelSource, corpus: list[str], config: DistilConfig, results: str | Path) -> None:
-        self.teacher, self.corpus, self._config, started = teacher, corpus, config, time.monotonic()
-        layout = layout_of(teacher, config)
-        for limit in (16, 256, 4096):  # few, in case they are books
-            self.sample = read_sequences(corpus, layout, limit)
-            if self.sample.lengths.sum() >= SAMPLE_TOKENS or self.sample.drawn < limit:
-                break
-        self.reading_seconds = (time.monotonic() - started) / 2
-        if self.sample.counts.read < 3:
-            raise TeacherCacheError("The corpus needs three rows or more, since some are held out. Split it up.")
-        self.text = self.sample.layout.options.model_dump(include=set(TextOptions.model_fields))
-        weights = teacher.load(placement=Placement(config.device, config.max_memory))
-        self.fingerprints = {
-            "the teacher": [config_fingerprint(teacher.name, teacher.revision), weights_fingerprint(weights)],
-            "the corpus": [self.sample.fingerprint, *(source.hash for source in self.sample.sources)],
-        }
-        identity = fingerprint([self.fingerprints, TextOptions(**self.text).identity()])[:8]
-        self._root = Path(results).expanduser() / "caches" / f"{Path(teacher.name).name}-{identity}"
+    teacher = inputs.teacher
+    openings = [row.arrays["input_ids"][:97] for row in preview.read(0, min(8, len(preview)))]
+    precision = teacher.use_fastest_precision(collate([TokenSequence(0, 0, 0, {"input_ids": x}) for x in openings]))
+    forward, bytes_a_token = trial_pass(teacher, inputs.source, preview, inputs.cache_config())
 
-    def cache_config(self, precision: str, tail: str = "sampled", **rows: Any) -> CacheConfig:
-        model = {"teacher": self.teacher.name, "revision": self.teacher.revision, "precision": precision}
-        model |= self._config.model_dump(include={"device", "allow_pickle", "max_memory"})
-        rows |= {"exact": tail == "exact", "hidden_bits": DEFAULT_BITS if tail == "smooth" else 0}
-        return CacheConfig(attention=False, **self.text, **model, **rows)
+    cuts = isinstance(inputs.start, StudentShape)
+    parameters = inputs.student.model.num_parameters() if inputs.student else getattr(inputs.start, "parameters", 0)
+    student_forward = forward * parameters / teacher.model.model.num_parameters()
+    test, validation = (tokens_a_character * x["characters"].sum() for x in (inputs.test, inputs.validation))
+    fixed = forward * (test + validation + SAMPLES_COST)
+    fixed += student_forward * (2 * (test + SAMPLES_COST) + (VALIDATIONS + 1) * validation)
+    speeds = Speeds(forward + tokenising, TRAINING_COST * student_forward, fixed + inputs.corpus.seconds / 2)
 
-    def cache_folder(self, precision: str, skip: int, limit: int, tail: str) -> Path:
-        return self._root / precision / f"{skip}-{limit}-{tail}"
-
-    def build(self, precision: str, **rows: Any) -> Path:
-        build_cache(self.corpus, folder := self.cache_folder(precision, **rows), self.cache_config(precision, **rows))
-        return folder
-
-    def earlier_caches(self, precision: str, skip: int, tail: str) -> list[dict[str, Any]]:
-        """The caches of other students that follow one another from this row on."""
-        for folder in sorted(self._root.glob(f"{precision}/{skip}-*-{tail}")):
-            if is_cache(folder):
-                _, limit, found = folder.name.split("-")
-                rows = {"skip": skip, "limit": int(limit), "tail": found}
-                return [rows, *self.earlier_caches(precision, skip + int(limit), tail)]
-        return []
-
-
-def make_plan(
-    material: Material, student: ModelSource | StudentShape, config: DistilConfig, started: float
-) -> DistilPlan:
-    """Cache the held-out rows, time the teacher and the student on them, and divide what is left of the minutes."""
-    sample, tokens = material.sample, int(material.sample.lengths.sum())
-    row_tokens, length = tokens / sample.drawn, tokens / len(sample)
-    held_out = max(min(math.ceil(HELD_OUT_TOKENS / row_tokens), int(HELD_OUT_SHARE * sample.counts.read)), 1)
-    with silenced():
-        precision = choose_precision(material.teacher, sample, config)
-        recipe = RECIPE | {"precision": "auto" if precision == "bf16" else "fp32"}  # a student is often of its family
-        trial = estimate_cache(material.corpus, material.cache_config(precision, limit=sample.drawn))
-        cache = material.build(precision, skip=0, limit=held_out, tail="exact")
-        timed = recipe | {"from_cache": cache, "batch_size": rows_in_a_step(STEP_TOKENS, length)}
-        training, student_bytes = _time_training(material, student, config, timed)
-    caching, cuts = trial.seconds / trial.tokens, isinstance(student, StudentShape)
-    scoring = (VALIDATIONS + 4) * held_out * row_tokens * caching
-    trying = 2 * STEP_TOKENS * training  # the rate
-    speeds = Speeds(caching, training, SHOWCASE_SECONDS + scoring + trying + 2 * material.reading_seconds)
+    ends = np.cumsum(inputs.training["characters"]) * tokens_a_character
+    spans = inputs.cached_spans()
+    cached = spans[-1][1] if spans else 0
     spent = time.monotonic() - started
-    for reusable in ("*", "smooth"):  # a long job cannot use an earlier student's sampled tails
-        caches = material.earlier_caches(precision, held_out, reusable)
-        cached = sum(rows["limit"] for rows in caches)
-        budget = divide(
-            60 * config.minutes - spent, speeds, sample.counts.read - held_out, cached, row_tokens, length, cuts
+    budget = divide(60 * minutes - spent, speeds, ends[-1], ends[cached - 1] if cached else 0, cuts)
+    if spent + budget.seconds > 1.1 * 60 * minutes:
+        raise TeacherCacheError(
+            f"--minutes {minutes:g} leaves no time to train on this machine. This job needs --minutes "
+            f"{math.ceil((spent + budget.seconds) / 50)} or more, or a smaller teacher."
         )
-        if budget.epochs <= SAMPLED_EPOCHS:
-            break
-    size = student_bytes * (6 if cuts else 5)  # a checkpoint with its moments, the best model, the result, and the cut
-    if budget.rows > cached:
-        tail = "smooth" if reusable == "smooth" else "sampled"
-        caches.append({"skip": held_out + cached, "limit": budget.rows - cached, "tail": tail})
-        hidden = material.teacher.config.get_text_config().hidden_size * DEFAULT_BITS / 8 if tail == "smooth" else 0
-        size += round((budget.rows - cached) * row_tokens * (trial.bytes / trial.tokens + hidden))
-    return DistilPlan(
-        held_out,
-        caches,
-        budget.cut_tokens,
-        budget.batch_size,
-        budget.steps,
-        recipe,
-        precision,
-        round(budget.steps * budget.batch_size * length),
-        budget.epochs,
-        spent + budget.seconds,
-        size,
-    )
+    stop = min(int(np.searchsorted(ends, budget.cached_tokens)) + 1, len(ends))
+    spans = [span for span in spans if span[0] < stop]
+    if stop > 1.25 * cached:  # a few more passages are not worth another cache
+        spans.append((cached, stop))
+    # Two checkpoints with their moments, the best model, the run's, --out and the cut, in fp32.
+    size = 10 * 4 * parameters + round(budget.cached_tokens * bytes_a_token)
+    recipe = RECIPE | {"precision": "auto" if precision == "bf16" else "fp32"}  # a student is often of its family
+    return DistilPlan(spans, budget.cut_tokens, budget.trained_tokens, recipe, precision, spent + budget.seconds, size)
 
 
-def _time_training(
-    material: Material, student: ModelSource | StudentShape, config: DistilConfig, recipe: dict[str, Any]
-) -> tuple[float, int]:
-    """Time the student, which also shows that it fits the teacher. One that is not cut yet has random weights."""
-    options = recipe | config.model_dump(include={"device", "allow_pickle", "retokenize"})
-    with tempfile.TemporaryDirectory() as scratch:
-        if isinstance(student, StudentShape):
-            student_config(material.teacher.config, student, range(student.layers)).save_pretrained(scratch)
-            options |= {"student": scratch, "pretrained": False}
-        else:
-            options["student"] = student.name
-        return time_steps(TrainConfig(tail="sampled", **options), TRIAL_SECONDS)
+def divide(seconds: float, speeds: Speeds, available: float, cached: float, cuts: bool) -> Budget:
+    """Share the time among the cut, the teacher's pass and training. Of the `available` tokens, some are `cached`.
+
+    If the fewest useful steps do not fit, the budget is for those, and takes longer than `seconds`.
+    """
+    cut_tokens = min(np.clip(CUT_SHARE * seconds / (CUT_COST * speeds.caching), *CUT_TOKENS), max(available, 64))
+    fixed = speeds.fixed + (CUT_COST * speeds.caching * cut_tokens if cuts else 0)
+    left = max(seconds - fixed, 0)
+
+    def affordable(epochs: int) -> float:
+        both = (left + cached * speeds.caching) / (speeds.caching + epochs * speeds.training)
+        return min(both, left / (epochs * speeds.training))
+
+    tokens = min(affordable(1), cached + CACHE_SHARE * left / speeds.caching)
+    tokens = min(max(tokens, affordable(MOST_EPOCHS), FEWEST_STEPS * STEP_TOKENS / 3), available)
+    caching = max(tokens - cached, 0) * speeds.caching
+    trained = min(max((left - caching) / speeds.training, FEWEST_STEPS * STEP_TOKENS), MOST_EPOCHS * tokens)
+    return Budget(int(cut_tokens), math.ceil(tokens), math.ceil(trained), fixed + caching + trained * speeds.training)
+
+
+def schedule(trained_tokens: float, tokens: int, rows: int) -> dict[str, int]:
+    """The options that train on so many tokens of caches that hold `tokens` in `rows`."""
+    step_tokens = min(max(trained_tokens / GOOD_STEPS, STEP_TOKENS), MOST_STEP_TOKENS)
+    batch_size = min(max(round(step_tokens * rows / tokens), 1), rows)
+    steps = max(round(min(trained_tokens / tokens, MOST_EPOCHS) * math.ceil(rows / batch_size)), 1)
+    return {"batch_size": batch_size, "steps": steps, "validate_every": math.ceil(steps / VALIDATIONS)}
+
+
+def fit_schedule(student: Student, data: Data, tokens: int, deadline: float) -> None:
+    """Time the student, and give the run as many steps as end by the deadline."""
+    assert data.validation
+    validated = sum(batch.labels.numel() for batch in data.validation.feed.epoch(256)) * (VALIDATIONS + 1)
+    for _ in range(2):  # again if the new number of epochs takes another tail, which has another cost
+        tails = data.train.tails(resolve(data, student.model))
+        cost = seconds_a_token(student, data, TRIAL_SECONDS)
+        affordable = (deadline - time.monotonic()) / cost - validated / TRAINING_COST
+        options = schedule(max(affordable, FEWEST_STEPS * STEP_TOKENS), tokens, data.train.size)
+        data.config = data.config.model_copy(update=options)
+        if data.train.tails(resolve(data, student.model)) == tails:
+            return

@@ -1,60 +1,80 @@
 """A model as its users will meet it: its size, its speed, its scores and some of its text."""
 
 import time
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 
 import torch
+from transformers import PreTrainedModel
 
 from teachercache.cache.reader import TeacherCache
-from teachercache.evaluate.eval_options import EvalConfig
-from teachercache.evaluate.evaluation import evaluate
-from teachercache.model.finding import ModelSource
+from teachercache.evaluate.agreement import Agreement
 from teachercache.model.loading import context_length, quietly
-from teachercache.model.teacher import load_to_generate
-from teachercache.model.weights.placement import Placement
-from teachercache.train.distilling.distil_options import DistilConfig
+from teachercache.text.text_layout import TextLayout
 
-SAMPLES, NEW_TOKENS = 3, 24
-OPENING_TOKENS, PROMPT_TOKENS = 8, 256  # of plain text; and the most of a conversation
+PROMPTS = 6
+NEW_TOKENS = 40
+TIMED_TOKENS = 8
+OPENING_TOKENS = 8  # of plain text
+PROMPT_TOKENS = 96  # the most of a conversation, if there are enough that short
+LOOP_SHARE = 0.5  # of an answer's runs of three tokens that it has had before
 
 
 @dataclass(frozen=True)
-class Showcase:
+class Showcase(Agreement):
+    """Its scores are over the targets of the test rows."""
+
     parameters: int
     tokens_per_second: float  # generating one answer at a time with plain transformers
-    perplexity: float
-    kl: float  # to the teacher. These three are over the held-out targets
-    top1_agreement: float
-    samples: list[str]
+    samples: list[str]  # greedy
+    loops: list[bool]  # for each sample
 
 
-def sample_prompts(cache: TeacherCache) -> list[list[int]]:
-    """The starts of a few held-out rows: a conversation's first prompt, or the first words of a text."""
-    records = [cache[i] for i in range(min(len(cache), 20 * SAMPLES))]
-    prompts = [x.input_ids[: x.target_start + 1 if x.target_start else OPENING_TOKENS].tolist() for x in records]
-    return sorted(prompts, key=lambda ids: not OPENING_TOKENS <= len(ids) <= PROMPT_TOKENS)[:SAMPLES]
+def sample_prompts(test: TeacherCache) -> list[list[int]]:
+    """The starts of a few test rows: a conversation's first prompt, or the first words of a text."""
+    rows = (test.read(index, index + 1, ())[0] for index in range(min(len(test), 10 * PROMPTS)))
+    prompts = [x.arrays["input_ids"][: x.target_start + 1 if x.target_start else OPENING_TOKENS].tolist() for x in rows]
+    return sorted(prompts, key=lambda ids: max(OPENING_TOKENS - len(ids), len(ids) - PROMPT_TOKENS, 0))[:PROMPTS]
 
 
-def showcase(
-    name: str, source: ModelSource, held_out: Path, prompts: list[list[int]], config: DistilConfig, results: str | Path
-) -> Showcase:
-    """Score the model of this `name` on the held-out cache, and continue the prompts greedily."""
-    options = config.model_dump(include={"device", "allow_pickle", "max_memory"})
-    scores = (
-        evaluate(name, EvalConfig(from_cache=held_out, revision=source.revision, **options), results).agreement or {}
-    )
-    model = load_to_generate(source, Placement(config.device, config.max_memory))
-    samples, tokens, started = [], 0, time.monotonic()
-    for prompt in prompts:
-        ids = torch.tensor([prompt], device=model.device)
-        room = min(NEW_TOKENS, (context_length(source.config) or 2**31) - len(prompt))
-        settings = {"max_new_tokens": max(room, 1), "do_sample": False, "pad_token_id": 0}
-        with quietly():
-            new = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0, len(prompt) :]
-        samples.append(source.tokenizer.decode(new, skip_special_tokens=True))
-        tokens += len(new)
-    speed = tokens / (time.monotonic() - started)
+def showcase(model: PreTrainedModel, scores: Agreement, prompts: list[list[int]], layout: TextLayout) -> Showcase:
+    answers = _continue(model.eval(), prompts, NEW_TOKENS, layout.stop_ids)
+    started = time.monotonic()
+    [timed] = _continue(model, [prompts[0][:1]], TIMED_TOKENS, [])
+    speed = len(timed) / (time.monotonic() - started)
     return Showcase(
-        model.num_parameters(), speed, scores["perplexity"], scores["kl"], scores["top1_agreement"], samples
+        **asdict(scores),
+        parameters=model.num_parameters(),
+        tokens_per_second=speed,
+        samples=layout.tokenizer.batch_decode(answers, skip_special_tokens=True),
+        loops=list(map(is_loop, answers)),
     )
+
+
+def is_loop(answer: Sequence[int]) -> bool:
+    triples = list(zip(answer, answer[1:], answer[2:], strict=False))
+    return len(set(triples)) < (1 - LOOP_SHARE) * len(triples)
+
+
+def new_loops(student: Showcase, teacher: Showcase) -> str | None:
+    """Say so if most of the student's answers loop where the teacher's do not."""
+    loops = [ours for ours, theirs in zip(student.loops, teacher.loops, strict=True) if not theirs]
+    if len(loops) < PROMPTS // 2 or 2 * sum(loops) <= len(loops):
+        return None
+    return f"loops in {sum(loops)} of the {len(loops)} sample answers in which its teacher does not"
+
+
+def _continue(model: PreTrainedModel, prompts: list[list[int]], tokens: int, stops: list[int]) -> list[list[int]]:
+    """Greedy answers, in one batch and without their stop tokens. The model's own penalties would hide a loop."""
+    context = context_length(model.config) or 2**31
+    tokens = min(tokens, context // 2)
+    prompts = [prompt[-(context - tokens) :] for prompt in prompts]
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(x)) + x for x in prompts], device=model.device)
+    mask = torch.tensor([[0] * (width - len(x)) + [1] * len(x) for x in prompts], device=model.device)
+    settings = {"do_sample": False, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "use_cache": True}
+    settings |= {"max_new_tokens": tokens, "pad_token_id": 0}
+    settings |= {"eos_token_id": stops} if stops else {"min_new_tokens": tokens}
+    with quietly():
+        answers = model.generate(ids, attention_mask=mask, **settings)[:, width:].tolist()
+    return [answer[: next((i for i, token in enumerate(answer) if token in stops), None)] for answer in answers]

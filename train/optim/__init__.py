@@ -1,1 +1,1 @@
-"""The optimisers, and the schedules of their learning rate."""
+"""The optimisers and their learning rate."""

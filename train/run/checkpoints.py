@@ -47,6 +47,8 @@ class State:
     best_step: int | None = None
     best_loss: float | None = None
     stale: int = 0  # validations since the best
+    backoffs: int = 0  # how often the guard has lowered the rate
+    restarted: int = 0  # the step at which it last did
 
     @property
     def published_step(self) -> int:
@@ -57,10 +59,15 @@ class Checkpoints:
     """Every rank calls each method, since a sharded student needs them all."""
 
     def __init__(self, run_folder: Path, learner: Learner, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._root, self._result = run_folder / "checkpoints", run_folder / "model"
+        self._root = run_folder / "checkpoints"
+        self._result = run_folder / "model"
         self._earlier = run_folder / "earlier"
-        self._model, self._optimizer, self._tokenizer = learner.student.model, learner.optimizer, tokenizer
-        self._parameters, self._ranks, self._sharded = learner.parameters, learner.ranks, learner.engine.sharded
+        self._model = learner.student.model
+        self._optimizer = learner.optimizer
+        self._tokenizer = tokenizer
+        self._parameters = learner.parameters
+        self._ranks = learner.ranks
+        self._sharded = learner.engine.sharded
         self._kept: list[State] = []  # of the checkpoints, oldest first
 
     def restore(self, extended_from: int = 0) -> State:
@@ -68,7 +75,8 @@ class Checkpoints:
         folders = sorted(self._root.glob("step-" + "[0-9]" * 9))
         while folders:
             try:
-                state = _read_state(folder := folders.pop())
+                folder = folders.pop()
+                state = _read_state(folder)
                 if state.best_step is not None:
                     self._check_best(state.best_step)
                 self._optimizer.restore(read_into(folder, self._tensors()))
@@ -98,6 +106,13 @@ class Checkpoints:
     def save_best(self, state: State) -> None:
         self._save_model(self._folder("best", state.step), state)
         self._prune(state)
+
+    def go_back_to_best(self, state: State) -> None:
+        """Load the best model so far, and start the optimiser afresh."""
+        self._ranks.wait()
+        self._load_weights(self._folder("best", state.published_step))
+        for moment in self._optimizer.moments().values():
+            moment.zero_()
 
     def publish(self, state: State, dtype: str = "fp32") -> None:
         """Put the best model, or without validation the last, in `model/`."""
@@ -135,7 +150,9 @@ class Checkpoints:
 
     def _check_best(self, step: int) -> None:
         folder = self._folder("best", step)
-        if (folder / STATE).exists() or not any(folder.glob("*.safetensors")):  # in format 1 it has only the model
+        if (folder / STATE).exists() or not any(
+            folder.glob("*.safetensors")
+        ):  # a model with no record is taken as it is
             unseal(folder)
 
     def _restore_earlier(self, step: int) -> State:
@@ -145,16 +162,19 @@ class Checkpoints:
         except DamagedWorkError as error:
             raise TeacherCacheError(
                 f"{error}. The extension starts from {folder}. Restore that, or start a run of another --name with "
-                f"--student {self._result} --pretrained."
+                f"--student {self._result}."
             ) from None
-        weights = saved_weights(folder / "model")
-        for name, tensor in self._tensors().items():
-            if name in weights:  # the map of --alpha-hidden starts afresh
-                tensor.copy_(sliced_like(tensor, weights[name]))
+        self._load_weights(folder / "model")
         if state.best_step is not None:
             self._copy_as_best(folder / "model", state.best_step)
         self._kept = [replace(state)]
         return state
+
+    def _load_weights(self, model: Path) -> None:
+        weights = saved_weights(model)
+        for name, tensor in self._tensors().items():
+            if name in weights:  # the map of --alpha-hidden is no part of a model
+                tensor.copy_(sliced_like(tensor, weights[name]))
 
     @on_main_rank
     def _copy_as_best(self, model: Path, step: int) -> None:

@@ -20,17 +20,21 @@ from teachercache.train.train_options import ResolvedConfig
 _FOLLOW_THE_LENGTH = ("steps", "validate_every", "eval_every")
 
 
-def find_unnamed_run(results: str | Path, config: ResolvedConfig, fingerprints: Fingerprints, auto: bool) -> str:
+def find_unnamed_run(
+    results: str | Path, config: ResolvedConfig, fingerprints: Fingerprints, any_precision: bool
+) -> str:
     """The name of the run that this command extends. A default name follows from the length, so it is searched for."""
-    lengths, damage = {}, ""
+    lengths = {}
+    damage = ""
     for path in sorted(Path(results).expanduser().glob(f"runs/{config.kd}-????????")):
         try:
             record = RunFolder(results, path.name).record()
         except TeacherCacheError as error:
-            record, damage = None, f" It may be this one: {error}"
+            damage = f" It may be this one: {error}"
+            continue
         with suppress(TeacherCacheError):  # another run
             if record:
-                check_same_run(record, _as_long_as(record, config), fingerprints, auto)
+                check_same_run(record, _as_long_as(record, config), fingerprints, any_precision)
                 lengths[path.name] = record["steps"]
     names = [name for name, steps in lengths.items() if steps == config.steps] or list(lengths)
     if len(names) != 1:
@@ -41,7 +45,7 @@ def find_unnamed_run(results: str | Path, config: ResolvedConfig, fingerprints: 
 
 
 def continued(
-    folder: RunFolder, config: ResolvedConfig, fingerprints: Fingerprints, auto: bool
+    folder: RunFolder, config: ResolvedConfig, fingerprints: Fingerprints, any_precision: bool
 ) -> tuple[ResolvedConfig, State | None]:
     """Check a command against the stored run, if any.
 
@@ -52,13 +56,16 @@ def continued(
         if config.extend:
             raise TeacherCacheError(f"There is no run {folder.name!r} to extend. Check --name, or leave out --extend.")
         return config, None
-    planned, finished = record["steps"], record["status"] == "finished"
+    planned = record["steps"]
+    finished = record["status"] == "finished"
     longer = finished and config.steps > planned
-    check_same_run(record, _as_long_as(record, config) if config.extend or longer else config, fingerprints, auto)
+    check_same_run(
+        record, _as_long_as(record, config) if config.extend or longer else config, fingerprints, any_precision
+    )
     if finished:
         folder.check_model()
     if config.steps == planned:
-        check_same_run(record, config, fingerprints, auto)
+        check_same_run(record, config, fingerprints, any_precision)
         return config.model_copy(update={"extended_from": json.loads(record["config"]).get("extended_from", 0)}), None
     if not finished:
         raise TeacherCacheError(
@@ -81,5 +88,6 @@ def _as_long_as(record: Mapping[str, Any], config: ResolvedConfig) -> ResolvedCo
 def _final_state(folder: RunFolder, record: Mapping[str, Any]) -> State:
     """The finished run's progress. Its patience starts afresh, and its best model is the one to beat."""
     rows = (row for file in folder.files("metrics") for row in folder.read("metrics", file.stem))
-    best = (row["value"] for row in rows if (row["step"], row["name"]) == (record["best_step"], "val_loss"))
-    return State(record["step"], record["tokens"], record["seconds"], record["best_step"], next(best, None))
+    at_best = {row["name"]: row["value"] for row in rows if row["step"] == record["best_step"]}
+    best_loss = at_best.get("val_loss", at_best.get("train_loss"))
+    return State(record["step"], record["tokens"], record["seconds"], record["best_step"], best_loss)

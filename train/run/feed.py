@@ -1,7 +1,7 @@
-"""Batches for training or validation, from caches or from text with or without a live teacher."""
+"""A run's batches, from caches or from text."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
@@ -11,113 +11,147 @@ import torch
 from teachercache.batches.batch import Batch, TeacherHead, TeacherShape
 from teachercache.batches.loader import Loader
 from teachercache.batches.mixing import Weights, apportion, orders, steps
+from teachercache.batches.ragged import TokenSequence
+from teachercache.cache.build_options import DEFAULT_BITS, SAMPLED_EPOCHS
 from teachercache.cache.reader import TeacherCache
 from teachercache.errors import TeacherCacheError
-from teachercache.model.teacher import Teacher
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.ranks import Ranks
 from teachercache.text.sequences import Sequences
-from teachercache.train.train_options import TrainConfig
+from teachercache.train.train_options import ResolvedConfig
 
 LONG_ROWS_BLOCK = 2  # rows in a cache's block, at or below which a step's attention maps are too large to hold at once
 
 
+@dataclass
 class Feed:
-    """The first `size` sequences of some sources, in proportion, as this rank's share of each batch."""
+    """Some rows of each source, as this rank's share of each batch."""
 
-    def __init__(
-        self,
-        sources: Sequence[TeacherCache | Sequences],
-        size: int,
-        teacher: Teacher | None,
-        ranks: Ranks,
-        weights: Weights | None = None,
-    ) -> None:
-        self.sources, self.size, self._teacher, self._ranks, self._weights = sources, size, teacher, ranks, weights
-        self.sizes = apportion(size, [len(source) for source in sources])
-        self.shape: TeacherShape | None = teacher.shape if teacher else sources[0].teacher
-        facts = [
-            (x.manifest.identity, x.manifest.longest) if isinstance(x, TeacherCache) else (x.fingerprint, x.longest)
-            for x in sources
-        ]
-        identities, lengths = zip(*facts, strict=True)
-        self.fingerprint, self.longest = fingerprint(identities) if len(sources) > 1 else identities[0], max(lengths)
-        self.replayable = len(sources) == 1 and (teacher is None or teacher.replayable)
+    sources: Sequence[TeacherCache | Sequences]
+    rows: Sequence[range | np.ndarray]  # ascending. A range starts at 0, and is read fastest
+    ranks: Ranks
+    teacher: TeacherShape | None  # whose targets the batches have, or will be given
+    weights: Weights | None = None
 
-    def loaders(self, batch_size: int, seed: int, logits: bool, attention: bool) -> list[Loader]:
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.rows))
+
+    @property
+    def longest(self) -> int:
+        return max(x.manifest.longest if isinstance(x, TeacherCache) else x.longest for x in self.sources)
+
+    @property
+    def fingerprint(self) -> str:
+        identities = [x.manifest.identity if isinstance(x, TeacherCache) else x.fingerprint for x in self.sources]
+        return fingerprint(identities) if len(identities) > 1 else identities[0]
+
+    @property
+    def best_tails(self) -> list[str]:
+        """The most exact form in which each source gives the tokens outside the top k."""
+        return [x.manifest.best_tail if isinstance(x, TeacherCache) else "exact" for x in self.sources]
+
+    def only(self, rows: Sequence[range | np.ndarray]) -> "Feed":
+        """The same with other rows, and without the sources that then have none."""
+        kept = [number for number, chosen in enumerate(rows) if len(chosen)]
+        return Feed([self.sources[i] for i in kept], [rows[i] for i in kept], self.ranks, self.teacher)
+
+    def loaders(self, batch_size: int, seed: int = 0, logits: bool = False, attention: bool = False) -> list[Loader]:
         """One epoch of each source, with only the targets that are asked for."""
         loaders = []
-        for number, (source, size) in enumerate(zip(self.sources, self.sizes, strict=True)):
+        for number, (source, rows) in enumerate(zip(self.sources, self.rows, strict=True)):
             if isinstance(source, TeacherCache):
-                loader = source.loader(batch_size, seed, sentences=size, logits=logits, attention=attention)
+                loader = source.loader(batch_size, seed, logits=logits, attention=attention)
                 loader.head = self._heads[number] if logits else None
                 if attention and source.block_size <= LONG_ROWS_BLOCK:
-                    loader.arrays, loader.late_attention = set(loader.arrays) - {"attention"}, True
+                    loader.arrays = set(loader.arrays) - {"attention"}
+                    loader.late_attention = True
             else:
-                loader = Loader(source, size, batch_size, seed)
-            loaders.append(replace(loader, rank=self._ranks.index, ranks=self._ranks.count))
+                loader = Loader(source, len(source), batch_size, seed)
+            if not isinstance(rows, range):
+                loader.source = _Selection(source, rows)
+            loaders.append(replace(loader, size=len(rows), rank=self.ranks.index, ranks=self.ranks.count))
         return loaders
 
-    def epoch(self, batch_size: int, logits: bool, attention: bool) -> Iterator[Batch]:
-        """Yield every sequence once, a source after another."""
+    def epoch(self, batch_size: int, logits: bool = False, attention: bool = False) -> Iterator[Batch]:
+        """Yield every row once, a source after another."""
         for loader in self.loaders(batch_size, 0, logits, attention):
             yield from loader
 
-    def from_step(self, done: int, config: TrainConfig) -> Iterator[tuple[Batch, ...]]:
+    def from_step(self, done: int, config: ResolvedConfig) -> Iterator[tuple[Batch, ...]]:
         """Yield each step's batch from each source, without end, leaving out the first `done` steps."""
         logits = config.uses_logits or config.alpha_hidden > 0  # the hidden states come with them
         loaders = self.loaders(config.batch_size, config.seed, logits, config.uses_attention)
-        for loader in loaders:
-            if config.tail in ("sampled", "bucket", "drop") and not config.alpha_hidden:
-                loader.arrays, loader.head = set(loader.arrays) - {"hidden", "hidden_codes"}, None
-            elif loader.head and "hidden_codes" in loader.arrays and config.precision == "bf16":
+        for loader, tail in zip(loaders, self.tails(config), strict=True):
+            # A loss takes the most exact tail that its batch has, so a tail is chosen by what is read.
+            if tail not in ("exact", "smooth") and not config.alpha_hidden:
+                loader.arrays = set(loader.arrays) - {"hidden", "hidden_codes"}
+                loader.head = None
+            elif loader.head and tail == "smooth" and config.precision == "bf16":
                 loader.head = loader.head.to(torch.bfloat16)
-        return steps(loaders, self._weights, done)
+        return steps(loaders, self.weights, done)
 
-    def tails(self, asked: str = "auto") -> list[str]:
-        """The form in which each source gives the tokens outside the top k."""
-        best = [x.manifest.best_tail if isinstance(x, TeacherCache) else "exact" for x in self.sources]
-        return best if asked == "auto" else [asked] * len(best)
+    def tails(self, config: ResolvedConfig) -> list[str]:
+        """For each source, the fastest tail that stays faithful over the run. An exact one was built to be used."""
+        if config.tail != "auto" or not config.uses_logits:
+            return [config.tail] * len(self.sources) if config.tail != "auto" else self.best_tails
+        seen = config.steps * self.size // -(-self.size // config.batch_size)
+        shares = apportion(seen, self.weights or [len(rows) for rows in self.rows])
+        tails = []
+        for source, rows, share, best in zip(self.sources, self.rows, shares, self.best_tails, strict=True):
+            epochs = share / len(rows)
+            if best == "sampled" and epochs > SAMPLED_EPOCHS and config.alpha_logits:
+                raise TeacherCacheError(
+                    f"This run takes {round(epochs, 1):,g} epochs of a cache that has only a sampled tail, which a "
+                    f"student learns by heart after about {SAMPLED_EPOCHS}. Build the cache with --hidden-bits "
+                    f"{DEFAULT_BITS}, or pass --tail sampled to go on all the same."
+                )
+            has_sample = isinstance(source, TeacherCache) and "sampled" in source.manifest.tails
+            tails.append("sampled" if best == "smooth" and has_sample and epochs <= SAMPLED_EPOCHS else best)
+        return tails
 
-    def epochs(self, steps: int, batch_size: int) -> list[float]:
-        """How often so many steps go over each source."""
-        rows = steps * self.size // -(-self.size // batch_size)
-        return [
-            share / size for share, size in zip(apportion(rows, self._weights or self.sizes), self.sizes, strict=True)
-        ]
-
-    def trained_rows(self, done: int, config: TrainConfig) -> Iterator[np.ndarray]:
+    def trained_rows(self, done: int, config: ResolvedConfig) -> Iterator[np.ndarray]:
         """Yield the token ids of this rank's share of the rows in the first `done` steps, each row once."""
-        loaders = [replace(x, rank=0, ranks=1) for x in self.loaders(config.batch_size, config.seed, False, False)]
-        done = done if self._weights else min(done, -(-self.size // config.batch_size))
-        for loader, order in zip(loaders, orders(loaders, self._weights, 0), strict=True):
-            seen, size = np.zeros(loader.size, bool), loader.source.block_size
+        loaders = [replace(loader, rank=0, ranks=1) for loader in self.loaders(config.batch_size, config.seed)]
+        done = done if self.weights else min(done, -(-self.size // config.batch_size))
+        for source, loader, order in zip(self.sources, loaders, orders(loaders, self.weights, 0), strict=True):
+            seen = np.zeros(loader.size, bool)
             for indices in islice(order, done):
                 seen[indices] = True
-            starts = range(self._ranks.index * size, loader.size, self._ranks.count * size)
-            for sequences in loader.read((x + np.flatnonzero(seen[x : x + size])).tolist() for x in starts):
-                yield from (sequence.arrays["input_ids"] for sequence in sequences)
-
-    def with_targets(self, micro_batch: Batch) -> Batch:
-        """Move a micro-batch to the device, and add a live teacher's targets."""
-        if self._teacher:
-            return self._teacher.targets(micro_batch)
-        return micro_batch.to(self._ranks.device, non_blocking=True)
-
-    def check_teacher(self, batches: Iterable[Batch]) -> None:
-        """Raise an error if it is a live teacher's output on these batches that is not finite."""
-        if teacher := self._teacher:
-            for piece in (piece for batch in batches for piece in batch.split(teacher.budget)):
-                targets = teacher.targets(piece)
-                if not all(x.isfinite().all() for x in (targets.hidden, targets.attention) if x is not None):
-                    fix = "Build a cache with --precision fp32, and train with --from-cache."
-                    raise TeacherCacheError(
-                        f"The teacher's output is NaN or overflows in {teacher.precision}. "
-                        + ("Check its weights." if teacher.precision == "fp32" else fix)
-                    )
+            share = np.array_split(np.flatnonzero(seen), self.ranks.count)[self.ranks.index]
+            yield from token_rows(source, share)
 
     @cached_property
     def _heads(self) -> list[TeacherHead | None]:
         """Each cache's teacher's head, moved to the device once and not with each batch."""
         heads = (source.head if isinstance(source, TeacherCache) else None for source in self.sources)
-        return [head and head.to(self._ranks.device) for head in heads]
+        return [head and head.to(self.ranks.device) for head in heads]
+
+
+def token_rows(source: TeacherCache | Sequences, rows: range | np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the token ids of these rows of a source."""
+    selection = _Selection(source, np.asarray(rows))
+    for start in range(0, len(rows), source.block_size):
+        yield from (sequence.arrays["input_ids"] for sequence in selection.read(start, start + source.block_size, ()))
+
+
+class _Selection:
+    """Some rows of a source, as a source of their own."""
+
+    def __init__(self, source: TeacherCache | Sequences, rows: np.ndarray) -> None:
+        self.block_size = source.block_size
+        self.teacher = source.teacher
+        self._source = source
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def read(self, start: int, stop: int, arrays: Collection[str]) -> list[TokenSequence]:
+        rows = self._rows[start:stop]
+        found = []
+        for block in np.unique(rows // self.block_size):  # a read may not cross the end of a cache's part
+            wanted = rows[rows // self.block_size == block].tolist()
+            sequences = self._source.read(wanted[0], wanted[-1] + 1, arrays)
+            found += [sequences[row - wanted[0]] for row in wanted]
+        return [sequence._replace(record=record) for record, sequence in enumerate(found, start)]

@@ -23,25 +23,26 @@ from teachercache.train.train_options import ResolvedConfig
 Fingerprints = Mapping[str, str | None]
 
 
-def default_folder(results: str | Path, config: ResolvedConfig, fingerprints: Fingerprints, auto: bool) -> RunFolder:
+def default_folder(results: str | Path, config: ResolvedConfig, fingerprints: Fingerprints) -> RunFolder:
     """Name a run for its inputs, so that the same command resumes it. The precision may follow the hardware."""
 
     def holds(folder: RunFolder) -> bool:
-        if record := folder.record():
-            check_same_run(record, config, fingerprints, auto=True)
+        record = folder.record()
+        if record:
+            check_same_run(record, config, fingerprints, any_precision=True)
         return record is not None
 
     options = {name: value for name, value in config.identity().items() if name != "precision"}
     return unnamed_folder(results, config.kd, Inputs(options, fingerprints), holds)
 
 
-def check_same_run(record: Mapping[str, Any], config: ResolvedConfig, fingerprints: Fingerprints, auto: bool) -> None:
-    """Refuse to resume under other inputs. `auto` says that the precision was left to the hardware."""
-    stored = json.loads(record["config"]) | ({"precision": config.precision} if auto else {})
-    then, now = (
-        Inputs(options, {f"the {what}": value for what, value in prints.items()})
-        for options, prints in [(stored, json.loads(record["fingerprints"])), (config.identity(), fingerprints)]
-    )
+def check_same_run(
+    record: Mapping[str, Any], config: ResolvedConfig, fingerprints: Fingerprints, any_precision: bool
+) -> None:
+    """Refuse to resume under other inputs. `any_precision` says that the precision was left to the hardware."""
+    stored = json.loads(record["config"]) | ({"precision": config.precision} if any_precision else {})
+    then = Inputs(stored, {f"the {what}": value for what, value in json.loads(record["fingerprints"]).items()})
+    now = Inputs(config.identity(), {f"the {what}": value for what, value in fingerprints.items()})
     fix = "Restore them to resume, or choose another --name."
     check_same_inputs(f"The run {record['run']!r}", ResolvedConfig, then, now, fix)
 
@@ -53,7 +54,8 @@ class Journal:
     def __init__(
         self, folder: RunFolder, config: ResolvedConfig, fingerprints: Fingerprints, learner: Learner, state: State
     ) -> None:
-        self._folder, self._state = folder, state
+        self._folder = folder
+        self._state = state
         self._metrics = MetricLog(folder, state.step)
         forget_scores(folder, state.step)
         folder.record_failure(None)

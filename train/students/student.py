@@ -4,7 +4,8 @@ import re
 from typing import NamedTuple
 
 import torch
-from transformers import GPT2Config, PreTrainedConfig, PreTrainedTokenizerBase
+from torch import nn
+from transformers import GPT2Config, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
@@ -32,32 +33,48 @@ class Student(NamedTuple):
     made_from: str  # a fingerprint
 
 
-def make_student(data: Data) -> Student:
-    """Create the student, with the tokenizer, the template and the stop tokens of the text that it will learn."""
-    config, name, tokenizer = data.config, data.config.student, data.layout.tokenizer
-    if name is None or name == "tiny":
-        architecture, identity = data.teacher_config() if name is None else _tiny(data), name or "teacher"
-    else:
-        (architecture, tokenizer), identity = _named(name, data), config_fingerprint(name)
-    longest = max(feed.longest for feed in (data.train, data.validation) if feed)
-    largest_id = 0 if config.retokenize else max([data.layout.tokenizer.vocab_size - 1, *data.layout.stop_ids])
-    check_fit(architecture, "student", longest, largest_id, data.how_to_shorten)
-    text = architecture.get_text_config()
-    rates = [key for key, rate in text.to_dict().items() if _DROPOUT_RATE.search(key) and type(rate) in (int, float)]
-    if config.dropout is not None:
-        text.update(dict.fromkeys(rates, config.dropout))
+class LoadedModel(NamedTuple):
+    model: PreTrainedModel  # in fp32 on the CPU
+    fingerprint: str  # of its weights
 
+
+def make_student(data: Data, loaded: LoadedModel | None = None) -> Student:
+    """The student that the run's options name, which is loaded or created unless it is `loaded` already."""
+    config = data.config
+    name = config.student
+    tokenizer = data.layout.tokenizer
+    if name is None or name == "tiny":
+        architecture = data.teacher_config() if name is None else _tiny(data)
+        made_from = name or "teacher"
+    else:
+        architecture, tokenizer = _named(name, data)
+        made_from = config_fingerprint(name)
+    _check_fit(architecture, data)
     torch.manual_seed(config.seed)
     if config.pretrained:
         source = ModelSource(name, None, config.allow_pickle) if name else data.teacher
-        model = source.load(config=architecture, dtype=torch.float32)
-        identity += f"-{weights_fingerprint(model)}"
+        model = loaded.model if loaded else source.load(config=architecture, dtype=torch.float32)
+        made_from += f"-{loaded.fingerprint if loaded else weights_fingerprint(model)}"
         if config.retokenize:
             shared = retokenize(model, source.tokenizer, tokenizer)
             announce(f"{name} takes on the teacher's {len(tokenizer):,} tokens, of which it had {shared:,}.")
     else:
         vars(architecture).pop("quantization_config", None)  # describes the teacher's weights, not fresh ones
         model = fresh_model(architecture)
+    return _prepare(model, tokenizer, made_from, data)
+
+
+def _prepare(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, made_from: str, data: Data) -> Student:
+    """Ready a model for the run, with the template and the stop tokens of the text that it will learn."""
+    config = data.config
+    text = model.config.get_text_config()
+    rates = _dropout_rates(text)
+    if config.dropout is not None:
+        for holder in (text, *model.modules()):
+            vars(holder).update(dict.fromkeys(_dropout_rates(holder), config.dropout))
+            if isinstance(holder, nn.Dropout):
+                holder.p = config.dropout
+    model.requires_grad_()
     model.generation_config = settings = generation_config_for(data.layout, data.generation)
     model.config.get_text_config().update(
         {"bos_token_id": settings.bos_token_id, "eos_token_id": settings.eos_token_id}
@@ -75,11 +92,22 @@ def make_student(data: Data) -> Student:
         raise TeacherCacheError(
             f"{type(model).__name__} gives its attention maps only after dropout. Pass --dropout 0."
         )
-    return Student(student, tokenizer, identity)
+    return Student(student, tokenizer, made_from)
+
+
+def _dropout_rates(holder: object) -> list[str]:
+    """The attributes of a config or a module that are dropout rates."""
+    return [name for name, rate in vars(holder).items() if _DROPOUT_RATE.search(name) and type(rate) in (int, float)]
+
+
+def _check_fit(architecture: PreTrainedConfig, data: Data) -> None:
+    layout = data.layout
+    largest_id = 0 if data.config.retokenize else max([layout.tokenizer.vocab_size - 1, *layout.stop_ids])
+    check_fit(architecture, "student", max(feed.longest for feed in data.feeds), largest_id, data.how_to_shorten)
 
 
 def _tiny(data: Data) -> PreTrainedConfig:
-    shape = data.train.shape
+    shape = data.train.teacher
     vocab_size = shape.vocab_size if shape else data.teacher_config().get_text_config().vocab_size
     positions = max(1024, data.config.max_length)
     return GPT2Config(
@@ -93,7 +121,9 @@ def _tiny(data: Data) -> PreTrainedConfig:
 
 
 def _named(name: str, data: Data) -> tuple[PreTrainedConfig, PreTrainedTokenizerBase]:
-    architecture, own, tokenizer = load_config(name), find_tokenizer(name), data.layout.tokenizer
+    architecture = load_config(name)
+    own = find_tokenizer(name)
+    tokenizer = data.layout.tokenizer
     if data.config.retokenize:
         return architecture, tokenizer
     if own is not None:
@@ -106,7 +136,10 @@ def _named(name: str, data: Data) -> tuple[PreTrainedConfig, PreTrainedTokenizer
                 setattr(own, setting, getattr(tokenizer, setting))
             tokenizer = own
     elif data.config.pretrained:
-        announce(f"Warning: {name} has no tokenizer to check. It must have been trained with the teacher's.")
+        raise TeacherCacheError(
+            f"{name} has no tokenizer, so it cannot be told whether its ids mean what the teacher's do. Save its "
+            "tokenizer beside it, or pass --no-pretrained for fresh weights."
+        )
     else:  # a bare architecture takes on the teacher's vocabulary
         text = architecture.get_text_config()
         text.update({"vocab_size": max(text.vocab_size, len(tokenizer)), **_special_ids(tokenizer)})

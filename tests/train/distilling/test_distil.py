@@ -1,80 +1,102 @@
 import json
 import os
 import signal
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import chats
 import tiny
 from teachercache import TeacherCache, TeacherCacheError, sql
 from teachercache.evaluate import EvalConfig, evaluate
-from teachercache.model.finding import ModelSource
+from teachercache.text.forms import FormReader
 from teachercache.train import DistilConfig, distil
-from teachercache.train.distilling import budget, planning, precision, rate
-from teachercache.train.distilling.budget import Speeds, divide
+from teachercache.train.distilling import distiller, planning, showcase
+from teachercache.train.distilling.planning import Speeds, divide
 from teachercache.train.run.step import Learner
 
 
 @pytest.fixture(autouse=True)
 def fixed_speeds(monkeypatch):
-    """A minute is worth about 6,000 tokens, however fast this machine is."""
-    monkeypatch.setattr(planning, "TRIAL_SECONDS", 0)
-    monkeypatch.setattr(planning, "divide", lambda _, __, *rest: divide(60, Speeds(0.002, 0.006, 0), *rest))
-    monkeypatch.setattr(planning, "RECIPE", planning.RECIPE | {"lr": 2e-3})
-    monkeypatch.setattr(budget, "STEP_TOKENS", 256)
+    """A job has time for about 3,000 tokens, however fast this machine is."""
+    monkeypatch.setattr(planning, "divide", lambda _, __, *rest: divide(36, Speeds(0.002, 0.006, 0), *rest))
+    monkeypatch.setattr(planning, "RECIPE", planning.RECIPE | {"lr": 3e-4, "warmup_steps": 0})
+    monkeypatch.setattr(planning, "STEP_TOKENS", 256)
+    monkeypatch.setattr(planning, "FEWEST_STEPS", 4)
+    monkeypatch.setattr(distiller, "fit_schedule", lambda *_: None)
+    monkeypatch.setattr(showcase, "NEW_TOKENS", 2)
+    monkeypatch.setattr(showcase, "TIMED_TOKENS", 1)
 
 
-def rows(cache):
-    return {record.source_row for record in TeacherCache.open(cache)}
+def texts(cache):
+    cache = TeacherCache.open(cache)
+    return [
+        cache.tokenizer.decode(row.arrays["input_ids"]) for i in range(len(cache)) for row in cache.read(i, i + 1, ())
+    ]
 
 
-@pytest.mark.parametrize(("sharpness", "expected"), [(1, "bf16"), (1000, "fp32")])
-def test_a_teacher_that_bf16_would_change_runs_in_fp32(monkeypatch, sharpness, expected):
-    monkeypatch.setattr(precision, "has_fast_bf16", lambda _: True)
-    model = tiny.load(tiny.save("teacher"))
-    for block in model.transformer.h:  # keys with a large common part, which changes nothing until they are rounded
-        block.attn.c_attn.bias.data.view(3, -1)[1] += sharpness - 1
-    model.save_pretrained("teacher")
-    corpus, config = [str(tiny.write_lines(Path("a.txt"), tiny.LINES))], DistilConfig(device="cpu")
-    material = planning.Material(ModelSource("teacher"), corpus, config, "results")
-    assert precision.choose_precision(material.teacher, material.sample, config) == expected
-
-
-def test_a_student_is_cut_trained_scored_and_written_and_a_second_one_reuses_the_cache(tc, capsys):
-    teacher, corpus = tiny.save(Path("teacher").absolute(), n_layer=3), tiny.write_lines(Path("a.txt"), tiny.LINES)
+def test_a_job_reads_twice_loads_once_and_reports_on_rows_of_its_own(tc, monkeypatch):
+    teacher = tiny.save(Path("clients/north/teacher").absolute(), n_layer=3)
     (teacher / "README.md").write_text("---\nlicense: mit\n---\n")
-    said = tc("distill", teacher, corpus, "--out", "student", "--size", 0.8, "--minutes", 1, "--json")
-    result, model = said.json, tiny.load("student")
-    assert said.err.index("This will take about") < said.err.index("[1/5]")
-    assert model.num_parameters() == result["student"]["parameters"] <= 0.8 * result["teacher"]["parameters"]
-    cut = evaluate(Path("results/runs", result["run"], "cut"), EvalConfig(from_cache=result["held_out"]))
-    assert abs(result["teacher"]["kl"]) < 0.02 < result["student"]["kl"] < cut.agreement["kl"]
-    assert sql("SELECT run, status FROM runs").to_pylist() == [{"run": result["run"], "status": "finished"}]
+    corpus = tiny.write_lines(Path("clients/north/a.txt"), tiny.LINES[:300] * 2)
+    calls = Counter()
+    rows = FormReader.rows
+    load = AutoModelForCausalLM.from_pretrained
+    with monkeypatch.context() as patch:
+        patch.setattr(FormReader, "rows", lambda *given: calls.update(["corpus"]) or rows(*given))
+        patch.setattr(
+            AutoModelForCausalLM, "from_pretrained", lambda x, **given: calls.update([Path(x).name]) or load(x, **given)
+        )
+        result = tc("distill", teacher, corpus, "--out", "student", "--size", 0.8, "--minutes", 1, "--json").json
+    assert calls == {"corpus": 2, "teacher": 1, "model": 1}
+    assert tiny.load("student").num_parameters() == result["student"]["parameters"]
+    assert result["student"]["parameters"] <= 0.8 * result["teacher"]["parameters"]
+    assert result["teacher"]["kl"] == pytest.approx(0, abs=1e-3)
+    assert result["student"]["kl_low"] < result["student"]["kl"] < result["start"]["kl"]
 
-    [training] = set(Path(result["held_out"]).parent.iterdir()) - {Path(result["held_out"])}
-    assert 100 < len(rows(training)) < 500 and not rows(training) & rows(result["held_out"])
-    assert TeacherCache.open(training)[0].attention is None
+    test, training, validation = map(texts, sorted(Path(result["held_out"]).parent.iterdir()))
+    assert len({*test, *validation}) == len(test) + len(validation)
+    assert {*test, *validation}.isdisjoint(training)
+    for role, model in {"student": "student", "start": f"results/runs/{result['run']}/cut"}.items():
+        scored = evaluate(model, EvalConfig(from_cache=result["held_out"])).agreement
+        assert (scored["kl"], scored["tokens"]) == pytest.approx((result[role]["kl"], result[role]["tokens"]), rel=1e-4)
+    stored = sql("SELECT kl FROM agreements WHERE run = ? ORDER BY step", parameters=[result["run"]])
+    assert stored["kl"].to_pylist() == [result["start"]["kl"], result["student"]["kl"]]
+
     card = ModelCard.load("student/README.md")
-    assert card.data.license == "mit" and "tc distil teacher a.txt --out student --size 0.8 --minutes 1.0" in card.text
-    assert f"{result['student']['kl']:.3f}" in card.text and str(Path.cwd()) not in card.text
-    assert "Speed measured on: " in card.text
+    assert card.data.license == "mit"
+    assert "tc distil teacher a.txt --out student --size 0.8 --minutes 1.0" in card.text
+    assert f"{result['start']['kl']:.3f} ({result['start']['kl_low']:.3f} to" in card.text
+    shared = tiny.contents(Path("student")) | tiny.contents(Path("results/caches"))
+    assert [name for name, content in shared.items() if b"north" in content] == []
 
+
+def test_a_second_student_reuses_the_cache_and_never_replaces_the_first(teacher, corpus):
+    first = distil(teacher, corpus, "student", DistilConfig(size=0.9))
+    before = tiny.contents(Path("results/caches"))
     with pytest.raises(TeacherCacheError, match="holds the student of other inputs"):
-        distil(teacher, corpus, "student", DistilConfig(size=0.9))
-    before = tiny.contents(training)
-    second = distil(teacher, corpus, "second", DistilConfig(size=0.9))
-    config = json.loads(sql("SELECT config FROM runs WHERE run = ?", parameters=[second.run])["config"][0].as_py())
-    assert str(training) in str(config["from_cache"]) and tiny.contents(training) == before
+        distil(teacher, corpus, "student", DistilConfig(size=0.8))
+    second = distil(teacher, corpus, "second", DistilConfig(size=0.8))
+    assert second.held_out == first.held_out
+    assert tiny.contents(Path("results/caches")) == before
+
+
+def test_a_teacher_whose_weights_are_replaced_gets_a_job_of_its_own(corpus):
+    first = distil(tiny.save("teacher"), corpus, "first", DistilConfig(size=0.9))
+    second = distil(tiny.save("teacher", seed=1), corpus, "second", DistilConfig(size=0.9))
+    assert second.run != first.run
+    assert second.teacher.perplexity != first.teacher.perplexity
 
 
 def test_a_stopped_job_goes_on_with_its_plan(teacher, corpus, monkeypatch):
-    config, step = DistilConfig(size=0.9), Learner.step
+    config = DistilConfig(size=0.9)
     distil(teacher, corpus, "unbroken", config, "other")
+    step = Learner.step
 
     def stopping(learner, number, *rest):
         if number == 5:
@@ -85,61 +107,94 @@ def test_a_stopped_job_goes_on_with_its_plan(teacher, corpus, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         distil(teacher, corpus, "student", config)
     monkeypatch.setattr(planning, "divide", lambda *_: pytest.fail("planned again"))
-    monkeypatch.setattr(rate, "first_step", lambda *_: pytest.fail("tried rates again"))
-    [cut] = Path("results/runs").glob("*/cut")
-    for file in cut / "config.json", cut / "shrink.json":
-        file.write_bytes((sound := file.read_bytes())[:40])
-        with pytest.raises(TeacherCacheError, match=f"{file} is damaged or was edited. Restore it, or move {cut} away"):
-            distil(teacher, corpus, "student", config)
-        file.write_bytes(sound)
     distil(teacher, corpus, "student", config)
     assert Path("student/model.safetensors").read_bytes() == Path("unbroken/model.safetensors").read_bytes()
 
 
-def test_a_rate_that_would_wreck_the_student_is_lowered(teacher, corpus, monkeypatch, capsys):
-    monkeypatch.setattr(planning, "RECIPE", planning.RECIPE | {"lr": 0.032})
-    distil(teacher, corpus, "student", DistilConfig(size=0.9))
-    [row] = sql("SELECT (config->>'lr')::DOUBLE AS lr, best_step FROM runs").to_pylist()
-    assert row["lr"] <= 0.008 and row["best_step"] > 0 and "rate of 0.032 takes the KL" in capsys.readouterr().err
+def test_a_student_that_is_no_better_than_its_start_is_a_failure(tc, teacher, corpus, monkeypatch):
+    monkeypatch.setattr(planning, "RECIPE", planning.RECIPE | {"lr": 100})
+    said = tc("distil", teacher, corpus, "--out", "student", "--size", 0.9, "--json")
+    result = json.loads(said.out)
+    assert said.code == 1
+    assert "Error: The student is no better than its untrained start" in said.err
+    assert result["student"]["kl"] == pytest.approx(result["start"]["kl"])
+    assert ModelCard.load("student/README.md").text.lstrip().startswith("# A failed distillation")
+    assert tc("distil", teacher, corpus, "--out", "student", "--size", 0.9).code == 1
 
 
-def test_a_student_is_never_worse_than_its_cut(teacher, corpus, monkeypatch):
-    monkeypatch.setattr(planning, "RECIPE", planning.RECIPE | {"lr": 1.6})
+def test_a_student_that_loops_where_its_teacher_does_not_is_a_failure(teacher, corpus, monkeypatch, capsys):
+    answers = iter([list(range(40)), [7, 8, 9] * 13, [1, 2, 3, 4, 5, 6] + [7, 8, 9] * 11])
+
+    def answering(_, prompts, tokens, stops):
+        return [next(answers) if stops else [1]] * len(prompts)
+
+    monkeypatch.setattr(showcase, "_continue", answering)
     result = distil(teacher, corpus, "student", DistilConfig(size=0.9))
-    cut = evaluate(Path("results/runs", result.run, "cut"), EvalConfig(from_cache=result.held_out))
-    assert result.student.kl == pytest.approx(cut.agreement["kl"])
-    assert "Trained on: about 0 tokens" in ModelCard.load("student/README.md").text
+    said = capsys.readouterr().err
+    assert said.index("the job will fail") < said.index("[3/4]")
+    assert "The student loops in" in result.failure
+    assert "--size 0.95" in result.failure
+    assert result.failure in ModelCard.load("student/README.md").text
 
 
-def test_conversations_train_a_given_student_and_no_row_is_cut():
-    teacher, student = chats.teacher("teacher", max_position_embeddings=64), chats.teacher("small", seed=1)
+def test_conversations_train_a_given_student_within_its_own_context_and_no_target_is_lost():
+    teacher = chats.teacher("teacher")
+    student = chats.teacher("small", seed=1, max_position_embeddings=64)
     path = chats.write([{"messages": chats.turns(f"Question {i}?", "pear " * 20)} for i in range(20)])
     result = distil(teacher, path, "student", DistilConfig(student=student))
     assert AutoTokenizer.from_pretrained("student").chat_template == chats.PLAIN
-    for cache in result.held_out.parent.iterdir():
-        assert TeacherCache.open(cache).info()["rows"]["targets"] == 101 * len(rows(cache))
+    for cache in map(TeacherCache.open, result.held_out.parent.iterdir()):
+        assert cache.info()["rows"]["targets"] == 101 * len({record.source_row for record in cache})
+
+
+def test_each_of_a_few_books_is_trained_on_and_none_is_held_out_whole(teacher):
+    Path("books").mkdir()
+    for number in range(4):
+        tiny.write_lines(Path(f"books/{number}.txt"), [f"{line} {number}" for line in tiny.LINES[:200]])
+    result = distil(teacher, "books", "student", DistilConfig(size=0.9, whole_files=True, max_length=32))
+    for cache in map(TeacherCache.open, result.held_out.parent.iterdir()):
+        assert {row.source_row for i in range(len(cache)) for row in cache.read(i, i + 1, ())} == {0, 1, 2, 3}
+
+
+def test_the_clock_decides_the_steps(teacher, corpus, monkeypatch):
+    monkeypatch.setattr(distiller, "fit_schedule", planning.fit_schedule)
+    monkeypatch.setattr(planning, "seconds_a_token", lambda *_: 10.0)
+    distil(teacher, corpus, "student", DistilConfig(size=0.9, minutes=500))
+    [tokens] = sql("SELECT tokens FROM runs")["tokens"].to_pylist()
+    assert 2000 < tokens < 3000  # of the 3,000 that fit, validation takes some
+
+
+def test_too_few_minutes_are_refused_with_the_minutes_that_would_do(teacher, corpus, monkeypatch):
+    monkeypatch.setattr(planning, "divide", lambda seconds, _, *rest: divide(seconds, Speeds(0.1, 0.3, 0), *rest))
+    with pytest.raises(TeacherCacheError, match=r"no time to train .* needs --minutes \d+") as refusal:
+        distil(teacher, corpus, "student", DistilConfig(size=0.9, minutes=1))
+    assert tiny.contents(Path()) == {}
+    minutes = int(str(refusal.value).split("--minutes ")[2].split()[0])
+    assert distil(teacher, corpus, "student", DistilConfig(size=0.9, minutes=minutes)).model.exists()
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"),
+    ("out", "options", "cause"),
     [
-        ({"size": 0.01}, "The smallest is --size"),
-        ({"size": 0.5, "student": "x"}, "not both"),
-        ({"size": 0.9}, "did not write"),
+        ("new", {"size": 0.01}, "The smallest is --size"),
+        ("new", {"size": 0.5, "student": "x"}, "not both"),
+        ("out", {"size": 0.9}, "did not write"),
+        (".", {"size": 0.9}, "lies in --out"),
+        ("results", {"size": 0.9}, "lies in --out"),
     ],
 )
-def test_bad_input_is_refused_before_any_work(teacher, corpus, options, cause):
+def test_bad_input_is_refused_before_any_work(teacher, corpus, out, options, cause):
     Path("out").mkdir()
     Path("out/notes.txt").write_text("mine")
     with pytest.raises(TeacherCacheError, match=cause):
-        distil(teacher, corpus, "out", DistilConfig(**options))
+        distil(teacher, corpus, out, DistilConfig(**options))
     assert tiny.contents(Path()) == {"out/notes.txt": b"mine"}
 
 
-@given(st.integers(300, 10**5), st.integers(100, 10**7), st.integers(0, 100), st.integers(8, 900), st.booleans())
-def test_a_budget_fills_the_time_and_caches_only_what_it_trains_on(seconds, size, cached, tokens, cuts):
-    plan = divide(seconds, Speeds(0.0005, 0.001, 20), size, cached, tokens, tokens, cuts)
-    assert plan.rows <= size and plan.steps * plan.batch_size >= plan.rows - plan.batch_size
-    assert plan.seconds == pytest.approx(seconds, rel=0.05) or (
-        plan.epochs == budget.MAX_EPOCHS and plan.seconds < seconds
-    )
+@given(st.integers(300, 10**5), st.integers(10**3, 10**9), st.floats(0, 1), st.booleans())
+def test_a_budget_fills_the_time_and_caches_only_what_it_trains_on(seconds, available, cached, cuts):
+    budget = divide(seconds, Speeds(0.0005, 0.001, 20), available, cached * available, cuts)
+    assert budget.cached_tokens <= min(available, budget.trained_tokens + 1)
+    if budget.trained_tokens < planning.MOST_EPOCHS * available:
+        assert budget.seconds == pytest.approx(seconds, rel=0.01)
+    assert budget.seconds < 1.01 * seconds

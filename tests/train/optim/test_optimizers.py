@@ -7,8 +7,7 @@ import tiny
 from runs import crash_at, metric, run, weights
 from teachercache import TeacherCacheError
 from teachercache.train.optim.muon import Muon, hidden_matrices
-from teachercache.train.optim.optimizer import Optimizer
-from teachercache.train.optim.schedules import learning_rate
+from teachercache.train.optim.optimizer import Optimizer, learning_rate
 from teachercache.train.train_options import OptimizerOptions
 
 

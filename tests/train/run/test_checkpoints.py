@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -22,7 +23,7 @@ DAMAGES = {
     "a moment": lambda folder: flip(folder / "optimizer.safetensors", None),
     "the step": lambda folder: flip(folder / "state.json", b'"step": '),
     "the version": lambda folder: flip(folder / "state.json", b'"format_version": '),
-    "the key of the hash": lambda folder: flip(folder / "state.json", b'"check'),
+    "the key of the hash": lambda folder: flip(folder / "state.json", b'"se'),
     "a cut file": lambda folder: (folder / "optimizer.safetensors").write_bytes(b"\x08"),
     "a lost file": lambda folder: (folder / "weights.safetensors").unlink(),
     "lost numbers": lambda folder: (folder / "state.json").unlink(),
@@ -58,7 +59,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(crashed, capsy
         damage(FOLDER / "step-000000004")
         resume()
         said = " ".join(capsys.readouterr().err.split())
-        assert "step-000000004" in said and "is damaged" in said and "after step 2" in said, name
+        assert re.search(r"step-000000004.* is (damaged|gone).* after step 2", said), name
 
 
 def test_with_no_sound_checkpoint_the_run_starts_again(crashed, capsys):

@@ -16,7 +16,7 @@ def test_an_extension_goes_on_from_the_model_with_a_schedule_of_its_own(caches, 
     options = {"schedule": "linear", "lr": 1e-2, "dropout": 0, "sentences": 4, "steps": None, "name": None}
     scoring = EvalConfig(perplexity=held_out, pairs=tiny.PAIRS, limit=1)
     first = run(caches["sampled"], epochs=2, **options)
-    run(caches["sampled"], epochs=1, **options | {"name": "from it"}, student=first.model, pretrained=True)
+    run(caches["sampled"], epochs=1, **options | {"name": "from it"}, student=first.model, warmup=0.01)
     then, before = weights(first.model), evaluate(first.run, scoring)
 
     longer = run(caches["sampled"], epochs=6, extend=True, **options)
@@ -54,7 +54,7 @@ def test_a_broken_extension_equals_an_unbroken_one(caches, monkeypatch):
 
 def test_an_extension_that_does_no_better_keeps_the_best_model(caches, held_out, monkeypatch):
     losses = iter([2.0, 1.0, 3.0, 1.5, 1.2])
-    monkeypatch.setattr("teachercache.train.run.step.Learner.validate", lambda *_: {"val_loss": next(losses)})
+    monkeypatch.setattr("teachercache.train.run.validation.Validation.measure", lambda *_: {"loss": next(losses)})
     options = {"validation": held_out, "validate_every": 1, "checkpoint_every": 1}
     first = run(caches["sampled"], steps=3, **options)
     best = tiny.contents(first.model)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import tiny
 from teachercache import CacheConfig, TeacherCacheError, build_cache, sql
 from teachercache.train import TrainConfig, train
-from teachercache.train.run import graphs, loop, step
+from teachercache.train.run import graphs, loop, step, training
 
 
 class Tape(TorchDispatchMode):
@@ -120,7 +120,9 @@ def test_a_pass_that_cannot_be_recorded_runs_plainly(caches, monkeypatch):
     train(TrainConfig(name="plain", **options))
     tries = []
     monkeypatch.setattr(
-        step.Learner, "rehearse", lambda learner, *_: learner.use_graphs(lambda work: (work(), tries.append(1)))
+        training,
+        "check_attention_mapping",
+        lambda learner, *_: learner.use_graphs(lambda work: (work(), tries.append(1))),
     )
     train(TrainConfig(name="refused", **options))
     assert metrics("refused")["value"] == pytest.approx(metrics("plain")["value"], rel=1e-4) and tries == [1]

@@ -11,6 +11,7 @@ import torch
 from transformers import AutoTokenizer
 
 import tiny
+from runs import metric
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, sql
 from teachercache.evaluate import EvalConfig, evaluate
 from teachercache.train import TrainConfig, train
@@ -22,14 +23,10 @@ def run(caches):
     def start(name="run", **options):
         source = {} if "corpus" in options else {"from_cache": caches["sampled"]}
         usual = {"steps": 4, "batch_size": 8, "precision": "fp32", "device": "cpu"}
+        usual |= {} if {"corpus", "from_cache"} & options.keys() else {"tail": "sampled"}
         return train(TrainConfig(name=name, **source | usual | options))
 
     return start
-
-
-def metric(run, name="loss"):
-    query = "SELECT value FROM metrics WHERE run = ? AND name = ? ORDER BY step"
-    return sql(query, parameters=[run, name])["value"].to_pylist()
 
 
 def status():
@@ -116,7 +113,7 @@ def test_a_finished_run_is_not_repeated_or_overwritten(run, caches):
     with pytest.raises(TeacherCacheError, match=r"--lr was 0\.0002 and is now 0\.1"):
         run(lr=0.1)
     with pytest.raises(TeacherCacheError, match="the training data changed"):
-        run(from_cache=caches["exact"])
+        run(from_cache=caches["exact"], tail="sampled")
     assert tiny.contents(Path("results")) == before
 
 
@@ -129,37 +126,12 @@ def test_early_stopping_publishes_the_best_model(run, held_out):
     assert torch.equal(weights(result), weights(run("short", steps=result.best_step, **options)))
 
 
-@pytest.mark.parametrize("lr", [1e-3, 30])
-def test_a_student_that_training_makes_worse_is_published_untrained(run, caches, capsys, lr):
-    options = {"validation": caches["exact"], "validate_on_start": True, "validate_every": 4, "seed": 1}
-    result, untrained = run(lr=lr, **options), run("untrained", lr=0, steps=1, seed=1)
-    first, last = metric("run", "val_loss")
-    assert (first < last) == (lr == 30) == ("published untrained" in capsys.readouterr().err)
-    assert result.best_step == (0 if lr == 30 else 4) == evaluate("run", EvalConfig(from_cache=caches["exact"])).step
-    assert torch.equal(weights(result), weights(untrained)) == (lr == 30)
-
-
 def test_a_run_that_starts_again_has_one_validation_of_its_start(run, held_out, monkeypatch):
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
         patched.setattr(Learner, "step", lambda *_: signal.default_int_handler(signal.SIGINT, None))
         run(validation=held_out, validate_on_start=True, validate_every=4)
     run(validation=held_out, validate_on_start=True, validate_every=4)
     assert len(metric("run", "val_loss")) == 2
-
-
-def test_a_validation_cache_measures_terms_that_the_run_does_not_train_on(run, caches):
-    run(kd="none", validation=caches["exact"], steps=1, seed=1)
-    assert metric("run", "val_loss") == pytest.approx(metric("run", "val_ce"))
-    assert metric("run", "val_logit_kl")[0] > 0.1 and metric("run", "val_attention_loss")[0] > 0.1
-
-
-@pytest.mark.parametrize("live", [False, True])
-def test_a_validation_cache_of_another_teacher_gets_a_warning(run, caches, corpus, teacher, held_out, live, capsys):
-    build_cache(held_out, "strange", CacheConfig(teacher=tiny.save(Path("stranger"), seed=1)))
-    source = {"corpus": corpus, "teacher": teacher} if live else {}
-    for name, cache in {"own": caches["exact"], "other": "strange"}.items():
-        run(name, validation=cache, steps=1, **source)
-        assert ("is of stranger, whose weights are not" in capsys.readouterr().err) == (name == "other")
 
 
 def test_a_run_is_one_epoch_by_default_and_records_itself(run):
@@ -185,7 +157,7 @@ def test_training_needs_neither_the_teacher_nor_a_network(run, corpus, monkeypat
 @pytest.mark.parametrize("form", ["sampled", "exact", "bucket"])
 def test_a_student_with_a_padded_vocabulary_trains(run, caches, form):
     student = tiny.save("student", "gpt_neox", vocab_size=448)
-    result = run(from_cache=caches[form], student=student, lr=1e-2, batch_size=60)
+    result = run(from_cache=caches[form], student=student, pretrained=False, lr=1e-2, batch_size=60, steps=3)
     assert metric("run")[-1] < metric("run")[0] and tiny.load(result.model).config.vocab_size == 448
 
 
@@ -200,12 +172,6 @@ def test_a_student_with_two_ids_swapped_is_refused(run):
     assert not Path("results").exists()
 
 
-def test_a_student_is_fresh_unless_pretrained(run, teacher):
-    run("fresh", student=teacher, seed=1, dropout=0)
-    run("copy", student=teacher, seed=1, dropout=0, pretrained=True)
-    assert abs(metric("copy", "logit_kl")[0]) < 1e-3 < metric("fresh", "logit_kl")[0]
-
-
 def test_a_config_file_is_a_student(run):
     Path("small.json").write_text(json.dumps({"model_type": "gpt2", "n_embd": 8, "n_head": 1, "n_layer": 3}))
     assert tiny.load(run(student="small.json", kd="both", steps=1).model).config.n_layer == 3
@@ -213,7 +179,7 @@ def test_a_config_file_is_a_student(run):
 
 def test_prompts_and_completions_train_on_the_completions(run, teacher):
     rows = [json.dumps({"prompt": line, "completion": "a"}) for line in tiny.LINES[:8]]
-    build_cache(tiny.write_lines(Path("pairs.jsonl"), rows), "cache", CacheConfig(teacher=teacher))
+    build_cache(tiny.write_lines(Path("pairs.jsonl"), rows), "cache", CacheConfig(teacher=teacher, attention=True))
     run(from_cache="cache", kd="both", steps=1)
     assert metric("run", "tokens") == [16] and TeacherCache.open("cache")[0].target_start > 4
 

@@ -10,7 +10,7 @@ from teachercache import PackedModel, TeacherCacheError
 from teachercache.train import LossConfig, distillation_loss
 from teachercache.train.students.lora import add_lora
 
-LORA = {"pretrained": True, "lora": 2, "lr": 1e-2}
+LORA = {"pretrained": True, "lora": 2, "lr": 1e-2, "warmup": 0, "schedule": "constant", "validate_on_start": False}
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
@@ -49,7 +49,7 @@ def test_a_lora_run_resumes_and_extends_exactly(caches, held_out, monkeypatch):
 
 
 def test_lora_needs_trained_weights_and_names_its_extra(caches, monkeypatch):
-    with pytest.raises(TeacherCacheError, match="Add --pretrained"):
+    with pytest.raises(TeacherCacheError, match="add --pretrained"):
         run(caches["sampled"], lora=2)
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(TeacherCacheError, match=r"\[peft\]"):
