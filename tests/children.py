@@ -67,7 +67,10 @@ def _tc(arguments, cwd, log, env, limits, prepare):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND), stream)
     torch.set_num_threads(1)
     # Small pieces, so that a small job passes many of the moments at which a large one writes.
-    order.MAX_BLOCK, pair_scores.BLOCK, answering.SEGMENT, run_folder.SEGMENT_STEPS = 2, 10, 8, 8
+    order.MAX_BLOCK = 2
+    pair_scores.BLOCK = 10
+    answering.SEGMENT = 8
+    run_folder.SEGMENT_STEPS = 8
     run_folder.FLUSH_SECONDS = answering.FLUSH_SECONDS = 0
     if prepare:
         prepare()

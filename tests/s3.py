@@ -12,7 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 MINIO = shutil.which("minio") or shutil.which("minio", path=Path(sys.prefix, "minio", "bin"))
-KEY, SECRET = "dummy-key", "dummy-secret"
+KEY = "dummy-key"
+SECRET = "dummy-secret"
 
 
 class Proxy(ThreadingHTTPServer):
@@ -22,7 +23,9 @@ class Proxy(ThreadingHTTPServer):
         self.reset()
 
     def reset(self):
-        self.requests, self.open, self.most_open = [], 0, 0
+        self.requests = []
+        self.open = 0
+        self.most_open = 0
         self.fault = lambda method, path: None  # or "error", "slow", "hang-up", "cut" or "flip"
 
     def handle_error(self, *_):
@@ -43,10 +46,12 @@ class Proxy(ThreadingHTTPServer):
 
 
 class _Forward(BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def forward(self):
-        proxy, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        proxy = self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         proxy.requests.append((self.command, self.path))
         fault = proxy.fault(self.command, self.path)
         if fault == "error":

@@ -38,11 +38,13 @@ def test_the_cache_holds_what_gpt2_says(cache, gpt2):
 @pytest.mark.parametrize("tail", ["exact", "sampled", "bucket"])
 @torch.no_grad()
 def test_gpt2_has_no_loss_against_itself(cache, gpt2, tail, dtype, tolerance):
-    batch, student = next(iter(cache.loader())), PackedModel(gpt2)
+    batch = next(iter(cache.loader()))
+    student = PackedModel(gpt2)
     with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
         output = student(batch, attention=True)
     losses = distillation_loss(output, batch, LossConfig(kd="both", tail=tail))
-    assert abs(losses.logit_kl) < tolerance and losses.attention_loss < tolerance
+    assert abs(losses.logit_kl) < tolerance
+    assert losses.attention_loss < tolerance
 
 
 @pytest.mark.skipif(not (DATA / "reference").is_dir(), reason="needs BLiMP and minicons' scores in ../shared/data")

@@ -61,7 +61,8 @@ def test_graphs_give_the_same_losses_and_no_step_waits(device, caches, kd, monke
 def test_variable_length_attention_equals_rectangles(device, monkeypatch):
     if not attention._has_varlen(torch.device(device), torch.bfloat16, 8, 8):
         pytest.skip("this device has no variable-length kernel")
-    model, batch = PackedModel(tiny.model("llama").to(device)), tiny.batch([3, 70, 1]).to(device)
+    model = PackedModel(tiny.model("llama").to(device))
+    batch = tiny.batch([3, 70, 1]).to(device)
 
     def gradient():
         with torch.autocast(device, torch.bfloat16):

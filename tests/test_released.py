@@ -11,10 +11,11 @@ import tiny
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, repair_cache, sql
 from teachercache.cache.store import manifest
 from teachercache.evaluate import EvalConfig, evaluate
-from teachercache.generation import GenerateConfig, generate
+from teachercache.options import option
 from teachercache.results import run_folder
 from teachercache.train import TrainConfig, train
 from teachercache.train.run import checkpoint_files
+from teachercache.train.train_options import ResolvedConfig
 
 ARCHIVES = sorted((Path(__file__).parent / "fixtures").glob("*.zip"))
 
@@ -85,28 +86,33 @@ def test_a_newer_checkpoint_is_refused_and_kept(expected):
     assert state.exists()
 
 
-def test_released_work_keeps_the_layout_the_files_and_the_columns_that_it_began_with(capsys):
-    """828717a made this archive from a folder of Alpaca rows with a chat teacher: see fixtures/first_layout.py."""
+def test_a_chat_cache_of_format_1_trains_and_names_the_step_to_take_where_it_cannot_be_built_on():
+    """828717a made this archive from a folder of Alpaca rows with a chat teacher."""
     shutil.unpack_archive(Path(__file__).parent / "fixtures" / "layouts" / "first.zip")
     options = json.loads(Path("options.json").read_bytes())
-    before, config = tiny.contents(Path("cache")), CacheConfig(**options["build"])
-    Path("cache/manifest.json").unlink()
-    old = build_cache("corpus", "cache", config)
+    cache = TeacherCache.open("cache")
+    assert cache.verify() == {}
+    assert (
+        cache.tokenizer.decode(cache[0].input_ids) == "<eos><|user|>Name it.<|end|>\n<|assistant|>A pear.<|end|><eos>"
+    )
+    assert train(TrainConfig(from_cache="cache", batch_size=1)).steps == 1
     shutil.rmtree("cache/parts/00000")
-    repair_cache("cache")
-    assert tiny.contents(Path("cache/parts/00000/input_ids")) == {
-        name.removeprefix("parts/00000/input_ids/"): data for name, data in before.items() if "/input_ids/" in name
-    }
-    assert old.tokenizer.decode(old[0].input_ids) == "<eos><|user|>Name it.<|end|>\n<|assistant|>A pear.<|end|><eos>"
-    new = build_cache("corpus", "new", config)
-    assert sorted(new.tokenizer.decode(record.input_ids) for record in new) == [
-        "<|user|>More?<|end|>\n<|assistant|>No.<|end|>",
-        "<|user|>Name it.\n\nA fruit<|end|>\n<|assistant|>A pear.<|end|>",
-    ]
-    capsys.readouterr()
-    assert train(TrainConfig(**options["train"])).run == options["run"] and "Nothing to do" in capsys.readouterr().err
-    assert generate("teacher", "corpus", "out.jsonl", GenerateConfig(max_new_tokens=2)).run == options["answers"]
-    assert train(TrainConfig(from_cache=["cache", "new"], batch_size=1)).steps == 3
+    with pytest.raises(TeacherCacheError, match="has format 1.* use teachercache at commit 901a3f5"):
+        build_cache("corpus", "cache", CacheConfig(**options["build"]))
+    with pytest.raises(TeacherCacheError, match="has format 1"):
+        repair_cache("cache")
+
+
+def test_an_option_that_is_added_later_loses_no_stored_run(monkeypatch, caches):
+    config = TrainConfig(from_cache=caches["bucket"], steps=1)
+    first = train(config)
+
+    class Later(ResolvedConfig):
+        later: str = option("as it was", "An option of a later release.")
+
+    monkeypatch.setattr("teachercache.train.run.resolving.ResolvedConfig", Later)
+    monkeypatch.setattr("teachercache.train.run.journal.ResolvedConfig", Later)
+    assert train(config) == first
 
 
 def test_a_stored_smooth_tail_reads_alike_and_is_repaired_in_its_own_basis():

@@ -38,7 +38,8 @@ def examine(device_name: str = "auto") -> dict[str, dict[str, Any]]:
     precision = "bf16" if has_fast_bf16(device) else "fp32"
     dtype = DTYPES[precision]
     student = PackedModel(fresh_model(LlamaConfig(num_hidden_layers=2, **_SHAPE)).to(device))
-    learn, batch = partial(_learn, student, device, precision), _random_batch([90, 1, 30])
+    learn = partial(_forward_backward, student, device, precision)
+    batch = _random_batch([90, 1, 30])
 
     def check_graphs() -> bool:
         return Graphs(learn, device, cuda_recorder(device), maps=False).matches(student, batch, Counts.of(batch))
@@ -51,9 +52,11 @@ def examine(device_name: str = "auto") -> dict[str, dict[str, Any]]:
         GRAPHS: check_graphs if device.type == "cuda" else None,
     }
     verdicts = {name: _verdict(device, check) for name, check in checks.items()}
-    side, rows = 1024 if device.type == "cpu" else 8192, _random_batch([128] * 4)
+    side = 1024 if device.type == "cpu" else 8192
+    rows = _random_batch([128] * 4)
     square = torch.ones(side, side, dtype=dtype, device=device)
-    matmuls, passes = _rate(lambda: linear(square, square)[0, 0]), _rate(lambda: learn(rows, Counts.of(rows)))
+    matmuls = _rate(lambda: linear(square, square)[0, 0])
+    passes = _rate(lambda: learn(rows, Counts.of(rows)))
     installed = {package.name: package.version for package in distributions()}
     return {
         "versions": {"python": platform.python_version(), "cuda": torch.version.cuda}
@@ -78,7 +81,9 @@ def _random_batch(lengths: list[int]) -> Batch:
     return collate([TokenSequence(i, i, 0, {"input_ids": ids}) for i, ids in enumerate(rows)])
 
 
-def _learn(student: PackedModel, device: torch.device, precision: str, batch: Batch, counts: Counts) -> Tensor:
+def _forward_backward(
+    student: PackedModel, device: torch.device, precision: str, batch: Batch, counts: Counts
+) -> Tensor:
     batch = batch.to(device)
     with autocast(device, precision):
         output = student(batch)
@@ -90,7 +95,8 @@ def _learn(student: PackedModel, device: torch.device, precision: str, batch: Ba
 def _rate(work: Callable[[], Tensor]) -> float:
     """Calls a second, after one to warm up. Reading the result waits for the device."""
     work().item()
-    started, calls = time.perf_counter(), 0
+    started = time.perf_counter()
+    calls = 0
     while not calls or time.perf_counter() - started < SECONDS:
         work().item()
         calls += 1

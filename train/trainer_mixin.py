@@ -55,7 +55,8 @@ class CacheTrainerMixin(_Trainer):
         self.model_accepts_loss_kwargs = self.loss_is_scaled_for_ga = True  # losses are divided by a step's counts
 
     def get_train_dataloader(self) -> DataLoaderShard:
-        args, config = self.args, self._loss_config
+        args = self.args
+        config = self._loss_config
         loader = self._cache.loader(
             args.train_batch_size * args.world_size,
             args.seed if args.data_seed is None else args.data_seed,
@@ -91,7 +92,8 @@ class CacheTrainerMixin(_Trainer):
         return PackedModel(self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model)
 
     def _loss(self, student: PackedModel, batch: Batch, counts: Counts) -> Tensor:
-        loss, config = torch.zeros((), device=self.args.device), self._loss_config
+        loss = torch.zeros((), device=self.args.device)
+        config = self._loss_config
         if len(batch.lengths):  # a rank's share of an epoch's last batch may be empty
             batch = batch.to(self.args.device, non_blocking=True)
             with self.accelerator.autocast():
@@ -103,7 +105,8 @@ class CacheTrainerMixin(_Trainer):
 
     def _as_forward_pass(self, wrapped: nn.Module, work: Callable[[], Tensor]) -> Tensor:
         """Do some work with the model in place of its forward pass, so that the trainer's wrappers see it."""
-        model, own = self.model, self.model.forward
+        model = self.model
+        own = self.model.forward
 
         def forward(work: Callable[[], Tensor]) -> Tensor:
             model.forward = own

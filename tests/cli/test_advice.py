@@ -117,7 +117,8 @@ def run(tc, place, monkeypatch, tmp_path):
     monkeypatch.setattr("teachercache.train.distilling.planning.MOST_EPOCHS", 2)
 
     def run(command, changes=""):
-        words, changes = COMMANDS[command].split(), shlex.split(changes)
+        words = COMMANDS[command].split()
+        changes = shlex.split(changes)
         if changes and changes[0][0] not in "-!@":
             words[2 if command == "build" else 1] = changes.pop(0)
         for word in {word.lstrip("!") for word in changes if word[0] in "-!"}:
@@ -143,21 +144,25 @@ def test_following_the_advice_works(run, command, wrong, advice, right):
     for word, before in BEFORE.items():
         assert word not in f"{command} {wrong} {right}" or not run(*before)
     error = run(command, wrong)
-    assert error and re.search(advice, error)
+    assert error
+    assert re.search(advice, error)
     assert not run(command, right)
 
 
 def test_a_run_without_a_model_says_why(tc, run, monkeypatch):
     assert "lower --lr" in run("train", "--lr 1e30 --steps 3 --name diverged")
     refusal = tc("eval", "diverged", "--pairs", "pairs.tsv").err
-    assert "NaN or infinite" in refusal and "lower --lr" in refusal and "Wait" not in refusal
+    assert "NaN or infinite" in refusal
+    assert "lower --lr" in refusal
+    assert "Wait" not in refusal
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         runs.crash_at(patch, 1)
         run("train", "--name stopped")
     with RunFolder("results", "stopped").locked():
         assert "Wait for it" in tc("eval", "stopped", "--pairs", "pairs.tsv").err
     assert "Run the same `tc train` command" in tc("eval", "stopped", "--pairs", "pairs.tsv").err
-    assert not run("train", "--name stopped") and tc("eval", "stopped", "--pairs", "pairs.tsv").code == 0
+    assert not run("train", "--name stopped")
+    assert tc("eval", "stopped", "--pairs", "pairs.tsv").code == 0
 
 
 @pytest.mark.parametrize("cause", ["cannot be read", "is damaged", "has no weights"])
@@ -168,19 +173,23 @@ def test_faulty_weights_are_not_taken_for_pickled_ones(tc, teacher, corpus, caus
     elif cause == "is damaged":
         Path("model/model.safetensors").write_bytes((teacher / "model.safetensors").read_bytes()[:-1])
     refusal = tc("eval", "model", "--perplexity", corpus).err
-    assert cause in refusal and "--allow-pickle" not in refusal
+    assert cause in refusal
+    assert "--allow-pickle" not in refusal
 
 
 def test_a_cell_that_another_sweep_holds_has_not_failed(tc, teacher, corpus):
     Path("s.toml").write_text(f"corpus = '{corpus}'\nteacher = '{teacher}'\ncache.limit = 4\ntrain.steps = 1")
     with RunFolder("results", "s").locked():
         held = tc("sweep", "s.toml")
-    assert held.code == 1 and "When it ends, run the same command" in held.err and "failed" not in held.out + held.err
+    assert held.code == 1
+    assert "When it ends, run the same command" in held.err
+    assert "failed" not in held.out + held.err
     assert tc("sweep", "s.toml").code == 0
 
 
 def test_an_incomplete_cache_names_the_shard_that_finishes_it(tc, teacher, corpus, small_parts):
-    build, train = ["cache", "build", corpus, "--teacher", teacher, "--out", "c"], ["train", "--from-cache", "c"]
+    build = ["cache", "build", corpus, "--teacher", teacher, "--out", "c"]
+    train = ["train", "--from-cache", "c"]
     tc(*build, "--shard", "0/2")
     [shard] = re.findall(r"with each of --shard (\S+)\.", tc(*train).err)
     assert tc(*build, "--shard", shard).code == tc(*train, "--steps", 1).code == 0

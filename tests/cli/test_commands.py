@@ -14,7 +14,8 @@ from teachercache import TeacherCache
 
 def test_build_train_and_query(tc, corpus, teacher):
     build = ["cache", "build", corpus, "--out", "cache", "--teacher", teacher, "--top-k", 8, "--json"]
-    assert tc(*build, "--dry-run").json["sentences"] == 60 and not Path("cache").exists()
+    assert tc(*build, "--dry-run").json["sentences"] == 60
+    assert not Path("cache").exists()
     info = tc(*build).json
     mass = [row for record in TeacherCache.open("cache") for row in record.top_logprobs.exp().sum(1).tolist()]
     assert info["top_k_mass"] == pytest.approx(sum(mass) / len(mass), abs=1e-3)
@@ -72,7 +73,9 @@ def test_bad_input_gets_its_cause_and_fix_and_leaves_nothing(tc, caches, corpus,
     for name, content in files.items():
         Path(name).write_bytes(content)
     code, out, err = tc(*(word.format(corpus=corpus, teacher=teacher, **caches) for word in command.split()))
-    assert (code, out) == (1, "") and cause in err and fix in err
+    assert (code, out) == (1, "")
+    assert cause in err
+    assert fix in err
     assert {path.name for path in Path().iterdir()} == set(files)
 
 
@@ -80,7 +83,8 @@ def test_text_stays_text_in_a_terminal_and_a_spreadsheet(tc):
     query = "SELECT '=1+1' AS a, -1 AS a, '[red]' || chr(27) || '[2J' AS b"
     assert "[red]\\x1b[2J" in tc("sql", query).out
     header, row = csv.reader(io.StringIO(tc("sql", query, "--format", "csv").out))
-    assert len(set(header)) == 3 and row[:2] == ["'=1+1", "-1"]
+    assert len(set(header)) == 3
+    assert row[:2] == ["'=1+1", "-1"]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +100,8 @@ def test_help_and_a_misspelt_path_import_nothing_slow(words, said, also_unused):
     done = subprocess.run(command, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert said in done.stdout + done.stderr
-    assert "typer" in imported and not imported & {"torch", "transformers", "zarr", *also_unused}
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "zarr", *also_unused}
 
 
 def test_the_reference_is_current():

@@ -64,7 +64,8 @@ def commands(tmp_path_factory, teacher, caches, held_out, tagger, candidates):
     root = tmp_path_factory.mktemp("inputs")
     text, prompts = (tiny.write_lines(root / f"{rows}.txt", tiny.LINES[:rows]) for rows in (160, 24))
     rows = [(line, line[::-1], f"task {i % 3}") for i, line in enumerate(tiny.LINES[:100])]
-    pairs, deep = tiny.write_pairs(root / "pairs.tsv", rows), tiny.save(root / "deep", n_layer=3)
+    pairs = tiny.write_pairs(root / "pairs.tsv", rows)
+    deep = tiny.save(root / "deep", n_layer=3)
     (root / "s.toml").write_text(SWEEP.format(prompts, teacher))
     train = f"train --from-cache {caches['sampled']} --kd both --validation {held_out} --pairs {pairs} --batch-size 8 "
     train += "--seed 1 --checkpoint-every 3 --validate-every 4 --eval-every 8 --eval-limit 2"
@@ -95,7 +96,8 @@ def prepare(name, moment=0, number=signal.SIGKILL, delay=0):
     divide = planning.divide
     planning.divide = lambda _, __, tokens, ___, cuts: divide(12, planning.Speeds(0.002, 0.006, 0), tokens, 0, cuts)
     distiller.fit_schedule = lambda *_: None
-    moments, tally = count(1), os.open("../moments", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    moments = count(1)
+    tally = os.open("../moments", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     send = partial(os.kill, os.getpid(), number)
 
     def audit(event, arguments):
@@ -112,7 +114,9 @@ class Bench:
     """Runs every trial in one folder, since results hold its path."""
 
     def __init__(self, root, commands):
-        self.root, self.work, self.commands = root, root / "work", commands
+        self.root = root
+        self.work = root / "work"
+        self.commands = commands
         self.unbroken = cache(self._unbroken)
 
     def reset(self, name, finished=False):
@@ -137,12 +141,14 @@ class Bench:
 
     def differences(self, name):
         """Of each view and file that is not as an unbroken run leaves it, what it holds and what it should."""
-        found, expected = self.ending(), self.unbroken(name)[0]
+        found = self.ending()
+        expected = self.unbroken(name)[0]
         pairs = {key: (found.get(key), expected.get(key)) for key in sorted(found | expected)}
         return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
     def ending(self):
-        results, rows = self.work / "results", {}
+        results = self.work / "results"
+        rows = {}
         for view in SCHEMAS.keys() & {folder.name for folder in results.glob("runs/*/*")}:
             columns = f"* EXCLUDE ({TIMED[view]})" if view in TIMED else "*"
             config = " REPLACE (json_merge_patch(config, '{\"plan\": null}') AS config)" if view == "jobs" else ""
@@ -202,7 +208,8 @@ def damage_and_recover(bench, name, draw):
     kinds = {file: re.sub(r"\d+|parts/.*/c/.*", "", str(file.relative_to(bench.work))) for file in files}
     kind = draw.choice(sorted(set(kinds.values())))  # or most trials would hit a cache's many chunks
     file = draw.choice([file for file in files if kinds[file] == kind])
-    data, key = bytearray(file.read_bytes()), str(file.relative_to(bench.work))
+    data = bytearray(file.read_bytes())
+    key = str(file.relative_to(bench.work))
     place = draw.randrange(len(data))
     data[place:] = draw.choice([b"", bytes([data[place] ^ 1 << draw.randrange(8)]) + data[place + 1 :]])
     file.write_bytes(data)
@@ -213,13 +220,15 @@ def damage_and_recover(bench, name, draw):
     assert not code or (key.rpartition("/parts/")[0] in log and file.name in log), log
     for _ in range(3):
         if code:
-            assert code == 1 and "Traceback" not in log, log
+            assert code == 1, log
+            assert "Traceback" not in log, log
             follow_advice(bench, file, log)
             if name == "extend" and not any(bench.work.glob("results/runs/*")):
                 bench.run("train")
             code, log = bench.run(name)
     assert code == 0, log
-    differences, view = bench.differences(name), file.parent.name
+    differences = bench.differences(name)
+    view = file.parent.name
     if view in differences and (outcome == "unused" or view == "metrics"):  # rows are missing, and none is wrong
         found, expected = differences.pop(view)
         assert all(row in expected for row in found or [])
@@ -251,7 +260,8 @@ def test_ctrl_c_and_sigterm_say_how_to_go_on(bench, name, trial, draw):
     code, log = bench.run(name, moment, [signal.SIGTERM, signal.SIGINT][trial % 2])
     assert "Traceback" not in log
     if code or trial < len(BASIC):  # a run that has taken its last step ends as usual
-        assert code == 130 and "the same command again to go on" in log, log
+        assert code == 130, log
+        assert "the same command again to go on" in log, log
     if trial < len(BASIC):
         assert ("Saved a checkpoint" in log) == (name == "train")
     bench.finish(name)
@@ -263,7 +273,10 @@ def test_a_full_disk_gives_a_clear_error_and_resumes(bench, name, size):
     bench.unbroken(name)
     bench.reset(name)
     code, log = bench.run(name, limits={resource.RLIMIT_FSIZE: size})
-    assert code == 1 and "the disk is full" in log and "Free some space" in log and "Traceback" not in log
+    assert code == 1
+    assert "the disk is full" in log
+    assert "Free some space" in log
+    assert "Traceback" not in log
     assert not list(bench.work.rglob("*.partial"))
     bench.finish(name)
 
@@ -315,4 +328,5 @@ def test_an_interrupt_while_a_folder_is_replaced_keeps_the_old_one(monkeypatch):
     monkeypatch.setattr(Path, "replace", replace)
     with pytest.raises(KeyboardInterrupt), staged(Path("model")) as draft:
         draft.mkdir()
-    assert [path.name for path in Path().iterdir()] == ["model"] and Path("model/weights").read_text() == "old"
+    assert [path.name for path in Path().iterdir()] == ["model"]
+    assert Path("model/weights").read_text() == "old"

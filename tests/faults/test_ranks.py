@@ -38,7 +38,8 @@ def test_a_run_resumes_on_other_numbers_of_ranks_with_the_same_losses(tc, caches
     tc(*train, "unbroken")
     for ranks, step in [(2, 3), (1, 6)]:
         ended = on_ranks(ranks, *train, "moved", prepare=partial(stop_the_last_rank_at, step))
-        assert [code for code, _ in ended] == [130] * ranks and f"checkpoint at step {step}" in ended[0][1]
+        assert [code for code, _ in ended] == [130] * ranks
+        assert f"checkpoint at step {step}" in ended[0][1]
     assert [code for code, _ in on_ranks(3, *train, "moved")] == [0] * 3
     losses = sql("SELECT value FROM metrics WHERE name = 'loss' ORDER BY run, step")["value"].to_pylist()
     assert losses[:12] == pytest.approx(losses[12:], rel=1e-4)
@@ -49,7 +50,8 @@ def test_each_rank_reads_only_its_share(teacher, small_parts):
     ended = on_ranks(2, "train", "--from-cache", "cache", "--steps", 2, "--device", "cpu", prepare=note_reads)
     assert [code for code, _ in ended] == [0, 0]
     first, second = (set(Path(f"read{rank}").read_text().split()) for rank in range(2))
-    assert min(len(first), len(second)) >= 32 and not first & second
+    assert min(len(first), len(second)) >= 32
+    assert not first & second
 
 
 def test_a_build_under_a_launcher_shards_itself(teacher, small_parts):

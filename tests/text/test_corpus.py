@@ -27,7 +27,8 @@ def read(path, tokenizer=None, limit=None, seed=0, **options):
 
 
 def given_and_predicted(sentence):
-    ids, start = sentence.arrays["input_ids"], sentence.target_start + 1
+    ids = sentence.arrays["input_ids"]
+    start = sentence.target_start + 1
     return tiny.tokenizer().decode(ids[:start]), tiny.tokenizer().decode(ids[start:])
 
 
@@ -79,7 +80,8 @@ def test_a_limit_is_a_seeded_sample_of_the_whole_corpus():
         return {sentence.source_row for sentence in read(path, limit=limit, seed=seed)[1]}
 
     assert rows(20, 0) < rows(50, 0) != rows(50, 1)
-    assert min(rows(50, 0)) < 100 and max(rows(50, 0)) > 600
+    assert min(rows(50, 0)) < 100
+    assert max(rows(50, 0)) > 600
 
 
 @pytest.mark.parametrize("content", ["", "\n \n"])
@@ -91,13 +93,16 @@ def test_an_empty_file_is_refused(content):
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=7), st.integers(2, 40), st.booleans(), st.data())
 def test_windows_have_each_target_once_after_its_own_context(runs, max_length, bos, data):
-    overlap, edges = data.draw(st.integers(0, max_length - 2)), [1 + sum(runs[:i]) for i in range(len(runs) + 1)]
+    overlap = data.draw(st.integers(0, max_length - 2))
+    edges = [1 + sum(runs[:i]) for i in range(len(runs) + 1)]
     spans = [range(a, b) for a, b in pairwise(edges)][(len(runs) + 1) % 2 :: 2]
     found = []
     for window in windows(Piece(list(range(edges[-1])), spans), max_length, overlap, 0 if bos else None):
         text = window.ids[bos:]  # each id is its own place
-        assert len(window.ids) <= max_length and text == list(range(text[0], text[-1] + 1))
-        assert window.targets[0].start >= 1 and (window.ids[0] == 0 or not bos)
+        assert len(window.ids) <= max_length
+        assert text == list(range(text[0], text[-1] + 1))
+        assert window.targets[0].start >= 1
+        assert window.ids[0] == 0 or not bos
         first = window.ids[window.targets[0].start]
         assert first - text[0] >= min(overlap, first - bos)
         found += [window.ids[place] for span in window.targets for place in span]
@@ -106,7 +111,8 @@ def test_windows_have_each_target_once_after_its_own_context(runs, max_length, b
 
 def test_a_cut_says_what_it_loses_and_splitting_loses_nothing():
     documents = [" ".join(tiny.LINES[i : i + 300]) for i in range(0, 600, 100)]
-    path, tokenizer = tiny.write_lines(Path("a.txt"), documents), tiny.tokenizer()
+    path = tiny.write_lines(Path("a.txt"), documents)
+    tokenizer = tiny.tokenizer()
     total = sum(len(tokenizer(text)["input_ids"]) for text in documents)
     cut, _ = read(path, max_length=128, long_rows="cut")
     assert cut.counts.targets_lost == pytest.approx(total - 6 * 127, rel=0.05)

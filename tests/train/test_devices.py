@@ -74,17 +74,21 @@ def test_a_broken_fast_path_is_switched_off_with_one_line_and_the_run_goes_on(ca
 
 
 def test_sound_variable_length_attention_is_used(monkeypatch, capsys):
-    student, batch, calls = PackedModel(tiny.model("llama")), tiny.batch([9, 1, 4]), []
+    student = PackedModel(tiny.model("llama"))
+    batch = tiny.batch([9, 1, 4])
+    calls = []
     plain = student(batch).hidden
     use_varlen(monkeypatch, lambda q, *rest, **options: calls.append(len(q)) or flash(q, *rest, **options))
     assert tiny.distance(student(batch).hidden.detach(), plain.detach()) < 1e-5
-    assert calls[1:] == [14, 14] and not capsys.readouterr().err
+    assert calls[1:] == [14, 14]
+    assert not capsys.readouterr().err
 
 
 def test_the_doctor_names_a_broken_path(tc, monkeypatch):
     monkeypatch.setattr(doctor, "SECONDS", 0)
     found = tc("doctor", "--device", "cpu", "--json").json
-    assert found["versions"]["torch"] == torch.__version__ and min(found["timing"].values()) > 0
+    assert found["versions"]["torch"] == torch.__version__
+    assert min(found["timing"].values()) > 0
     assert list(found["fast_paths"].values()) == [*["ok"] * 3, *["not offered on this device"] * 2]
     break_fused(monkeypatch, lambda _: raising)
     fast_paths._verdicts.clear()  # as in a new process
@@ -97,7 +101,8 @@ def test_a_step_keeps_its_tensors_on_the_device(caches, form, kind):
     student = PackedModel(tiny.model(kind, **changes)).train().to(META)
     config = LossConfig(kd="logits" if form == "bucket" else "both", kl_average="sentences")
     batch = next(iter(TeacherCache.open(caches[form]).loader(8)))
-    counts, batch = Counts.of(batch), batch.to(META)
+    counts = Counts.of(batch)
+    batch = batch.to(META)
     fast_paths._verdicts[fused.FUSED_LOSS, META, torch.float32] = True  # a check needs values
     with one_device() as calls:
         distillation_loss(student(batch, attention=config.uses_attention), batch, config, counts).loss.backward()
@@ -106,11 +111,13 @@ def test_a_step_keeps_its_tensors_on_the_device(caches, form, kind):
 
 
 def test_attention_never_goes_to_cudnn():
-    model, allowed = tiny.model(), []
+    model = tiny.model()
+    allowed = []
     student = PackedModel(model)
     model.transformer.h[0].register_forward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
     student(tiny.batch([3]))
-    assert allowed == [False] and torch.backends.cuda.cudnn_sdp_enabled()
+    assert allowed == [False]
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_a_named_gpu_becomes_the_current_one(monkeypatch):
@@ -122,7 +129,8 @@ def test_a_named_gpu_becomes_the_current_one(monkeypatch):
 
 def test_a_mixture_of_experts_gets_its_balancing_loss():
     model = tiny.model("phimoe", num_local_experts=4, router_aux_loss_coef=0.5, router_jitter_noise=0.0).train()
-    batch, ids = tiny.batch([9]), torch.from_numpy(tiny.sentences([9])[0].arrays["input_ids"])[None]
+    batch = tiny.batch([9])
+    ids = torch.from_numpy(tiny.sentences([9])[0].arrays["input_ids"])[None]
     student = PackedModel(model)
     torch.manual_seed(0)
     losses = distillation_loss(student(batch), batch, LossConfig(kd="none"))

@@ -50,7 +50,8 @@ def test_ranks_give_the_losses_scores_and_model_of_one(caches, held_out):
             assert tiny.distance(weights(f"results/runs/{other}/model"), weights(alone.model)) < 5 * tolerance, other
     query = "SELECT good_logprob FROM pair_scores WHERE run IN ('validated', 'validated-fsdp') ORDER BY run, task, item"
     scores = sql(query)["good_logprob"].to_pylist()
-    assert len(scores) == 120 and scores[60:] == pytest.approx(scores[:60], rel=1e-3)
+    assert len(scores) == 120
+    assert scores[60:] == pytest.approx(scores[:60], rel=1e-3)
     assert metric("experts-True", "ce") == pytest.approx(metric("experts-False", "ce"), rel=1e-2)
 
 
@@ -63,12 +64,14 @@ def until(step, cache, options):
 
 
 def test_a_sharded_run_resumes_on_other_numbers_of_ranks_and_unsharded(caches, monkeypatch, capsys):
-    cache, options = caches["sampled"], USUAL | {"steps": 8, "checkpoint_every": 2, "optimizer": "muon"}
+    cache = caches["sampled"]
+    options = USUAL | {"steps": 8, "checkpoint_every": 2, "optimizer": "muon"}
     unbroken = run(cache, "unbroken", **options)
     with pytest.raises(SystemExit):
         until(3, cache, options)
     succeed(2, partial(until, 5, cache, options | {"fsdp": True}))
-    assert not list(Path("results").rglob("*.distcp")) and not list(Path("results").rglob(".metadata"))  # pickles
+    assert not list(Path("results").rglob("*.distcp"))
+    assert not list(Path("results").rglob(".metadata"))  # pickles
     succeed(3, partial(until, 7, cache, options | {"fsdp": True}))
     assert "after step 4" in Path("log0").read_text()
     moved = run(cache, "moved", **options)
@@ -79,7 +82,8 @@ def test_a_sharded_run_resumes_on_other_numbers_of_ranks_and_unsharded(caches, m
 
 def note_memory(cache):
     def stepping(learner, *arguments, step=Learner.step):
-        metrics, held = step(learner, *arguments), [*learner.student.parameters()]
+        metrics = step(learner, *arguments)
+        held = [*learner.student.parameters()]
         held += learner.optimizer.moments().values()
         Path(f"{learner.engine.sharded}{learner.ranks.index}").write_text(str(sum(own_slice(x).nbytes for x in held)))
         return metrics

@@ -36,7 +36,8 @@ def test_a_service_gets_one_run_across_a_resume_and_cannot_stop_it(caches, monke
     assert run(caches["sampled"], tracker=name).steps == 4
     assert [call.kwargs[key] for call in start.call_args_list[-2:]] == [None, "its id"]
     sent = [(call.kwargs["step"], call.args[0]["loss"]) for call in log.call_args_list]
-    assert sent == list(enumerate(metric("run")[:3], 1)) and "no answer" in capsys.readouterr().err
+    assert sent == list(enumerate(metric("run")[:3], 1))
+    assert "no answer" in capsys.readouterr().err
 
 
 def test_a_missing_tracker_names_its_extra(monkeypatch):

@@ -13,7 +13,8 @@ import tiny
 from teachercache import PackedModel, TeacherCache, TeacherCacheError
 from teachercache.train import CacheTrainerMixin, LossConfig, distillation_loss
 
-LOSS, RATE = LossConfig(kd="both"), 1e-3
+LOSS = LossConfig(kd="both")
+RATE = 1e-3
 KINDS = {"Trainer": (Trainer, TrainingArguments), "SFTTrainer": (SFTTrainer, partial(SFTConfig, bf16=False))}
 
 
@@ -31,7 +32,8 @@ def vector(model):
 
 def change_by_hand(cache, batch_size):
     student = PackedModel(tiny.model("llama", 1))
-    start, optimizer = vector(student), torch.optim.SGD(student.parameters(), RATE)
+    start = vector(student)
+    optimizer = torch.optim.SGD(student.parameters(), RATE)
     for epoch in range(2):
         for batch in TeacherCache.open(cache).loader(batch_size, seed=42, epoch=epoch):
             distillation_loss(student(batch, attention=True), batch, LOSS).loss.backward()

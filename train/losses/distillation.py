@@ -82,8 +82,10 @@ def _token_losses(
     # Leaving out the positions without a target saves their logits, but a GPU would have to stop and count them.
     skips = counted.is_cpu and batch.padded_cells is None
     positions = counted.nonzero()[:, 0] if skips else torch.arange(len(counted), device=counted.device)
-    ce_shares, kl_shares = ce_shares[positions], kl_shares[positions]
-    labels, packed = batch.labels[0, positions].clamp_min(0), isinstance(output, Output)
+    ce_shares = ce_shares[positions]
+    kl_shares = kl_shares[positions]
+    labels = batch.labels[0, positions].clamp_min(0)
+    packed = isinstance(output, Output)
     # The factor T² keeps the KL's gradient about as large at any temperature (Hinton et al., 2015).
     kl_weight = config.alpha_logits * config.temperature**2 if config.uses_logits else 0
 
@@ -101,7 +103,8 @@ def _token_losses(
         )
 
     if packed and can_fuse(counted.device, output.dtype):
-        hidden, head = output.hidden.squeeze(0).index_select(0, positions), output.head
+        hidden = output.hidden.squeeze(0).index_select(0, positions)
+        head = output.head
         if config.sampled_softmax and torch.is_grad_enabled() and len(positions):
             named = torch.cat([labels[:, None], *(ids[0, positions] for ids in _stored_ids(batch, config))], 1)
             total, ce, kl = sampled_loss(loss_at, hidden, head, output.dtype, named, config.sampled_softmax)
@@ -128,7 +131,8 @@ def _attention_loss(output: Any, batch: Batch, config: LossConfig, counts: Count
             "The batch has no attention maps. Build the cache with them, and let the loader read them."
         )
     if isinstance(output, Output):
-        maps, layers = output.maps, output.layers
+        maps = output.maps
+        layers = output.layers
     else:
         query, key = cell_positions(batch.position_ids, len(batch.attention))
         maps = {layer: square[0, :, query, key].T.float() for layer, square in enumerate(output.attentions or ())}

@@ -24,7 +24,8 @@ def reverse_kl(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
     width = log_p.shape[1]
     logmass = log_q[:, :width].logsumexp(-1)
     shared = log_q[:, :width] - logmass[:, None]
-    q, log_ratio = shared.exp(), shared - log_p
+    q = shared.exp()
+    log_ratio = shared - log_p
     kl = vecdot(q, log_ratio)
     with torch.no_grad():
         gradient = log_q.exp()
@@ -34,7 +35,8 @@ def reverse_kl(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
 
 def jensen_shannon(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
     """½ KL(p ‖ m) + ½ KL(q ‖ m), where m = (p + q) / 2. It is at most log 2."""
-    width, q = log_p.shape[1], log_q.exp()
+    width = log_p.shape[1]
+    q = log_q.exp()
     log_m = torch.logaddexp(log_p, log_q[:, :width]) - _LOG_2
     # Where only the student has a token, m is q / 2.
     log_ratio = torch.nn.functional.pad(log_q[:, :width] - log_m, (0, q.shape[1] - width), value=_LOG_2)

@@ -39,7 +39,8 @@ class TokenLoss:
         ce = torch.nn.functional.cross_entropy(logits, self.labels, reduction="none")
         kl = torch.zeros_like(ce)
         if self.target is not None:
-            target, log_q = self.target(slice(None)), (logits / self.temperature).log_softmax(-1)
+            target = self.target(slice(None))
+            log_q = (logits / self.temperature).log_softmax(-1)
             if self.divergence and isinstance(target, Dense):
                 kl, _ = self.divergence(target.logprobs, log_q)
             else:
@@ -61,7 +62,9 @@ def can_fuse(device: torch.device, dtype: torch.dtype) -> bool:
 
 def check_fused_loss(device: torch.device, dtype: torch.dtype) -> bool:
     """Compare the fused loss and its gradients with the formula's, for each form of target."""
-    tokens, width, vocabulary = 24, 32, 301
+    tokens = 24
+    width = 32
+    vocabulary = 301
     hidden = noise(tokens, width, device=device).requires_grad_()
     head = Head(noise(vocabulary, width, device=device, seed=1).div_(4).requires_grad_())
     teacher = noise(tokens, vocabulary, device=device, seed=2).mul_(3).log_softmax(-1)
@@ -95,7 +98,8 @@ class _Fused(torch.autograd.Function):
         ce, kl = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
         d_hidden = torch.empty_like(hidden)
         d_weight = d_bias = None
-        size, chunk = len(weight), _other_chunk if loss.divergence else _chunk
+        size = len(weight)
+        chunk = _divergence_chunk if loss.divergence else _kl_chunk
         for run in head.chunks(len(hidden)):
             logits = head.aligned_logits(hidden[run], matrix)
             slope = None if head.softcap is None else 1 - (logits[:, :size] / head.softcap).square_()
@@ -121,13 +125,15 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, d_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.gradients is None:
             raise RuntimeError("The fused loss gives its gradients away, so it allows only one backward pass.")
-        gradients, ctx.gradients = ctx.gradients, None  # with no other owner, autograd need not copy them
+        gradients = ctx.gradients
+        ctx.gradients = None  # with no other owner, autograd need not copy them
         return *(None if gradient is None else gradient.mul_(d_total) for gradient in gradients), *[None] * 4
 
 
-def _chunk(logits: Tensor, loss: TokenLoss, run: slice, training: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _kl_chunk(logits: Tensor, loss: TokenLoss, run: slice, training: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Give the CE and KL of (C, V) logits, and overwrite them with the gradient, which has a (C, 1) factor."""
-    labels, temperature = loss.labels[run, None], loss.temperature
+    labels = loss.labels[run, None]
+    temperature = loss.temperature
     target = loss.target and loss.target(run)
     tempered = (logits / temperature).log_softmax(-1) if target and temperature != 1 else None
     if tempered is None and (target is None or isinstance(target, Sparse)):
@@ -136,32 +142,38 @@ def _chunk(logits: Tensor, loss: TokenLoss, run: slice, training: bool) -> tuple
         wanted = logits.gather(1, torch.cat([labels, target.ids], 1) if target else labels) - logits.amax(-1, True)
         q = torch.softmax(logits, -1, out=logits)
         wanted += q.amax(-1, True).log()
-        ce, kl = -wanted[:, 0], target.kl_of_slots(wanted[:, 1:]) if target else torch.zeros_like(wanted[:, 0])
+        ce = -wanted[:, 0]
+        kl = target.kl_of_slots(wanted[:, 1:]) if target else torch.zeros_like(wanted[:, 0])
     else:
         assert target is not None
         log_q = torch.log_softmax(logits, -1, out=logits)
-        ce, kl = -log_q.gather(1, labels)[:, 0], target.kl(log_q if tempered is None else tempered)
+        ce = -log_q.gather(1, labels)[:, 0]
+        kl = target.kl(log_q if tempered is None else tempered)
         q = log_q.exp_() if training else log_q
-    pull = loss.kl_weights[run, None] / temperature
-    scale = loss.ce_weights[run, None] + pull
+    kl_scale = loss.kl_weights[run, None] / temperature
+    scale = loss.ce_weights[run, None] + kl_scale
     if training:
-        share = pull / scale.clamp_min(1e-30)  # of the teacher in the target; a token that does not count has none
+        share = kl_scale / scale.clamp_min(1e-30)  # of the teacher in the target; a token that does not count has none
         if target and tempered is None:
             target.subtract_(q, share)
         elif target and tempered is not None:
-            target.subtract_(tempered.exp_(), torch.ones_like(pull))
+            target.subtract_(tempered.exp_(), torch.ones_like(kl_scale))
             q.lerp_(tempered, share)
         q.scatter_add_(1, labels, share - 1)
     return ce, kl, q, scale
 
 
-def _other_chunk(logits: Tensor, loss: TokenLoss, run: slice, training: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """As `_chunk`, for a divergence other than the forward KL."""
-    labels, target = loss.labels[run, None], loss.target and loss.target(run)
+def _divergence_chunk(
+    logits: Tensor, loss: TokenLoss, run: slice, training: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """As `_kl_chunk`, for a divergence other than the forward KL."""
+    labels = loss.labels[run, None]
+    target = loss.target and loss.target(run)
     assert loss.divergence and isinstance(target, Dense)
     divergence, gradient = loss.divergence(target.logprobs, (logits / loss.temperature).log_softmax(-1))
     log_q = torch.log_softmax(logits, -1, out=logits)
-    ce, weights = -log_q.gather(1, labels)[:, 0], loss.ce_weights[run, None]
+    ce = -log_q.gather(1, labels)[:, 0]
+    weights = loss.ce_weights[run, None]
     if training:
         gradient.mul_(loss.kl_weights[run, None] / loss.temperature)
         gradient.addcmul_(log_q.exp_(), weights).scatter_add_(1, labels, -weights)

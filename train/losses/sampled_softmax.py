@@ -31,11 +31,12 @@ def sampled_loss(
     """As `TokenLoss.fused`, for (T, d) states and the (T, n) tokens that they name. `loss_at` gives a run's loss."""
     if head.softcap is not None:
         raise TeacherCacheError("--sampled-softmax cannot weigh logits that the student soft-caps. Leave it out.")
-    tokens, count = len(hidden), -(-len(hidden) * SHORTLISTS // token_budget(hidden.device))
+    tokens = len(hidden)
+    count = -(-len(hidden) * SHORTLISTS // token_budget(hidden.device))
     runs = [slice(tokens * i // count, tokens * (i + 1) // count) for i in range(count)]
-    with torch.no_grad():  # the root flattens the chances, since the other positions favour other tokens
-        appeal = head.logits(hidden[:: -(-tokens // PROBES)]).softmax(-1).mean(0).sqrt_().clamp_min_(1e-6)
-    shortlists = [_draw(appeal, named[run], samples) for run in runs]
+    with torch.no_grad():  # sample from √p, which flattens the proposal: other positions favour other tokens
+        proposal = head.logits(hidden[:: -(-tokens // PROBES)]).softmax(-1).mean(0).sqrt_().clamp_min_(1e-6)
+    shortlists = [_draw(proposal, named[run], samples) for run in runs]
     rows = head.rows(torch.cat([each.ids for each in shortlists]))  # at once, since each gather has a dense gradient
     offsets = torch.cat([each.logweights for each in shortlists]) / head.scale + (0 if rows.bias is None else rows.bias)
     sizes = [len(each.ids) for each in shortlists]
@@ -48,9 +49,11 @@ def sampled_loss(
     return torch.stack(totals).sum(), torch.cat(ce), torch.cat(kl)
 
 
-def _draw(appeal: Tensor, named: Tensor, samples: int) -> Shortlist:
-    named = named.flatten().clamp_max(len(appeal) - 1)
-    chances = appeal.index_fill(0, named, 0)
-    chances.mul_(samples / chances.sum().clamp_min(1e-6)).clamp_max_(1).nan_to_num_(1).index_fill_(0, named, 1)
-    ids = (torch.rand_like(chances) < chances).nonzero()[:, 0]
-    return Shortlist(ids, -chances[ids].log(), len(appeal))
+def _draw(proposal: Tensor, named: Tensor, samples: int) -> Shortlist:
+    named = named.flatten().clamp_max(len(proposal) - 1)
+    probabilities = proposal.index_fill(0, named, 0)
+    probabilities.mul_(samples / probabilities.sum().clamp_min(1e-6)).clamp_max_(1).nan_to_num_(1).index_fill_(
+        0, named, 1
+    )
+    ids = (torch.rand_like(probabilities) < probabilities).nonzero()[:, 0]
+    return Shortlist(ids, -probabilities[ids].log(), len(proposal))

@@ -33,7 +33,10 @@ Recorder = Callable[[Work], tuple[Tensor, Work | None]]
 
 class Graphs:
     def __init__(self, run: Callable[[Batch, Counts], Tensor], device: torch.device, record: Recorder, maps: bool):
-        self._run, self._device, self._record, self._maps = run, device, record, maps
+        self._run = run
+        self._device = device
+        self._record = record
+        self._maps = maps
         self._counts = torch.ones(len(Counts._fields), device=device)
         self._recorded: dict[tuple[int, int], tuple[Batch, Work]] = {}
         self._trial: dict[tuple[int, int], tuple[Batch, Work]] = {}  # kept, as graphs' memory goes with the last one
@@ -67,7 +70,8 @@ class Graphs:
             replayed = outcome(self, batch) if self._recorded else plain
         finally:
             model.train().zero_grad(set_to_none=False)
-            self._trial, self._recorded = self._recorded, {}
+            self._trial = self._recorded
+            self._recorded = {}
         # Padding changes the kernels, and so the rounding.
         return all(agree(ours, expected, torch.bfloat16) for ours, expected in zip(replayed, plain, strict=True))
 
@@ -99,7 +103,8 @@ class Graphs:
 
 def cuda_recorder(device: torch.device) -> Recorder:
     """A recorder of CUDA graphs. They share memory, which is safe as each result is used before the next graph runs."""
-    stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream(device)
+    pool = torch.cuda.graph_pool_handle()
 
     def record(work: Work) -> tuple[Tensor, Work | None]:
         # The real pass doubles as the warm-up that a capture needs. The capture itself computes nothing.

@@ -69,7 +69,8 @@ def check_together(config: TrainConfig) -> None:
         raise TeacherCacheError("--retokenize converts a trained model. Give one with --student.")
     if config.lora and not config.pretrained:
         raise TeacherCacheError(
-            "--lora freezes the student's weights, so they must be trained ones. Give a --student that has some, or add --pretrained."
+            "--lora freezes the student's weights, so they must be trained ones. "
+            "Give a --student that has some, or add --pretrained."
         )
     if config.lora and config.retokenize:
         raise TeacherCacheError("--retokenize makes new embeddings, which --lora would freeze. Leave out --lora.")

@@ -27,10 +27,12 @@ def retokenize(model: PreTrainedModel, own: PreTrainedTokenizerBase, new: PreTra
 def _pieces(own: PreTrainedTokenizerBase, new: PreTrainedTokenizerBase) -> list[list[int]]:
     """For each new token, the old ids that spell it."""
     # A token is decoded after another, or a tokenizer would drop the space that it starts with.
-    [lead], vocabulary = token_ids(new, ["a"]), own.get_vocab()
+    [lead] = token_ids(new, ["a"])
+    vocabulary = own.get_vocab()
     texts = new.batch_decode([[*lead, i] for i in range(len(new))], clean_up_tokenization_spaces=False)
     texts = [text.removeprefix(new.decode(lead)) for text in texts]
-    [anchor], spelt = token_ids(own, ["\ue000"]), token_ids(own, ["\ue000" + text for text in texts])
+    [anchor] = token_ids(own, ["\ue000"])
+    spelt = token_ids(own, ["\ue000" + text for text in texts])
     roles = {new.bos_token_id: own.bos_token_id, new.eos_token_id: own.eos_token_id}
     pieces = []
     for i, (token, ids) in enumerate(zip(new.convert_ids_to_tokens(range(len(new))), spelt, strict=True)):
@@ -41,6 +43,7 @@ def _pieces(own: PreTrainedTokenizerBase, new: PreTrainedTokenizerBase) -> list[
 
 def _mean_rows(table: Tensor, pieces: list[list[int]]) -> Tensor:
     """(old, ...) rows to (new, ...) rows."""
-    ids, sizes = torch.tensor([i for each in pieces for i in each]), torch.tensor([len(each) for each in pieces])
+    ids = torch.tensor([i for each in pieces for i in each])
+    sizes = torch.tensor([len(each) for each in pieces])
     means = torch.nn.functional.embedding_bag(ids, table.reshape(len(table), -1), sizes.cumsum(0) - sizes, mode="mean")
     return means.reshape(len(pieces), *table.shape[1:])

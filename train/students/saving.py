@@ -35,7 +35,8 @@ def save_student(
             plain.load_state_dict(weights, assign=True)
         if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
             plain.get_output_embeddings().weight = plain.get_input_embeddings().weight
-        plain.generation_config, model = model.generation_config, plain
+        plain.generation_config = model.generation_config
+        model = plain
     save_model(model, tokenizer, folder)
 
 

@@ -27,7 +27,8 @@ def formula(divergence, ours, theirs):
     if divergence == "reverse":
         kl = kl_divergence(Categorical(logits=ours[:, :shared]), Categorical(logits=theirs[:, :shared]))
         return kl - ours.softmax(-1)[:, :shared].sum(-1).log()
-    p, q = F.pad(theirs[:, :shared].softmax(-1), (0, ours.shape[1] - shared)), ours.softmax(-1)
+    p = F.pad(theirs[:, :shared].softmax(-1), (0, ours.shape[1] - shared))
+    q = ours.softmax(-1)
     if divergence == "forward":
         return (torch.special.xlogy(p, p) - p * q.log()).sum(-1)
     entropy = torch.special.entr
@@ -43,7 +44,8 @@ def test_each_divergence_equals_its_dense_formula(
     live, teacher, monkeypatch, divergence, kind, vocab_size, temperature, alpha_ce
 ):
     monkeypatch.setattr("teachercache.model.head.CHUNK_LOGITS", 5 * vocab_size)
-    student, plain = tiny.model(kind, seed=1, vocab_size=vocab_size), tiny.batch([12])
+    student = tiny.model(kind, seed=1, vocab_size=vocab_size)
+    plain = tiny.batch([12])
     batch = live.targets(replace(plain, input_ids=plain.input_ids % 390, labels=plain.labels % 390))
     ours, theirs = (model(batch.input_ids).logits[0].double() for model in (student, tiny.load(teacher)))
     term = formula(divergence, ours / temperature, theirs.detach() / temperature).mean()
@@ -68,13 +70,16 @@ def test_no_tensor_grows_with_tokens_times_vocabulary_and_a_banned_token_stays_f
             return result
 
     monkeypatch.setattr("teachercache.model.head.CHUNK_LOGITS", 64 * tiny.VOCAB)
-    student, batch = tiny.model(seed=1), live.targets(tiny.batch([128, 128]))
+    student = tiny.model(seed=1)
+    batch = live.targets(tiny.batch([128, 128]))
     banned = torch.zeros(tiny.VOCAB).index_fill(0, torch.arange(9), -torch.inf)
     batch = replace(batch, head=replace(batch.head, bias=banned))
     with Largest() as largest:
         loss = distillation_loss(PackedModel(student)(batch), batch, LossConfig(divergence=divergence)).loss
         gradient = tiny.gradient(student, loss)
-    assert largest.size == 64 * tiny.VOCAB and loss.isfinite() and gradient.isfinite().all()
+    assert largest.size == 64 * tiny.VOCAB
+    assert loss.isfinite()
+    assert gradient.isfinite().all()
 
 
 @pytest.mark.parametrize(("divergence", "name"), [("reverse", "logit_reverse_kl"), ("jsd", "logit_jsd")])
@@ -82,7 +87,8 @@ def test_a_run_records_its_divergence_under_its_own_name(caches, divergence, nam
     options = {"validation": caches["exact"], "validation_sentences": 4, "validate_every": 4, "sentences": 4}
     run(caches["exact"], divergence=divergence, alpha_ce=0, lr=1e-2, dropout=0, **options)
     names = sql("SELECT DISTINCT name FROM metrics WHERE name LIKE '%logit%'")["name"].to_pylist()
-    assert set(names) == {name, f"val_{name}"} and metric("run", name)[-1] < metric("run", name)[0]
+    assert set(names) == {name, f"val_{name}"}
+    assert metric("run", name)[-1] < metric("run", name)[0]
 
 
 def test_targets_of_a_few_tokens_are_refused(caches):

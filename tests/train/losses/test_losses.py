@@ -51,36 +51,44 @@ def logits_of(model, batch):
 
 def stored_kl(batch, tail, temperature, log_q):
     """Each position's KL by the formulas of docs/training.md, written without the library's targets."""
-    ids, p, mass = batch.top_ids[0], batch.top_logprobs[0].double().exp(), batch.tail_logmass[0].double().exp()[:, None]
-    copies, log_q = torch.ones_like(p), log_q.double()  # how many tokens a slot stands for
+    ids = batch.top_ids[0]
+    p = batch.top_logprobs[0].double().exp()
+    mass = batch.tail_logmass[0].double().exp()[:, None]
+    copies = torch.ones_like(p)
+    log_q = log_q.double()  # how many tokens a slot stands for
     chosen = log_q.gather(1, ids)
     if tail == "sampled":
         drawn = batch.tail_logprobs[0].double().exp()
         weights = torch.maximum(drawn, batch.tail_threshold[0, :, None].exp())
         copies = torch.cat([copies, weights * mass / weights.sum(1, keepdim=True) / drawn], 1)
-        p, chosen = torch.cat([p, drawn], 1), torch.cat([chosen, log_q.gather(1, batch.tail_ids[0])], 1)
+        p = torch.cat([p, drawn], 1)
+        chosen = torch.cat([chosen, log_q.gather(1, batch.tail_ids[0])], 1)
     p = p ** (1 / temperature)
     if tail == "bucket":
         others = tiny.VOCAB - ids.shape[1]
         p = torch.cat([p, others * (mass / others) ** (1 / temperature)], 1)
-        copies, chosen = torch.ones_like(p), torch.cat([chosen, (1 - chosen.exp().sum(1, keepdim=True)).log()], 1)
+        copies = torch.ones_like(p)
+        chosen = torch.cat([chosen, (1 - chosen.exp().sum(1, keepdim=True)).log()], 1)
     p = p / (copies * p).sum(1, keepdim=True)
     return (copies * p * (p.log() - chosen)).sum(1)
 
 
 @pytest.mark.parametrize("form", ["smooth", "sampled", "exact", "bucket"])
 def test_a_copy_of_the_teacher_has_no_loss_until_the_targets_move(caches, teacher, form):
-    batch, config = first_batch(caches[form]), LossConfig(kd="logits" if form == "bucket" else "both")
+    batch = first_batch(caches[form])
+    config = LossConfig(kd="logits" if form == "bucket" else "both")
     assert 1 in batch.lengths
     losses = losses_of(tiny.load(teacher), batch, config)
-    assert abs(losses.logit_kl) < 2e-4 and (losses.attention_loss or 0) < 1e-4
+    assert abs(losses.logit_kl) < 2e-4
+    assert (losses.attention_loss or 0) < 1e-4
 
     fields = ["top_ids", "top_logprobs", "tail_ids", "tail_logprobs", "hidden"]
     moved = {name: getattr(batch, name).roll(1, 1) for name in fields if getattr(batch, name) is not None}
     if config.uses_attention:
         moved["attention"] = batch.attention.roll(1, 0)
     losses = losses_of(tiny.load(teacher), replace(batch, **moved), config)
-    assert losses.logit_kl > 0.1 and (losses.attention_loss or 1) > 0.1
+    assert losses.logit_kl > 0.1
+    assert (losses.attention_loss or 1) > 0.1
 
 
 @pytest.mark.parametrize("temperature", [0.5, 1, 2])
@@ -88,7 +96,8 @@ def test_a_copy_of_the_teacher_has_no_loss_until_the_targets_move(caches, teache
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2", "granite", "phi"])
 def test_fused_equals_a_dense_loss_on_the_stored_targets(caches, kind, tail, temperature, monkeypatch):
     monkeypatch.setattr("teachercache.model.head.CHUNK_LOGITS", 25 * tiny.VOCAB)
-    student, batch = tiny.model(kind, seed=1), first_batch(caches["sampled"], 6)
+    student = tiny.model(kind, seed=1)
+    batch = first_batch(caches["sampled"], 6)
     logits = logits_of(student, batch)
     kl = stored_kl(batch, tail, temperature, (logits.double() / temperature).log_softmax(-1)).mean()
     dense = F.cross_entropy(logits, batch.labels[0]) + 10 * temperature**2 * kl
@@ -98,11 +107,9 @@ def test_fused_equals_a_dense_loss_on_the_stored_targets(caches, kind, tail, tem
 
 @pytest.mark.parametrize("temperature", [0.5, 1, 2])
 def test_an_exact_cache_equals_the_papers_loss_with_a_live_teacher(caches, teacher, temperature):
-    student, model, batch = (
-        tiny.model(seed=1),
-        tiny.load(teacher).requires_grad_(False),
-        first_batch(caches["exact"], 6),
-    )
+    student = tiny.model(seed=1)
+    model = tiny.load(teacher).requires_grad_(False)
+    batch = first_batch(caches["exact"], 6)
     logits = logits_of(student, batch)
     log_q, log_p = ((x / temperature).log_softmax(-1) for x in (logits, logits_of(model, batch)))
     errors = [
@@ -112,13 +119,15 @@ def test_an_exact_cache_equals_the_papers_loss_with_a_live_teacher(caches, teach
     ]
     kl = F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
     dense = F.cross_entropy(logits, batch.labels[0]) + 10 * temperature**2 * kl + torch.stack(errors).mean()
-    expected, config = (dense.item(), tiny.gradient(student, dense)), LossConfig(kd="both", temperature=temperature)
+    expected = (dense.item(), tiny.gradient(student, dense))
+    config = LossConfig(kd="both", temperature=temperature)
     assert_same(loss_and_gradient(student, live(teacher, batch), config), expected)
     assert_same(loss_and_gradient(student, batch, config), expected, 2e-3)
 
 
 def test_the_sampled_gradient_approaches_the_live_one_over_seeds(teacher):
-    text, student = tiny.write_lines(Path("one.txt"), tiny.LINES[:1]), tiny.model(seed=1)
+    text = tiny.write_lines(Path("one.txt"), tiny.LINES[:1])
+    student = tiny.model(seed=1)
     gradients = []
     for seed in range(25):
         build_cache(text, f"cache{seed}", CacheConfig(teacher=teacher, top_k=4, attention=False, seed=seed))
@@ -129,7 +138,8 @@ def test_the_sampled_gradient_approaches_the_live_one_over_seeds(teacher):
 
 
 def test_the_order_of_packing_and_the_padding_change_nothing(teacher, monkeypatch):
-    student, sentences = tiny.model(seed=1), tiny.sentences([1, 30, 7, 12, 3])
+    student = tiny.model(seed=1)
+    sentences = tiny.sentences([1, 30, 7, 12, 3])
     expected = loss_and_gradient(student, live(teacher, collate(sentences)), BOTH)
     assert_same(loss_and_gradient(student, live(teacher, collate(sentences[::-1])), BOTH), expected)
     monkeypatch.setattr("teachercache.model.layouts.MIN_WIDTH", 64)  # pads all to the longest
@@ -138,7 +148,8 @@ def test_the_order_of_packing_and_the_padding_change_nothing(teacher, monkeypatc
 
 @pytest.mark.parametrize("options", [{}, {"kl_average": "sentences", "attention_scale": "mean"}])
 def test_micro_batches_add_up_to_the_whole(teacher, options):
-    student, config = tiny.model(seed=1), LossConfig(kd="both", **options)
+    student = tiny.model(seed=1)
+    config = LossConfig(kd="both", **options)
     batch = live(teacher, tiny.batch([1, 19, 7, 13, 3, 17, 9, 11]))
     pieces = list(batch.split(20))
     assert [len(piece.lengths) for piece in pieces] == [2, 2, 2, 2]
@@ -147,7 +158,8 @@ def test_micro_batches_add_up_to_the_whole(teacher, options):
 
 
 def test_the_papers_other_averages(teacher):
-    student, batch = tiny.model(seed=1), live(teacher, tiny.batch([2, 9]))
+    student = tiny.model(seed=1)
+    batch = live(teacher, tiny.batch([2, 9]))
     losses = losses_of(student, batch, LossConfig(kd="both", kl_average="sentences", attention_scale="mean"))
     alone = [losses_of(student, piece, BOTH) for piece in batch.split(1)]
     kl, attention = (sum(getattr(x, name).item() for x in alone) for name in ("logit_kl", "attention_loss"))
@@ -158,22 +170,26 @@ def test_the_papers_other_averages(teacher):
 def test_a_prompt_has_no_targets(teacher):
     batch = live(teacher, collate([tiny.sentences([9])[0]._replace(target_start=4)]))
     scrambled = replace(batch, hidden=batch.hidden.clone(), attention=batch.attention.clone())
-    scrambled.hidden[:, :4], scrambled.attention[:10] = 0, 0
+    scrambled.hidden[:, :4] = 0
+    scrambled.attention[:10] = 0
     assert losses_of(tiny.model(seed=1), scrambled, BOTH) == losses_of(tiny.model(seed=1), batch, BOTH)
 
 
 @pytest.mark.parametrize("tail", ["sampled", "bucket", "drop", "exact"])
 def test_no_target_and_minus_infinity_stay_finite(caches, tail):
-    student, batch = tiny.model(seed=1), first_batch(caches["exact"], 4)
+    student = tiny.model(seed=1)
+    batch = first_batch(caches["exact"], 4)
     config = LossConfig(kd="both", tail=tail)
     loss, gradient = loss_and_gradient(student, replace(batch, labels=torch.full_like(batch.labels, -100)), config)
-    assert loss == 0 and not gradient.any()
+    assert loss == 0
+    assert not gradient.any()
 
     for field in (batch.top_logprobs[..., 1:], batch.tail_logprobs, batch.tail_logmass, batch.tail_threshold):
         field.fill_(-torch.inf)
     banned = replace(batch.head, bias=torch.zeros(tiny.VOCAB).index_fill(0, torch.arange(9), -torch.inf))
     loss, gradient = loss_and_gradient(student, replace(batch, head=banned), config)
-    assert 0 < loss < 1e3 and gradient.isfinite().all()
+    assert 0 < loss < 1e3
+    assert gradient.isfinite().all()
 
 
 def test_no_tensor_grows_with_tokens_times_vocabulary(teacher, monkeypatch):
@@ -187,21 +203,24 @@ def test_no_tensor_grows_with_tokens_times_vocabulary(teacher, monkeypatch):
             return result
 
     monkeypatch.setattr("teachercache.model.head.CHUNK_LOGITS", 64 * tiny.VOCAB)
-    student, batch = tiny.model(seed=1), live(teacher, tiny.batch([1024, 1024]))
+    student = tiny.model(seed=1)
+    batch = live(teacher, tiny.batch([1024, 1024]))
     with Largest() as largest:
         loss_and_gradient(student, batch, LossConfig())
     assert largest.size == 64 * tiny.VOCAB
 
 
 def test_a_plain_model_gives_the_same_losses(caches):
-    student, batch = tiny.model(seed=1), first_batch(caches["sampled"], 6)
+    student = tiny.model(seed=1)
+    batch = first_batch(caches["sampled"], 6)
     output = student(batch.input_ids, position_ids=batch.position_ids, output_attentions=True, use_cache=False)
     loss = distillation_loss(output, batch, BOTH).loss
     assert_same((loss.item(), tiny.gradient(student, loss)), loss_and_gradient(student, batch, BOTH))
 
 
 def test_bf16_stays_near_fp32(caches):
-    student, batch = tiny.model(seed=1, initializer_range=0.05), first_batch(caches["sampled"])
+    student = tiny.model(seed=1, initializer_range=0.05)
+    batch = first_batch(caches["sampled"])
     with torch.autocast("cpu", torch.bfloat16):
         output = PackedModel(student)(batch, attention=True)
     loss = distillation_loss(output, batch, BOTH).loss
@@ -209,7 +228,8 @@ def test_bf16_stays_near_fp32(caches):
 
 
 def test_layers_are_spread_evenly_unless_told():
-    whole, some = TeacherShape(9, 12, tuple(range(12))), TeacherShape(9, 12, (5, 11))
+    whole = TeacherShape(9, 12, tuple(range(12)))
+    some = TeacherShape(9, 12, (5, 11))
     assert match_layers(12, whole) == [(i, i) for i in range(12)]
     assert match_layers(2, whole) == [(0, 5), (1, 11)]
     assert match_layers(6, some) == [(2, 5), (5, 11)]
@@ -227,7 +247,8 @@ def test_heads_are_averaged_unless_told(rule, expected):
 
 
 def test_similar_heads_are_found_in_any_order_and_in_any_batching(teacher):
-    batch, config = live(teacher, tiny.batch([9, 4, 20])), LossConfig(kd="attention", head_map="similar")
+    batch = live(teacher, tiny.batch([9, 4, 20]))
+    config = LossConfig(kd="attention", head_map="similar")
     shuffled = replace(batch, attention=batch.attention[..., [2, 0, 3, 1]])
     assert losses_of(tiny.load(teacher), shuffled, config).attention_loss < 1e-8
     assert losses_of(tiny.load(teacher), shuffled, LossConfig(kd="attention")).attention_loss > 1

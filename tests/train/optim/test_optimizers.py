@@ -45,7 +45,8 @@ def test_muon_takes_the_steps_of_torchs(shape, dtype):
 def test_muon_takes_the_matrices_inside_the_layers(kind, in_a_layer):
     model = tiny.model(kind)
     names = [name for name, parameter in model.named_parameters() if parameter in hidden_matrices(model)]
-    assert len(names) == 2 * in_a_layer and all("attn" in name or "mlp" in name for name in names)
+    assert len(names) == 2 * in_a_layer
+    assert all("attn" in name or "mlp" in name for name in names)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])

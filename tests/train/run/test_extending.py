@@ -17,7 +17,8 @@ def test_an_extension_goes_on_from_the_model_with_a_schedule_of_its_own(caches, 
     scoring = EvalConfig(perplexity=held_out, pairs=tiny.PAIRS, limit=1)
     first = run(caches["sampled"], epochs=2, **options)
     run(caches["sampled"], epochs=1, **options | {"name": "from it"}, student=first.model, warmup=0.01)
-    then, before = weights(first.model), evaluate(first.run, scoring)
+    then = weights(first.model)
+    before = evaluate(first.run, scoring)
 
     longer = run(caches["sampled"], epochs=6, extend=True, **options)
     assert (longer.run, longer.steps) == (first.run, 6)
@@ -64,7 +65,8 @@ def test_an_extension_that_does_no_better_keeps_the_best_model(caches, held_out,
             run(caches["sampled"], steps=5, extend=True, **options)
     assert sql("SELECT status FROM runs")["status"].to_pylist() == ["finished"]
     longer = run(caches["sampled"], steps=5, extend=True, **options)
-    assert (longer.steps, longer.best_step) == (5, 2) and tiny.contents(longer.model) == best
+    assert (longer.steps, longer.best_step) == (5, 2)
+    assert tiny.contents(longer.model) == best
 
 
 def test_only_a_stored_run_is_extended_and_only_in_length(caches):
@@ -87,9 +89,11 @@ def test_only_a_stored_run_is_extended_and_only_in_length(caches):
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_the_published_model_is_rounded_and_scored_anew(caches, held_out, name, dtype):
     options = {"steps": 2, "pairs": tiny.PAIRS, "eval_limit": 1} | ({"validation": held_out} if name == "bf16" else {})
-    whole, rounded = run(caches["sampled"], "whole", **options), run(caches["sampled"], save_dtype=name, **options)
+    whole = run(caches["sampled"], "whole", **options)
+    rounded = run(caches["sampled"], save_dtype=name, **options)
     model = tiny.load(rounded.model)
-    assert model.dtype == dtype and model.lm_head.weight is model.transformer.wte.weight
+    assert model.dtype == dtype
+    assert model.lm_head.weight is model.transformer.wte.weight
     assert torch.equal(weights(rounded.model), weights(whole.model).to(dtype))
     scored = sql("SELECT DISTINCT step FROM pair_scores WHERE run = 'run'")["step"].to_pylist()
     assert scored == list({1, 2} - {rounded.best_step or 2})

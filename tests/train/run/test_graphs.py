@@ -25,7 +25,8 @@ class Tape(TorchDispatchMode):
         waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(kernel.tags)
         if kernel is torch.ops.aten.index.Tensor:  # only a mask makes its shape depend on the data
             waits = any(index is not None and index.dtype == torch.bool for index in args[1])
-        assert not waits and kernel is not torch.ops.aten.lift_fresh.default, f"{kernel} would make the host wait"
+        assert not waits, f"{kernel} would make the host wait"
+        assert kernel is not torch.ops.aten.lift_fresh.default, f"{kernel} would make the host wait"
         self.calls.append((kernel, (args, kwargs or {}), result := kernel(*args, **kwargs or {})))
         return result
 
@@ -41,7 +42,8 @@ class Tape(TorchDispatchMode):
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """Gives the number of replays of each tape."""
-    replays, make = [], step.Learner.__init__
+    replays = []
+    make = step.Learner.__init__
 
     def init(learner, *arguments):
         make(learner, *arguments)
@@ -102,7 +104,8 @@ def test_replayed_steps_equal_plain_ones(caches, corpus, teacher, held_out, as_o
     train(TrainConfig(name="plain", **options))
     replays = as_on_a_gpu()
     train(TrainConfig(name="replayed", **options))
-    ours, expected = metrics("replayed"), metrics("plain")
+    ours = metrics("replayed")
+    expected = metrics("plain")
     assert (ours["step"], ours["name"]) == (expected["step"], expected["name"])
     assert ours["value"] == pytest.approx(expected["value"], rel=1e-3)
     assert sum(replays) >= 4
@@ -125,11 +128,13 @@ def test_a_pass_that_cannot_be_recorded_runs_plainly(caches, monkeypatch):
         lambda learner, *_: learner.use_graphs(lambda work: (work(), tries.append(1))),
     )
     train(TrainConfig(name="refused", **options))
-    assert metrics("refused")["value"] == pytest.approx(metrics("plain")["value"], rel=1e-4) and tries == [1]
+    assert metrics("refused")["value"] == pytest.approx(metrics("plain")["value"], rel=1e-4)
+    assert tries == [1]
 
 
 def test_metrics_that_are_read_late_still_stop_a_diverged_run_before_its_checkpoint(caches, as_on_a_gpu):
     as_on_a_gpu()
     with pytest.raises(TeacherCacheError, match="NaN or infinite at step 2"):
         train(TrainConfig(from_cache=caches["sampled"], name="run", lr=1e30, steps=9, checkpoint_every=2, device="cpu"))
-    assert max(metrics("run")["step"]) == 1 and not Path("results/runs/run/checkpoints").exists()
+    assert max(metrics("run")["step"]) == 1
+    assert not Path("results/runs/run/checkpoints").exists()

@@ -39,7 +39,8 @@ def weights(result):
 
 def before_step(monkeypatch, number, action):
     """Do something once, as that step begins."""
-    step, pending = Learner.step, [action]
+    step = Learner.step
+    pending = [action]
 
     def stepping(learner, current, *rest):
         if current == number and pending:
@@ -138,8 +139,10 @@ def test_a_run_is_one_epoch_by_default_and_records_itself(run):
     result = run(steps=None, student="tiny", kd="both")
     [row] = sql("FROM runs").to_pylist()
     assert (result.steps, row["sentences"], row["status"]) == (8, 60, "finished")
-    assert json.loads(row["config"])["alpha_logits"] == 10 and "torch" in json.loads(row["versions"])
-    assert row["tokens"] == sum(metric("run", "tokens")) and row["tokens_per_second"] > 0
+    assert json.loads(row["config"])["alpha_logits"] == 10
+    assert "torch" in json.loads(row["versions"])
+    assert row["tokens"] == sum(metric("run", "tokens"))
+    assert row["tokens_per_second"] > 0
     assert len({file.stat().st_mode for file in result.model.iterdir()}) == 1
     assert json.loads((result.model / "config.json").read_bytes())["n_ctx"] == 1024
     assert AutoTokenizer.from_pretrained(result.model).get_vocab() == tiny.tokenizer().get_vocab()
@@ -158,7 +161,8 @@ def test_training_needs_neither_the_teacher_nor_a_network(run, corpus, monkeypat
 def test_a_student_with_a_padded_vocabulary_trains(run, caches, form):
     student = tiny.save("student", "gpt_neox", vocab_size=448)
     result = run(from_cache=caches[form], student=student, pretrained=False, lr=1e-2, batch_size=60, steps=3)
-    assert metric("run")[-1] < metric("run")[0] and tiny.load(result.model).config.vocab_size == 448
+    assert metric("run")[-1] < metric("run")[0]
+    assert tiny.load(result.model).config.vocab_size == 448
 
 
 def test_a_student_with_two_ids_swapped_is_refused(run):
@@ -181,13 +185,15 @@ def test_prompts_and_completions_train_on_the_completions(run, teacher):
     rows = [json.dumps({"prompt": line, "completion": "a"}) for line in tiny.LINES[:8]]
     build_cache(tiny.write_lines(Path("pairs.jsonl"), rows), "cache", CacheConfig(teacher=teacher, attention=True))
     run(from_cache="cache", kd="both", steps=1)
-    assert metric("run", "tokens") == [16] and TeacherCache.open("cache")[0].target_start > 4
+    assert metric("run", "tokens") == [16]
+    assert TeacherCache.open("cache")[0].target_start > 4
 
 
 def test_a_loss_that_turns_nan_stops_the_run_and_keeps_its_metrics(run):
     with pytest.raises(TeacherCacheError, match=r"NaN or infinite at step \d+.*lower --lr"):
         run(lr=1e30, steps=10)
-    assert status() == ["failed"] and len(metric("run")) >= 1
+    assert status() == ["failed"]
+    assert len(metric("run")) >= 1
 
 
 def test_scoring_while_training_gives_curves_and_changes_no_loss(run, monkeypatch):
@@ -200,7 +206,8 @@ def test_scoring_while_training_gives_curves_and_changes_no_loss(run, monkeypatc
     with pytest.raises(TeacherCacheError, match="no model yet"):
         evaluate("scored", EvalConfig(pairs=tiny.PAIRS))
     scored = run("scored", **options, **curves)
-    assert metric("scored") == metric("plain") and torch.equal(weights(scored), weights(plain))
+    assert metric("scored") == metric("plain")
+    assert torch.equal(weights(scored), weights(plain))
     rows = sql(
         "SELECT step, sum(n)::INT AS n, avg(accuracy) AS mean FROM scores GROUP BY step ORDER BY step"
     ).to_pydict()
@@ -211,7 +218,8 @@ def test_scoring_while_training_gives_curves_and_changes_no_loss(run, monkeypatc
         assert evaluate(name, EvalConfig(pairs=tiny.PAIRS)).step == 7
     logprobs = sql("SELECT list(good_logprob ORDER BY item) AS of_run FROM pair_scores WHERE step = 7 GROUP BY run")
     ours, theirs = logprobs["of_run"].to_pylist()
-    assert len(ours) == 60 and ours == pytest.approx(theirs, abs=1e-3)
+    assert len(ours) == 60
+    assert ours == pytest.approx(theirs, abs=1e-3)
 
 
 def test_hidden_states_are_learnt_and_their_map_resumes(run, caches, monkeypatch):

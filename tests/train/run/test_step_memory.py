@@ -14,7 +14,8 @@ from teachercache.train import LossConfig, distillation_loss
 
 def gradient_and_bytes(model, batch, config):
     """The gradient, and the size of the activations that autograd kept for it."""
-    student, kept = PackedModel(model.train()), {}
+    student = PackedModel(model.train())
+    kept = {}
     weights = {parameter.data_ptr() for parameter in model.parameters()}
 
     def keep(tensor):
@@ -31,11 +32,13 @@ def gradient_and_bytes(model, batch, config):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "bloom"])  # with dropout, without, and padded
 def test_gradient_checkpointing_that_a_user_turns_on_gives_the_plain_gradient(caches, kind, reentrant):
-    batch, config = next(iter(TeacherCache.open(caches["sampled"]).loader(8))), LossConfig(kd="both")
+    batch = next(iter(TeacherCache.open(caches["sampled"]).loader(8)))
+    config = LossConfig(kd="both")
     plain, before = gradient_and_bytes(model := tiny.model(kind, 1), batch, config)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     ours, after = gradient_and_bytes(model, batch, config)
-    assert tiny.distance(ours, plain) < 1e-6 and after < before / 4
+    assert tiny.distance(ours, plain) < 1e-6
+    assert after < before / 4
 
 
 def test_the_flag_changes_no_loss(caches):
@@ -52,7 +55,9 @@ def test_with_dropout_memory_grows_in_step_with_a_rows_length(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["gemma2", "gpt2"])
 def test_attention_in_blocks_has_the_gradient_of_its_forward_pass(kind, monkeypatch):
-    batch, config, model = tiny.batch([70, 3]), LossConfig(kd="none"), tiny.model(kind)
+    batch = tiny.batch([70, 3])
+    config = LossConfig(kd="none")
+    model = tiny.model(kind)
     plain, _ = gradient_and_bytes(model, batch, config)
     monkeypatch.setattr(attention, "QUERIES", 64)
     ours, _ = gradient_and_bytes(model, batch, config)
@@ -64,7 +69,9 @@ def test_attention_in_blocks_has_the_gradient_of_its_forward_pass(kind, monkeypa
 
 def test_long_rows_maps_are_read_a_micro_batch_at_a_time(caches, corpus, teacher, small_parts, monkeypatch):
     build_cache(corpus, "cache", CacheConfig(teacher=teacher, limit=12))
-    options, read, rows = {"kd": "both", "micro_batch_tokens": 1, "steps": 2}, TeacherCache.read, []
+    options = {"kd": "both", "micro_batch_tokens": 1, "steps": 2}
+    read = TeacherCache.read
+    rows = []
 
     def reading(cache, start, stop, arrays):
         rows.extend([stop - start] if "attention" in arrays else [])
@@ -75,7 +82,8 @@ def test_long_rows_maps_are_read_a_micro_batch_at_a_time(caches, corpus, teacher
         run("cache", "late", **options)
     monkeypatch.setattr("teachercache.train.run.feed.LONG_ROWS_BLOCK", 0)
     run("cache", "early", **options)
-    assert metric("late") == metric("early") and rows == [1] * 9  # one to rehearse the loss, and two steps of four
+    assert metric("late") == metric("early")
+    assert rows == [1] * 9  # one to rehearse the loss, and two steps of four
 
 
 def test_out_of_memory_halves_the_pass_down_to_one_row(caches, held_out, capsys):

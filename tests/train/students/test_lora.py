@@ -17,10 +17,12 @@ LORA = {"pretrained": True, "lora": 2, "lr": 1e-2, "warmup": 0, "schedule": "con
 def test_the_adapters_get_the_gradient_that_peft_gives_them(kind):
     add_lora(model := tiny.model(kind), 2)
     learnt = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    assert learnt and all("lora_" in name for name in learnt)
+    assert learnt
+    assert all("lora_" in name for name in learnt)
     for parameter in learnt.values():
         torch.nn.init.normal_(parameter, std=0.1)
-    batch, rows = tiny.batch([5, 9]), [torch.from_numpy(x.arrays["input_ids"])[None] for x in tiny.sentences([5, 9])]
+    batch = tiny.batch([5, 9])
+    rows = [torch.from_numpy(x.arrays["input_ids"])[None] for x in tiny.sentences([5, 9])]
     ours = tiny.gradient(model, distillation_loss(PackedModel(model)(batch), batch, LossConfig(kd="none")).loss)
     plain = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in rows) / 14
     assert tiny.distance(ours, tiny.gradient(model, plain)) < 1e-4
