@@ -69,7 +69,13 @@ def as_json(content: Conversation | TokenIds) -> str:
     """All of a row's content, to hash. Caches store the hash, so this text must not change."""
     if isinstance(content, TokenIds):
         return json.dumps(content)
-    return _ENCODER.encode([[[x.as_dict(), x.trained, *x.parts] for x in content.messages], content.tools, True])
+    turns = [
+        _ENCODER.encode([x.as_dict(), x.trained, *x.parts])
+        if x.calls or x.reasoning or x.extra or x.parts  # the others are most, and are written faster by hand
+        else f'[{{"role": "{x.role}", "content": {_ENCODER.encode(x.content)}}}, {"true" if x.trained else "false"}]'
+        for x in content.messages
+    ]
+    return f"[[{', '.join(turns)}], {_ENCODER.encode(content.tools) if content.tools else '[]'}, true]"
 
 
 def words_to_predict(content: Content, enough: int) -> int:
