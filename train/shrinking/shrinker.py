@@ -173,5 +173,5 @@ def _windows(rows: Sequence[TokenSequence], tokens: int, least: int) -> tuple[li
             window.arrays["target_mask"].fill(True)
     ends = np.cumsum([window.length for window in windows])
     windows = windows[: max(int(np.searchsorted(ends, tokens)) + 1, 2)]
-    scored = sum(window.arrays["target_mask"].any() for window in windows)
+    scored = sum(bool(window.arrays["target_mask"].any()) for window in windows)
     return windows[:scored], windows[scored:]
