@@ -2,16 +2,13 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from teachercache.attribution.attribute_options import AttributeConfig, StudyConfig, by_name, split_names
 from teachercache.cli.flags import Json, Results, flags_from
 from teachercache.runtime.terminal import print_json, print_table, printable, say
-
-if TYPE_CHECKING:
-    from teachercache.attribution.methods.verdict import Finding
 
 app = typer.Typer()
 
@@ -29,7 +26,7 @@ def attribute(
     results: Results = Path("results"),
     json: Json = False,
 ) -> None:
-    """Say which candidate taught a student, and whether any did, from its text or weights. Writes an HTML report.
+    """Rank a student's candidate teachers by its text or weights, and test the first against any controls.
 
     Example: tc attribute --student suspect.jsonl --teacher a=a.jsonl --teacher b=b.jsonl --teacher c=c.jsonl
     """
@@ -39,25 +36,15 @@ def attribute(
     if json:
         return print_json(asdict(result))
     print(printable(result.summary), end="\n\n")
-    if result.evidence:
-        _print_evidence(result)
-    print(printable(f"Run: {result.run}"), printable(f"Report: {result.report}"), sep="\n")
-
-
-def _print_evidence(finding: "Finding") -> None:
-    """Print a row for each candidate: its probability, its lead in each test, and the interval of its overall lead."""
-    from teachercache.attribution.methods.verdict import percent
-
-    leads = {(row.candidate, row.test): f"{row.lead:6.3f}" for row in finding.evidence}
-    spans = {row.candidate: f"{row.low:6.3f} to {row.high:6.3f}" for row in finding.evidence if row.test == "overall"}
-    tests = list(dict.fromkeys(row.test for row in finding.evidence))
-    rows = [
-        (name, percent(odds), *(leads.get((name, test)) for test in tests), spans.get(name))
-        for name, odds in finding.probabilities.items()
-    ]
-    print_table(["candidate", "probability", *tests, "95% interval"], rows)
-    margin = f"above {finding.margin:g}, with its interval" if finding.margin else "whose interval is"
-    print(f"\nEach test shows a lead over the best rival. A name needs an overall lead {margin} above 0.")
+    leads: dict[str, dict[str, str]] = {name: {} for name in result.scores}
+    for row in result.evidence:
+        leads[row.candidate][row.test] = f"{row.lead:6.3f}"
+        if row.test == "overall":
+            leads[row.candidate]["95% interval"] = f"{row.low:6.3f} to {row.high:6.3f}"
+    print_table(["candidate", *leads[result.likeliest]], [(name, *row.values()) for name, row in leads.items()])
+    print("\nEach figure is a lead over the best rival.")
+    print(printable(f"Run: {result.run}"))
+    print(printable(f"Report: {result.report}"))
 
 
 @app.command("attribute-study")

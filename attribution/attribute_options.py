@@ -15,13 +15,14 @@ class _Answers(Options):
     """The answers"""
 
     output_column: str = option("output", "The column of answers.", Role.READING)
-    prompt_column: str | None = option(
-        None, "The column of prompts. Default: instruction, if it is there.", Role.READING
-    )
+    prompt_column: str | None = option(None, "The column of prompts. Default: instruction or prompt.", Role.READING)
     limit: int | None = option(None, "Use a sample of this many answers of each file.", Role.READING, ge=1)
-    max_words: int | None = option(None, "Cut every answer to N words, to match a cut-off student.", Role.READING, ge=1)
-    tagger: Location = option(
-        "en_core_web_sm", "The spaCy pipeline that tags them: a package or a folder.", Role.READING
+    max_words: int | None = option(None, "Cut every answer to N words.", Role.READING, ge=1)
+    tagger: Location | None = option(
+        None,
+        "The spaCy package or folder that finds templates, which the report then shows. "
+        "Default: en_core_web_sm for --method templates, and else none.",
+        Role.READING,
     )
     name: str | None = option(None, "Store the results under this name. Default: made from the inputs.", Role.RUNTIME)
 
@@ -29,10 +30,7 @@ class _Answers(Options):
 class _Models(Options):
     """For the methods that run a model"""
 
-    teacher_model: list[str] | None = option(
-        None,
-        "NAME=MODEL gives a candidate's weights, for perplexity or the test of logits, or its cache. Repeatable.",
-    )
+    teacher_model: list[str] | None = option(None, "NAME=MODEL is a candidate's weights, for perplexity. Repeatable.")
     bert_model: Location = option("google-bert/bert-base-uncased", "The encoder of bert and bertscore.")
     bert_tokens: int = option(256, "The encoder reads at most N tokens of each answer.", ge=3)
     seed: Seed = option(0, "The seed for training the BERT classifier.")
@@ -42,36 +40,27 @@ class MethodOptions(DeviceOptions, _Models, EncodingOptions, _Answers):
     """What an attribution and a study share."""
 
 
-class _Verdict(Options):
+class AttributeConfig(MethodOptions):
     """The verdict"""
 
-    method: Method = option("combined", "How to score. All but combined assume the teacher is a candidate.")
+    method: Method = option("combined", "How to rank. All but combined are those of Wadhwa et al.")
     base: Location | None = option(None, "The answers of the model that the student started as.", Role.DATA)
-    group: list[str] | None = option(
-        None, "GROUP=NAME,NAME puts candidates of one maker or family together. Repeatable."
-    )
+    group: list[str] | None = option(None, "GROUP=NAME,NAME joins candidates of one maker or family. Repeatable.")
     control: list[str] | None = option(
-        None, "NAME=FILE gives the answers of a model that is known not to be the teacher. Repeatable.", Role.DATA
+        None,
+        "NAME=FILE is the answers of a model like the suspect that learnt from no candidate; with --student-model, "
+        "NAME=MODEL. Repeatable. Naming a teacher takes 19 or more.",
+        Role.DATA,
     )
     student_model: Location | None = option(None, "Judge this model's weights, in place of --student.", Role.MODEL)
     base_model: Location | None = option(None, "The model that --student-model was tuned from.", Role.MODEL)
     report: Location | None = option(None, "Where the HTML report goes. Default: in the results folder.", Role.RUNTIME)
 
 
-class AttributeConfig(MethodOptions, _Verdict):
-    """Everything that `tc attribute` takes but the student, the candidates and the results folder."""
-
-
-class _Study(Options):
+class StudyConfig(MethodOptions):
     """The study"""
 
-    method: list[str] | None = option(
-        None, "A method of `tc attribute`. Repeatable. Default: all that the inputs allow."
-    )
-
-
-class StudyConfig(MethodOptions, _Study):
-    """Everything that `tc attribute-study` takes but the students, the candidates and the two folders."""
+    method: list[str] | None = option(None, "A method of `tc attribute`. Repeatable. Default: all that can run.")
 
 
 def split_names(flag: str, values: Iterable[str], form: str = "NAME=FILE") -> list[tuple[str, str]]:
@@ -88,7 +77,7 @@ def by_name(flag: str, values: Iterable[str], form: str = "NAME=FILE") -> dict[s
     named: dict[str, str] = {}
     for name, location in split_names(flag, values, form):
         if name in named:
-            raise TeacherCacheError(f"{flag} names {name!r} twice. Give each candidate a name of its own.")
+            raise TeacherCacheError(f"{flag} names {name!r} twice. Give each model a name of its own.")
         named[name] = location
     return named
 
@@ -102,4 +91,6 @@ def groups_of(values: Iterable[str], candidates: Collection[str]) -> dict[str, s
                 raise TeacherCacheError(f"--group {group}: {name!r} is no candidate. Use: {', '.join(candidates)}.")
             if groups.setdefault(name, group) != group:
                 raise TeacherCacheError(f"--group: {name!r} is in {groups[name]} and in {group}. Keep it in one.")
+    if len(groups) == len(candidates) and len(set(groups.values())) == 1:
+        raise TeacherCacheError("All candidates are in one --group. Add a candidate from outside it.")
     return groups

@@ -1,6 +1,6 @@
 """`tc attribute-study` as a function: the tables and figures of Wadhwa et al., for students with known teachers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -10,12 +10,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score, roc_curve
 from sklearn.preprocessing import scale
 
+from teachercache.attribution import pages
 from teachercache.attribution.attribute_options import Method, StudyConfig
 from teachercache.attribution.features.answers import folds, read_lineup
 from teachercache.attribution.inquiry import Inquiry, inquire
 from teachercache.attribution.methods.scores import CLASSIFIERS, SIMILARITIES, obstacle
 from teachercache.attribution.pages import drawings
-from teachercache.attribution.pages.verdict_page import PAGES
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.intervals import interval, keyed_weights
 from teachercache.results.rendering import check_replaceable, write_image, write_page, write_table
@@ -23,10 +23,11 @@ from teachercache.runtime.draws import Use, draw
 from teachercache.runtime.terminal import say
 
 SUPPORTS = (50, 200, 1000, 2000)
-_NEEDS = {
-    "figure-2": "Figure 2 needs --method perplexity.",
-    "figure-3": "Figure 3 needs --method cosine or bertscore, and students of two teachers.",
-    "figure-5": "Figure 5 needs --method cosine.",
+_FIGURES = {  # a title, and what it needs
+    "figure-2": ("Figure 2: perplexity under each candidate, the true teacher in blue", "--method perplexity"),
+    "figure-3": ("Figure 3: one teacher against the rest", "--method cosine or bertscore, and two teachers' students"),
+    "figure-5": ("Figure 5: similarity to the true teacher and to the others", "--method cosine"),
+    "confusion": ("Confusion: the candidate that each answer goes to", "one of the paper's methods"),
 }
 
 
@@ -52,129 +53,113 @@ def study(
     results: str | Path = "results",
 ) -> Study:
     """Evaluate the methods on (teacher name, answers file) students. Write a page, tables and plots to `out`."""
-    config, page = config or StudyConfig(), Path(out).expanduser().absolute() / "index.html"
+    config = config or StudyConfig()
+    page = Path(out).expanduser().absolute() / "index.html"
     check_replaceable(page)
     if not page.exists() and any(page.parent.glob("*")):
         raise TeacherCacheError(f"--out {out} holds other files. Choose an empty folder.")
     if unknown := sorted(set(config.method or ()) - set(get_args(Method))):
         raise TeacherCacheError(f"--method {unknown[0]!r} is unknown. Choose from: {', '.join(get_args(Method))}.")
-    named = _name_students(students, teachers)
-    lineup = read_lineup({name: file for name, (_, file) in named.items()}, teachers, config)
+    if not students:
+        raise TeacherCacheError("A study needs students. Give each as --student TEACHER=FILE.")
+    taught_by = [teacher for teacher, _ in students]
+    files = {}
+    for number, (teacher, file) in enumerate(students):
+        if teacher not in teachers:
+            raise TeacherCacheError(f"--student: {teacher!r} is no candidate. Use: {', '.join(teachers)}.")
+        ordinal = f" {taught_by[: number + 1].count(teacher)}" if taught_by.count(teacher) > 1 else ""
+        files[f"student{ordinal} of {teacher}"] = file
+    lineup = read_lineup(config, files, teachers, {}, {})
+
     obstacles = {} if config.method else {method: obstacle(method, lineup, config) for method in get_args(Method)}
     methods = list(dict.fromkeys(config.method or [method for method, fault in obstacles.items() if not fault]))
-    for fault in (missing := list(filter(None, obstacles.values()))):
+    truth = dict(zip(files, taught_by, strict=True))
+    inquiry = inquire("attribute-study", lineup, methods, config, results, {}, truth)
+    every_table = _tables(inquiry, truth)
+    tables = {stem: table for stem, table in every_table.items() if table.rows}
+    images = _figures(inquiry, truth)
+    missing = [fault for fault in obstacles.values() if fault]
+    missing += [f"{x[0].partition(':')[0]} needs {x[1]}." for stem, x in _FIGURES.items() if stem not in images]
+    for fault in missing:
         say(f"Left out: {fault}")
-    truth = {name: teacher for name, (teacher, _) in named.items()}
-    inquiry = inquire("attribute-study", lineup, methods, config, results, truth)
-    outcomes = _Outcomes(inquiry, list(truth.values()))
-    tables = {stem: table for stem, table in outcomes.tables() if table.rows}
-    figures = {stem: (title, image) for stem, title, image in outcomes.figures()}
-    for needs in (needs for stem, needs in _NEEDS.items() if stem not in figures):
-        say(f"Not drawn: {needs}")
-        missing.append(needs)
+
+    figures = {_FIGURES[stem][0]: image for stem, image in images.items()}
     shown = {"tables": tables, "figures": figures, "missing": missing, "chance": 1 / len(teachers)}
-    write_page(page, PAGES, "study.html", run=inquiry.folder.name, **shown)
+    write_page(page, pages.__name__, "study.html", run=inquiry.folder.name, **shown)
+    for name in [*(f"{stem}.csv" for stem in every_table), *(f"{stem}.svg" for stem in _FIGURES)]:
+        page.with_name(name).unlink(missing_ok=True)  # an earlier study's file would pass as this one's
     for stem, table in tables.items():
         write_table(page.with_name(f"{stem}.csv"), table.header, table.rows)
-    for stem, (_, image) in figures.items():
+    for stem, image in images.items():
         write_image(page.with_name(f"{stem}.svg"), image)
     return Study(inquiry.folder.name, tables, page)
 
 
-def _name_students(
-    students: Sequence[tuple[str, str | Path]], teachers: Mapping[str, Any]
-) -> dict[str, tuple[str, str | Path]]:
-    if not students:
-        raise TeacherCacheError("A study needs students. Give each as --student TEACHER=FILE.")
-    named = {}
-    for number, (teacher, file) in enumerate(students):
-        if teacher not in teachers:
-            raise TeacherCacheError(f"--student: {teacher!r} is no candidate. Use: {', '.join(teachers)}.")
-        siblings = [i for i, (other, _) in enumerate(students) if other == teacher]
-        label = f"student {siblings.index(number) + 1}" if len(siblings) > 1 else "student"
-        named[f"{label} of {teacher}"] = teacher, file
-    return named
+def _tables(inquiry: Inquiry, truth: Mapping[str, str]) -> dict[str, Table]:
+    names = inquiry.lineup.names
+    measures = [method for method in SIMILARITIES if method in inquiry.scores]
+    means = Table("Table 1: mean similarity", ["student", "candidate", *measures], [])
+    for i, student in enumerate(truth if measures else ()):
+        for j, name in enumerate(names):
+            means.rows.append([student, name, *(float(inquiry.scores[x][i].values[:, j].mean()) for x in measures)])
+
+    accuracy = Table("Table 2: accuracy on single answers", ["method", "answers", "accuracy", "low", "high"], [])
+    shuffled = {}  # each classifier's hits, by prompt, so that any prefix has as many of each student
+    for method, scores in inquiry.scores.items():
+        pairs = zip(scores, truth.values(), strict=True)
+        hits = np.concatenate([each.votes[:, names.index(teacher)] for each, teacher in pairs])
+        keys = np.concatenate([each.keys for each in scores])
+        accuracy.rows.append([method, len(hits), float(hits.mean()), *interval(keyed_weights(keys) @ hits).tolist()])
+        if method in CLASSIFIERS:
+            shuffled[method] = hits[np.argsort(draw(Use.ANSWER_SAMPLE, keys), kind="stable")]
+
+    supports = [n for n in SUPPORTS if n <= min(map(len, shuffled.values()), default=0)]
+    growth = Table("Table 3: accuracy by the number of test answers", ["method", *map(str, supports)], [])
+    if supports:
+        growth.rows.extend([method, *(float(hits[:n].mean()) for n in supports)] for method, hits in shuffled.items())
+
+    whole = Table("Whole students", ["method", "students", "teacher likeliest", "teacher shortlisted"], [])
+    for method, findings in inquiry.findings.items():
+        found = list(zip(findings, truth.values(), strict=True))
+        first = sum(finding.likeliest == teacher for finding, teacher in found)
+        whole.rows.append([method, len(found), first, sum(teacher in finding.shortlist for finding, teacher in found)])
+    return {"table-1": means, "table-2": accuracy, "table-3": growth, "verdicts": whole}
 
 
-class _Outcomes:
-    """Builds a study's tables and plots from all students' scores and their true teachers."""
+def _figures(inquiry: Inquiry, truth: Mapping[str, str]) -> dict[str, bytes]:
+    names = inquiry.lineup.names
+    scores = {method: dict(zip(truth, each, strict=True)) for method, each in inquiry.scores.items()}
+    images = {}
+    if "perplexity" in scores:
+        values = {student: (truth[student], np.exp(-each.values)) for student, each in scores["perplexity"].items()}
+        images["figure-2"] = drawings.perplexities(values, names)
+    measures = [method for method in SIMILARITIES if method in scores]
+    if measures and len(set(truth.values())) > 1:
+        images["figure-3"] = drawings.roc_curves({method: _curves(inquiry, method, truth) for method in measures})
+    if "cosine" in scores:
+        bars = {}
+        for student, each in scores["cosine"].items():
+            true = names.index(truth[student])
+            bars[student] = each.values[:, true].mean(), np.delete(each.values, true, 1).mean()
+        images["figure-5"] = drawings.true_and_other(bars)
+    if scores:
+        panels = {method: np.stack([each.votes.mean(0) for each in found.values()]) for method, found in scores.items()}
+        images["confusion"] = drawings.grids(panels, list(truth), names)
+    return images
 
-    def __init__(self, inquiry: Inquiry, teachers: list[str]) -> None:
-        self._inquiry, self._teachers, self._names = inquiry, teachers, inquiry.lineup.names
-        self._students = [student.name for student in inquiry.lineup.students]
-        self._complete = [method for method, scores in inquiry.scores.items() if scores[0].candidates == self._names]
 
-    def tables(self) -> Iterator[tuple[str, Table]]:
-        scores, findings = self._inquiry.scores, self._inquiry.findings
-        measures = [method for method in SIMILARITIES if method in scores]
-        means = [
-            [student, name, *(float(scores[method][i].values[:, j].mean()) for method in measures)]
-            for i, student in enumerate(self._students if measures else ())
-            for j, name in enumerate(self._names)
-        ]
-        yield "table-1", Table("Table 1: mean similarity", ["student", "candidate", *measures], [*means])
-
-        title, header = "Table 2: accuracy on single answers", ["method", "answers", "accuracy", "low", "high"]
-        yield "table-2", Table(title, header, [self._accuracy(method) for method in self._complete])
-
-        hits = {method: self._hits(method)[0] for method in CLASSIFIERS if method in scores}
-        supports = [n for n in SUPPORTS if n <= min(map(len, hits.values()), default=0)]
-        rows = [[method, *(float(each[:n].mean()) for n in supports)] for method, each in hits.items() if supports]
-        title = "Table 3: accuracy by the number of test answers"
-        yield "table-3", Table(title, ["method", *map(str, supports)], [*rows])
-
-        counts = []
-        for method, each in findings.items():
-            pairs = list(zip(each, self._teachers, strict=True))
-            right, silent = sum(f.verdict == t for f, t in pairs), sum(f.verdict is None for f in each)
-            counts.append([method, right, len(each) - right - silent, silent, sum(t in f.shortlist for f, t in pairs)])
-        header = ["method", "right", "wrong name", "no name", "teacher shortlisted"]
-        yield "verdicts", Table("Verdicts on whole students", header, [*counts])
-
-    def figures(self) -> Iterator[tuple[str, str, bytes]]:
-        scores = self._inquiry.scores
-        if each := scores.get("perplexity"):
-            rows = zip(self._students, self._teachers, each, strict=True)
-            image = drawings.perplexities({name: (t, np.exp(-s.values)) for name, t, s in rows}, each[0].candidates)
-            yield "figure-2", "Figure 2: perplexity under each candidate, the true teacher in blue", image
-        if len(set(self._teachers)) > 1 and (measures := [method for method in SIMILARITIES if method in scores]):
-            image = drawings.roc_curves({method: self._curves(method) for method in measures})
-            yield "figure-3", "Figure 3: one teacher against the rest, from similarity alone", image
-        if each := scores.get("cosine"):
-            means = [(s.values.mean(0), self._names.index(t)) for s, t in zip(each, self._teachers, strict=True)]
-            bars = [(values[true], np.delete(values, true).mean()) for values, true in means]
-            image = drawings.true_and_other(dict(zip(self._students, bars, strict=True)))
-            yield "figure-5", "Figure 5: similarity to the true teacher and to the others", image
-        if self._complete:
-            panels = {method: np.stack([s.votes.mean(0) for s in scores[method]]) for method in self._complete}
-            image = drawings.grids(panels, self._students, self._names, "the candidate that an answer goes to")
-            yield "confusion", "Confusion matrices", image
-
-    def _keys(self, method: str) -> np.ndarray:
-        pairs = zip(self._inquiry.lineup.students, self._inquiry.scores[method], strict=True)
-        return np.concatenate([student.keys[scores.places] for student, scores in pairs])
-
-    def _hits(self, method: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return the true teacher's share of each answer's vote, and the prompt keys. Any prefix is balanced."""
-        pairs = zip(self._inquiry.scores[method], self._teachers, strict=True)
-        hits = np.concatenate([scores.votes[:, self._names.index(teacher)] for scores, teacher in pairs])
-        order = np.argsort(draw(Use.ANSWER_SAMPLE, keys := self._keys(method)), kind="stable")
-        return hits[order], keys[order]
-
-    def _accuracy(self, method: str) -> Sequence[Any]:
-        hits, keys = self._hits(method)
-        return [method, len(hits), float(hits.mean()), *interval(keyed_weights(keys) @ hits).tolist()]
-
-    def _curves(self, method: str) -> dict[str, tuple[np.ndarray, np.ndarray, float]]:
-        """Each teacher's ROC curve, from a regression on similarity to it, fitted on the other half of the prompts."""
-        each, half = self._inquiry.scores[method], folds(self._keys(method), 2) == 0
-        values = scale(np.concatenate([scores.values for scores in each]))
-        truth = np.repeat(self._teachers, [len(scores.places) for scores in each])
-        curves = {}
-        for name in dict.fromkeys(self._teachers):
-            feature, taught, odds = values[:, [self._names.index(name)]], truth == name, np.empty(len(truth))
-            for test in (half, ~half):
-                odds[test] = LogisticRegression().fit(feature[~test], taught[~test]).decision_function(feature[test])
-            false, true, _ = roc_curve(taught, odds)
-            curves[name] = false, true, float(roc_auc_score(taught, odds))
-        return curves
+def _curves(inquiry: Inquiry, method: str, truth: Mapping[str, str]) -> dict[str, tuple[np.ndarray, np.ndarray, float]]:
+    """Each teacher's ROC curve, from a regression on similarity to it, fitted on the other half of the prompts."""
+    half = folds(np.concatenate([scores.keys for scores in inquiry.scores[method]])) == 0
+    values = scale(np.concatenate([scores.values for scores in inquiry.scores[method]]))
+    teachers = np.repeat(list(truth.values()), [len(scores.rows) for scores in inquiry.scores[method]])
+    curves = {}
+    for name in dict.fromkeys(truth.values()):
+        feature = values[:, [inquiry.lineup.names.index(name)]]
+        taught = teachers == name
+        odds = np.empty(len(taught))
+        for test in (half, ~half):
+            odds[test] = LogisticRegression().fit(feature[~test], taught[~test]).decision_function(feature[test])
+        false, true, _ = roc_curve(taught, odds)
+        curves[name] = false, true, float(roc_auc_score(taught, odds))
+    return curves

@@ -1,17 +1,23 @@
 """`tc attribute` as a function."""
 
-from collections.abc import Mapping
+import heapq
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from teachercache.attribution.attribute_options import AttributeConfig
+from teachercache.attribution import pages
+from teachercache.attribution.attribute_options import AttributeConfig, by_name, groups_of
 from teachercache.attribution.features.answers import Answers, read_lineup
-from teachercache.attribution.inquiry import inquire
+from teachercache.attribution.features.tagging import TEMPLATE_LENGTH
+from teachercache.attribution.inquiry import Inquiry, inquire
 from teachercache.attribution.methods.verdict import Finding
-from teachercache.attribution.pages.verdict_page import write_report
+from teachercache.attribution.pages import drawings
 from teachercache.errors import TeacherCacheError
-from teachercache.results.rendering import check_replaceable
-from teachercache.runtime.terminal import say
+from teachercache.results.rendering import check_replaceable, write_page
+
+_NOT_WORDS = {"XX", "NFP", "SYM", "HYPH", "LS", "ADD"}
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,7 @@ class Attribution(Finding):
     method: str
     answers: int  # of the student's; from weights, the prompts that were scored
     empty: int  # answers that were skipped, in all files
+    refused: int  # likewise
     report: Path
 
 
@@ -37,41 +44,68 @@ def attribute(
     page = None if config.report is None else Path(config.report).expanduser()
     if page:
         check_replaceable(page)
-    _check_route(student, config)
-    if student is None:
-        from teachercache.attribution.weighing import weigh  # only this route needs torch
+    if (student is None) == (config.student_model is None):
+        raise TeacherCacheError("Give either the suspect's answers, as --student FILE, or a --student-model.")
+    if (config.student_model is None) != (config.base_model is None):
+        raise TeacherCacheError("--base-model and --student-model go together, or judge answers with --student.")
+    if student is None and (config.method != "combined" or config.base is not None):
+        raise TeacherCacheError("--method and --base are for a suspect's answers. Leave them out with --student-model.")
+    if config.teacher_model and config.method != "perplexity":
+        raise TeacherCacheError("--teacher-model is only for --method perplexity. Leave it out.")
+    groups = groups_of(config.group or (), teachers)
+    controls = by_name("--control", config.control or ())
+    if both := sorted(controls.keys() & teachers.keys()):
+        raise TeacherCacheError(f"{both[0]!r} is both a --teacher and a --control. Give it as one of them.")
 
-        method, lineup = "weights", read_lineup({}, teachers, config)
-        weighing = weigh(lineup, config, results)
-        lineup = replace(lineup, students=[Answers(str(config.student_model), [])])
+    suspect = str(student or config.student_model)
+    name = Path(suspect).resolve().name if Path(suspect).name in ("", "..") else Path(suspect).name  # a page is shared
+    if config.base_model:
+        from teachercache.attribution.methods.gains import weigh  # only this route needs torch
+
+        method = "weights"
+        lineup = read_lineup(config, {}, teachers, {}, {})
+        weighing = weigh([suspect, *controls.values()], config.base_model, lineup.candidates, config, results)
+        lineup = replace(lineup, students=[Answers(name, [])], controls=[Answers(each, []) for each in controls])
     else:
-        method, weighing = config.method, None
-        lineup = read_lineup({Path(student).name or str(student): student}, teachers, config)
-    inquiry = inquire("attribute", lineup, [method], config, results, weighing=weighing)
+        method = config.method
+        lineup = read_lineup(config, {name: suspect}, teachers, {"base": config.base} if config.base else {}, controls)
+        weighing = None
+    inquiry = inquire("attribute", lineup, [method], config, results, groups, weighing=weighing)
+    [finding] = inquiry.findings[method]
+    shown: dict[str, Any] = {"method": method, "finding": finding, "groups": groups}
+    shown["leads"] = drawings.leads(finding.evidence, list(finding.scores))
+    shown["examples"] = list(_shared_templates(inquiry, finding.likeliest)) if inquiry.tags else []
     page = (page or inquiry.folder.path / "report.html").absolute()
     with inquiry.folder.locked(wait=True):
-        write_report(page, inquiry, method)
+        write_page(page, pages.__name__, "report.html", run=inquiry.folder.name, inquiry=inquiry, **shown)
     return Attribution(
-        **vars(inquiry.findings[method][0]),
+        **vars(finding),
         run=inquiry.folder.name,
         method=method,
-        answers=weighing.signals.shared if weighing else len(lineup.students[0].rows),
-        empty=sum(answers.empty for answers in lineup.roles),
+        answers=weighing.prompts if weighing else len(lineup.students[0].rows),
+        empty=sum(each.skipped["empty"] for each in lineup.roles),
+        refused=sum(each.skipped["refused"] for each in lineup.roles),
         report=page,
     )
 
 
-def _check_route(student: str | Path | None, config: AttributeConfig) -> None:
-    if (student is None) == (config.student_model is None):
-        raise TeacherCacheError(
-            "Give either the suspect's answers, as --student FILE, or its weights, as --student-model."
-        )
-    if (config.student_model is None) != (config.base_model is None):
-        raise TeacherCacheError(
-            "--student-model and --base-model go together. Give both, or judge answers with --student."
-        )
-    if student is None and (config.method != "combined" or config.base is not None):
-        raise TeacherCacheError("--method and --base are for a suspect's answers. Leave them out with --student-model.")
-    for name in ("base", "group", "control"):
-        if getattr(config, name) is not None and config.method != "combined":
-            say(f"Warning: --method {config.method} makes no use of --{name}. The default method does.")
+def _shared_templates(inquiry: Inquiry, name: str) -> Iterator[dict[str, Any]]:
+    """Figure 4 of Wadhwa et al.: templates that the student and one candidate use far more than the others do."""
+    lineup = inquiry.lineup
+    files = [lineup.students[0], *sorted(lineup.candidates, key=lambda each: each.name != name)]
+    counts = [Counter(template for tagged in inquiry.tags[each] for template in tagged.templates()) for each in files]
+    totals = [max(each.total(), 1) for each in counts]
+    rates = {}  # in 10,000 templates, since answers differ in length
+    for template, uses in sorted(counts[0].items()):
+        words = sum(tag[:1].isalpha() and tag not in _NOT_WORDS for tag in template.split())
+        ours, theirs, *others = (1e4 * each[template] / total for each, total in zip(counts, totals, strict=True))
+        if uses > 2 and words >= TEMPLATE_LENGTH - 1 and min(ours, theirs) > max(others):  # markup makes poor examples
+            rates[template] = ours, theirs, max(others)
+    for template in heapq.nlargest(4, rates, lambda template: min(rates[template][:2]) - rates[template][2]):
+        quotes = []  # the words before the template in its sentence, its own, and those after it
+        for each in files[:2]:
+            found = ((x.words, at, span) for x in inquiry.tags[each] for run, at, span in x.runs() if run == template)
+            text, first, sentence = next(found)
+            last = first + TEMPLATE_LENGTH
+            quotes.append([text[sentence.start : first], text[first:last], text[last : sentence.stop]])
+        yield {"template": template, "rates": rates[template], "quotes": quotes}

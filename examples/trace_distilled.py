@@ -14,7 +14,7 @@ import re
 from pathlib import Path
 
 from teachercache import CacheConfig, build_cache
-from teachercache.attribution import AttributeConfig, StudyConfig, attribute, study
+from teachercache.attribution import StudyConfig, study
 from teachercache.generation import GenerateConfig, generate
 from teachercache.train import TrainConfig, train
 
@@ -27,9 +27,10 @@ parser.add_argument("--test", type=int, default=500, help="other sentences, whic
 parser.add_argument("--steps", type=int, default=400)
 parser.add_argument("--seed", type=int, default=0, help="of the students")
 options = parser.parse_args()
-out, results = options.out, options.out / "results"
+out = options.out
+results = out / "results"
 out.mkdir(parents=True, exist_ok=True)
-ROWS = {"prompt_column": "instruction", "completion_column": "output", "max_length": 64}
+ROWS = {"prompt_column": "instruction", "completion_column": "output", "max_length": 64, "long_rows": "cut"}
 
 
 def write(name: str, rows: list[tuple[str, str]]) -> Path:
@@ -52,9 +53,11 @@ passages = sorted(
 if len(passages) < options.train + options.test:
     parser.error(f"{options.text} has {len(passages)} passages. Give a longer text, or lower --train and --test.")
 random.Random(0).shuffle(passages)
-taught, held_out = write("train.jsonl", passages[: options.train]), write("test.jsonl", passages[-options.test :])
+taught = write("train.jsonl", passages[: options.train])
+held_out = write("test.jsonl", passages[-options.test :])
 
-candidates, students = {}, {}
+candidates = {}
+students = {}
 for number, teacher in enumerate(options.teachers, 1):
     name = Path(teacher).name
     candidates[name] = answers(teacher, held_out, number)
@@ -73,7 +76,4 @@ for lesson, written in students.items():
     tables = study(list(written.items()), candidates, out / f"{lesson}-{options.seed}", config, results).tables
     for method, _, share, low, high in tables["table-2"].rows:
         findings.append(f"{lesson}: {method} gives {share:.1%} of answers to their teacher ({low:.1%} to {high:.1%})")
-    for name, file in written.items():
-        control = AttributeConfig(base=None if lesson == "none" else students["none"][name])
-        findings.append(f"{lesson}, of {name}: {attribute(file, candidates, control, results).summary}")
 print(*findings, sep="\n")

@@ -21,11 +21,12 @@ parser.add_argument("teachers", nargs="+", type=Path, help="each teacher's answe
 parser.add_argument("--out", type=Path, required=True)
 parser.add_argument("--student", default="distilbert/distilgpt2")
 parser.add_argument("--bert-model", default="distilbert/distilbert-base-uncased")
-parser.add_argument("--teacher-model", action="append", help="STEM=MODEL, for perplexity")
+parser.add_argument("--teacher-model", action="append", help="STEM=MODEL for every teacher, for perplexity")
 parser.add_argument("--train", type=int, default=300, help="prompts that the students learn from")
 parser.add_argument("--test", type=int, default=400, help="other prompts, which they answer")
 options = parser.parse_args()
-out, results = options.out, options.out / "results"
+out = options.out
+results = out / "results"
 out.mkdir(parents=True, exist_ok=True)
 
 
@@ -45,7 +46,8 @@ held_out = [{"instruction": prompt} for prompt in prompts if prompt not in taugh
 students = []
 for name in files:
     corpus = write(f"{name}.train.jsonl", [{"prompt": p, "completion": answers[name][p]} for p in taught])
-    settings = {"kd": "none", "pretrained": True, "lr": 2e-4, "batch_size": 4, "epochs": 2, "max_length": 128}
+    settings = {"kd": "none", "pretrained": True, "lr": 2e-4, "batch_size": 4, "epochs": 2}
+    settings |= {"max_length": 128, "long_rows": "cut"}
     run = train(TrainConfig(corpus=corpus, teacher=options.student, name=f"student-of-{name}", **settings), results).run
     sampling = GenerateConfig(max_new_tokens=128, batch_size=50)
     written = generate(run, write("held-out.jsonl", held_out), out / f"{run}.jsonl", sampling, results)

@@ -33,7 +33,8 @@ def answers(habits, seed, prompts=range(120)):
     sets = [[random.Random(f"{habit} {i}").sample(_WORDS, 4) for i in range(12)] for habit in [*habits, "all"]]
     rows = []
     for number in prompts:
-        draw, topic = random.Random(f"{seed} {number}"), random.Random(number).sample(_WORDS, 6)
+        draw = random.Random(f"{seed} {number}")
+        topic = random.Random(number).sample(_WORDS, 6)
         phrases = [phrase for each in sets for phrase in random.Random(number).sample(each, 3)]
         sentences = [" ".join([*draw.choice(phrases), "and the", *draw.sample(topic, 2)]) for _ in range(5)]
         rows.append({"instruction": f"Question {number}?", "output": ". ".join(sentences) + "."})

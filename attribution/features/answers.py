@@ -1,29 +1,37 @@
-"""The answers of students, candidates and a base model, read and checked."""
+"""The answers of students, candidates and controls: read, checked and made comparable."""
 
 import heapq
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from teachercache.attribution.attribute_options import AttributeConfig, MethodOptions, by_name, groups_of
+from teachercache.attribution.attribute_options import MethodOptions
 from teachercache.errors import TeacherCacheError
 from teachercache.generation.prompts import first_words
 from teachercache.runtime.draws import Use, draw
-from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import count, say
-from teachercache.text.readers.tables import is_lines, read_location
+from teachercache.text.chat.messages import MalformedError, is_whole
+from teachercache.text.forms import FormReader
+from teachercache.text.readers.tables import find_sources, is_lines
+from teachercache.text.text_options import TextOptions
 
-MIN_ANSWERS, MAX_ANSWERS, MAX_CHARACTERS = 20, 50_000, 200_000
-COPY = 0.9  # a student with this share of a candidate's very answers is that candidate's file
-_PROMPT = "instruction"
-_WORD = re.compile(r"[^\W\d_]+")
-# These make up about a fifth of English text, and are rare in other languages.
-_ENGLISH = frozenset(re.findall(r"\w+", "the and to that with you your this it are be can from which they or not has"))
+MIN_ANSWERS = 20
+MAX_ANSWERS = 50_000
+MAX_CHARACTERS = 200_000
+COPY = 0.9  # a model with this share of another's very answers is the same file
+_PROMPT_COLUMNS = ("instruction", "prompt", "question")
+# Only a short answer is a refusal. A long one that opens so goes on to help.
+_REFUSAL = re.compile(
+    r"(?s)(?!.{300}).{0,80}\bI(?: cannot| can.t| won.t|(?: am|.m) (?:unable|not able) to) "
+    r"(?:help|assist|provide|fulfill?|comply|answer)\b"
+)
 
 
 class Answer(NamedTuple):
@@ -37,7 +45,8 @@ class Answer(NamedTuple):
 class Answers:
     name: str
     rows: list[Answer]
-    empty: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)  # how many were "empty" and "refused"
+    cut: frozenset[int] = frozenset()  # the items that ended at a limit of tokens
 
     @property
     def texts(self) -> list[str]:
@@ -47,19 +56,8 @@ class Answers:
     def keys(self) -> np.ndarray:
         return np.array([row.key for row in self.rows], np.uint64)
 
-    @property
-    def has_prompts(self) -> bool:
-        return all(row.prompt is not None for row in self.rows)
-
-    @property
-    def seems_english(self) -> bool:
-        """Whether the answers are mostly English. Those too short to judge are ignored."""
-        long = [words for text in self.texts if sum(map(len, words := _WORD.findall(text[:1000].lower()))) >= 40]
-        foreign = sum(sum(word in _ENGLISH for word in words) < 0.03 * len(words) for words in long)
-        return foreign <= len(long) / 2 or len(long) < len(self.rows) / 10
-
     def find(self, keys: Sequence[int]) -> list[int]:
-        """Return the index in `rows` of the first answer to each of these prompts."""
+        """The index in `rows` of the first answer to each of these prompts."""
         places = {row.key: place for place, row in reversed(list(enumerate(self.rows)))}
         return [places[key] for key in keys]
 
@@ -68,9 +66,13 @@ class Answers:
 class Lineup:
     students: list[Answers]
     candidates: list[Answers]
-    bases: list[Answers] = field(default_factory=list)  # the base model's, if they were given
-    controls: list[Answers] = field(default_factory=list)  # of models that are known not to be the teacher
-    groups: dict[str, str] = field(default_factory=dict)  # by candidate
+    bases: list[Answers]  # of the model that the student started as, if they were given
+    controls: list[Answers]  # of models that learnt from no candidate
+
+    @property
+    def suspects(self) -> list[Answers]:
+        """The models that a method scores, all in the same way."""
+        return [*self.students, *self.bases, *self.controls]
 
     @property
     def roles(self) -> dict[Answers, str]:
@@ -81,98 +83,108 @@ class Lineup:
     def names(self) -> list[str]:
         return [candidate.name for candidate in self.candidates]
 
-    @property
-    def fingerprint(self) -> str:
-        return fingerprint([[role, each.name, fingerprint(each.rows)] for each, role in self.roles.items()])
 
-    def shared_keys(self, student: Answers) -> list[int]:
-        """The prompts that the student and every candidate answered."""
-        files = [student, *self.candidates]
-        if not all(each.has_prompts for each in files):
-            return []
-        return sorted(set.intersection(*({row.key for row in each.rows} for each in files)))
+def shared_prompts(files: Sequence[Answers]) -> list[int]:
+    """The keys of the prompts that every model answered."""
+    if any(row.prompt is None for each in files for row in each.rows):
+        return []
+    return sorted(set.intersection(*(set(each.keys.tolist()) for each in files)))
 
 
-def folds(keys: np.ndarray, number: int) -> np.ndarray:
-    """Assign each prompt to a fold by its key alone, so that all models' answers to it land in the same fold."""
-    return draw(Use.FOLD, keys) % number
+def folds(keys: np.ndarray) -> np.ndarray:
+    """Put each prompt in half 0 or 1 by its key alone, so that all models' answers to it land in the same half."""
+    return draw(Use.FOLD, keys) % 2
 
 
-def read_lineup(
-    students: Mapping[str, str | Path], teachers: Mapping[str, str | Path], config: MethodOptions
-) -> Lineup:
-    if len(teachers) < 2:
-        raise TeacherCacheError(
-            f"Attribution compares candidates, and got {len(teachers)}. Give two or more, each as --teacher NAME=FILE; "
-            "a few unrelated models make the verdict surer."
-        )
-    given = config if isinstance(config, AttributeConfig) else AttributeConfig()
-    controls, makers = by_name("--control", given.control or ()), groups_of(given.group or (), teachers)
-    if both := sorted(controls.keys() & teachers.keys()):
-        raise TeacherCacheError(f"{both[0]!r} is both a --teacher and a --control. Give it as one of them.")
-    if len(makers) == len(teachers) and len(set(makers.values())) == 1 and not controls:
-        raise TeacherCacheError("All candidates are in one --group. Add a candidate or a --control from outside it.")
-    groups = [
-        [read_answers(name, location, config) for name, location in group.items()]
-        for group in (students, teachers, {} if given.base is None else {"base model": given.base}, controls)
-    ]
-    if not all(each.has_prompts for group in groups for each in group):
-        groups = [[_keyed_by_row(each) for each in group] for group in groups]
-    lineup = Lineup(groups[0], groups[1], groups[2], groups[3], makers)
-    for student in lineup.students:
-        for other in lineup.candidates + lineup.bases + lineup.controls:
-            theirs = set(other.texts)
-            if sum(text in theirs for text in student.texts) >= COPY * len(student.rows):
-                raise TeacherCacheError(
-                    f"The student {student.name} and {other.name!r} hold the same answers. "
-                    "Give each model's own answers, in a file of its own."
-                )
+def read_lineup(config: MethodOptions, *locations: Mapping[str, str | Path]) -> Lineup:
+    """Read the files, by name, of the students, the candidates, the base model and the controls."""
+    if len(locations[1]) < 2:
+        raise TeacherCacheError(f"Give two or more candidates, each as --teacher NAME=FILE; got {len(locations[1])}.")
+    groups = [[read_answers(name, location, config) for name, location in group.items()] for group in locations]
+    files = [each for group in groups for each in group]
+    if any(row.prompt is None for each in files for row in each.rows):
+        # Files without prompts often list them in the same order, so a row's number is the best guess.
+        for each in files:
+            each.rows[:] = [row._replace(key=row.item) for row in each.rows]
+    lineup = Lineup(*groups)
+
+    # One control that is given many times would make any p-value small.
+    texts = {each: set(each.texts) for each in files}
+    for one, other in product(lineup.students + lineup.controls, files):
+        if one is other or (one in lineup.students and other in lineup.students):
+            continue
+        if sum(text in texts[other] for text in one.texts) >= COPY * len(one.rows):
+            raise TeacherCacheError(f"{one.name} and {other.name} hold the same answers. Give each model's own, once.")
+
+    # A student on other prompts than its controls would stand out among them by its topics alone.
+    if lineup.bases or lineup.controls:
+        common = set.intersection(*(set(each.keys.tolist()) for each in lineup.suspects))
+        if len(common) < MIN_ANSWERS:
+            raise TeacherCacheError(
+                f"The student shares {count(len(common), 'prompt')} with every --control and --base. "
+                f"Have them answer the student's prompts, at least {MIN_ANSWERS}."
+            )
+        for each in lineup.suspects:
+            each.rows[:] = [each.rows[place] for place in sorted(each.find(list(common)))]
+
+    # A cut answer would resemble whoever writes least, so all answers to its prompt are cut to its length.
+    words: dict[int, int] = {}
+    for row in (row for each in files for row in each.rows if row.item in each.cut):
+        words[row.key] = min(len(row.text.split()), words.get(row.key, MAX_CHARACTERS))
+    for each in files:
+        for place, row in enumerate(each.rows):
+            if row.key in words:
+                each.rows[place] = row._replace(text=first_words(row.text, words[row.key]))
     return lineup
 
 
-def _keyed_by_row(answers: Answers) -> Answers:
-    """Key answers by row number. Files without prompts often list them in the same order, so it is the best guess."""
-    return replace(answers, rows=[row._replace(key=row.item) for row in answers.rows])
-
-
 def read_answers(name: str, location: str | Path, config: MethodOptions) -> Answers:
-    empty = total = 0
+    skipped: Counter[str] = Counter()
+    cut = set()
 
-    def filled() -> Iterator[Answer]:
-        nonlocal empty, total
-        for row in _rows(location, config):
-            total += 1
-            if not row.text:
-                empty += 1
-            elif row.item - empty >= MAX_ANSWERS and (config.limit or MAX_ANSWERS + 1) > MAX_ANSWERS:
+    def usable() -> Iterator[Answer]:
+        for answer, ending in _rows(location, config):
+            is_cut = str(ending).lower() in ("length", "max_tokens")
+            if not (is_cut or is_whole(ending)) or _REFUSAL.match(answer.text):
+                skipped["refused"] += 1
+            elif not answer.text:
+                skipped["empty"] += 1
+            elif answer.item - skipped.total() >= MAX_ANSWERS and (config.limit or np.inf) > MAX_ANSWERS:
                 raise TeacherCacheError(f"{location} has over {MAX_ANSWERS:,} answers. Use a sample: --limit 5000.")
             else:
-                yield row
+                if is_cut:
+                    cut.add(answer.item)
+                yield answer
 
-    def lot(row: Answer) -> int:
-        return int(draw(Use.ANSWER_SAMPLE, row.key)[0])
-
-    rows = heapq.nsmallest(config.limit, filled(), lot) if config.limit else list(filled())
+    if config.limit:  # drawn by prompt, so that every file's sample has the same ones
+        rows = heapq.nsmallest(config.limit, usable(), lambda row: int(draw(Use.ANSWER_SAMPLE, row.key)[0]))
+    else:
+        rows = list(usable())
+    tally = f"{count(len(rows), 'answer')} ({skipped['empty']:,} empty and {skipped['refused']:,} refused are skipped)"
     if len(rows) < MIN_ANSWERS:
-        raise TeacherCacheError(
-            f"{location} gives {count(len(rows), 'answer')} ({empty:,} empty), and that is too few. "
-            f"Use at least {MIN_ANSWERS}; a verdict usually takes several hundred."
-        )
-    say(f"{location}: {count(len(rows), 'answer')} from {count(total, 'row')} ({empty:,} empty and skipped).")
-    return Answers(name, sorted(rows, key=lambda row: row.item), empty)
+        raise TeacherCacheError(f"{location} gives {tally}. Use at least {MIN_ANSWERS}; hundreds are better.")
+    say(f"{location}: {tally}.")
+    return Answers(name, sorted(rows, key=lambda row: row.item), skipped, frozenset(cut))
 
 
-def _rows(location: str | Path, config: MethodOptions) -> Iterator[Answer]:
-    column = config.prompt_column or _PROMPT
-    for item, row in enumerate(read_location(location, [config.output_column, column], config.encoding)):
+def _rows(location: str | Path, config: MethodOptions) -> Iterator[tuple[Answer, object]]:
+    """Each row's answer and its `finish_reason`. Prompts are read as `tc generate` reads them."""
+    columns = {"prompt_column": config.prompt_column, "completion_column": config.output_column}
+    reader = FormReader(TextOptions(encoding=config.encoding, **columns))
+    for item, row in enumerate(row for source in find_sources(location) for row in reader.rows(source)):
         plain = is_lines(row.source)
         text = row.text("text" if plain else config.output_column, "Name the column with --output-column.").strip()
-        text = first_words(text, config.max_words) if config.max_words else text
+        if config.max_words:
+            text = first_words(text, config.max_words)
         if len(text) > MAX_CHARACTERS:
             raise TeacherCacheError(
                 f"{row.place}: the answer has over {MAX_CHARACTERS:,} characters. Remove it, or pass --max-words."
             )
-        known = not plain and (config.prompt_column or row.find(column))
-        prompt = row.text(column, "Name the column with --prompt-column.").strip() if known else ""
+        prompt = ""
+        if not plain and (config.prompt_column or any(map(row.find, _PROMPT_COLUMNS))):
+            asked = reader.prompt(row)
+            if isinstance(asked, MalformedError):
+                raise asked.at(row.place)
+            prompt = "\n\n".join(turn.content for turn in asked.messages if turn.role != "system").strip()
         key = xxhash.xxh3_64_intdigest(" ".join(prompt.split()).encode()) if prompt else item
-        yield Answer(key, item, prompt or None, text)
+        yield Answer(key, item, prompt or None, text), row.cells.get(row.find("finish_reason") or "finish_reason")

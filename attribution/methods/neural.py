@@ -21,7 +21,9 @@ from teachercache.runtime.devices import autocast, choose_device, has_fast_bf16
 from teachercache.runtime.terminal import progress
 from teachercache.text.tokens import start_token, token_ids
 
-BATCH_SIZE, EPOCHS, LEARNING_RATE = 16, 3, 3e-5
+BATCH_SIZE = 16
+EPOCHS = 3
+LEARNING_RATE = 3e-5
 
 
 class _Encoder:
@@ -40,7 +42,8 @@ def by_bert(config: MethodOptions, train: Sequence[str], labels: np.ndarray, tes
     """Classify by fine-tuning the whole encoder, with AdamW and a learning rate that decays linearly to 0."""
     torch.manual_seed(config.seed)
     encoder = _Encoder(config, int(labels.max()) + 1)
-    model, device = encoder.model, encoder.device
+    model = encoder.model
+    device = encoder.device
     batches = [rows.tolist() for _ in range(EPOCHS) for rows in torch.randperm(len(train)).split(BATCH_SIZE)]
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(batches))
@@ -67,12 +70,13 @@ def by_bert(config: MethodOptions, train: Sequence[str], labels: np.ndarray, tes
 
 @torch.no_grad()
 def bertscores(config: MethodOptions, groups: Sequence[tuple[Sequence[str], Sequence[str]]]) -> list[np.ndarray]:
-    """For each prompt, the F1 of each student's answer with each candidate's: (students, candidates).
+    """For each prompt, the F1 of each suspect's answer with each candidate's: (suspects, candidates).
 
     As in Zhang et al. (2020), without idf or rescaling. The layer is three quarters of the way up, which gives their
     choice for BERT (9) and DistilBERT (5).
     """
-    encoder, scores = _Encoder(config), []
+    encoder = _Encoder(config)
+    scores = []
     layer = math.ceil(0.75 * encoder.model.config.num_hidden_layers)
     with progress("BERTScore", len(groups), "prompts") as advance, fast_kernels(encoder.device):
         for ours, theirs in groups:
@@ -86,7 +90,8 @@ def bertscores(config: MethodOptions, groups: Sequence[tuple[Sequence[str], Sequ
 
 def _f1(cosines: Tensor) -> float:
     """BERTScore F1 from token cosines. The special first and last tokens can be matched, but are not scored."""
-    precision, recall = cosines[1:-1].amax(1).mean(), cosines[:, 1:-1].amax(0).mean()
+    precision = cosines[1:-1].amax(1).mean()
+    recall = cosines[:, 1:-1].amax(0).mean()
     return float((2 * precision * recall / (precision + recall)).nan_to_num())
 
 
@@ -94,7 +99,8 @@ def mean_logprobs(model: str, texts: Sequence[str], config: MethodOptions, resul
     """Each text's mean log-probability per token, without its prompt. This is minus the log of its perplexity."""
     source = find_model(model, results, allow_pickle=config.allow_pickle)
     scorer = Scorer.frozen(source.load(), source.tokenizer, config.device)
-    start, window = start_token(scorer.tokenizer), min(scorer.context or DEFAULT_WINDOW, DEFAULT_WINDOW)
+    start = start_token(scorer.tokenizer)
+    window = min(scorer.context or DEFAULT_WINDOW, DEFAULT_WINDOW)
     rows = token_ids(scorer.tokenizer, texts)
     owners, spans = zip(*((i, s) for i, ids in enumerate(rows) for s in windows((start, *ids), window)), strict=True)
     with progress(f"Perplexity under {model}", len(texts), "answers") as advance:

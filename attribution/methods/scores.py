@@ -1,29 +1,34 @@
-"""One interface to the methods of Wadhwa et al.: each scores every student answer under every candidate."""
+"""The methods of Wadhwa et al. Each scores every answer of every suspect under every candidate."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
 from teachercache.attribution.attribute_options import MethodOptions, by_name
-from teachercache.attribution.features.answers import MIN_ANSWERS, Lineup
-from teachercache.attribution.features.tagging import Tags
-from teachercache.attribution.methods.classifiers import Classifier, by_templates, by_words, classify
+from teachercache.attribution.features.answers import MIN_ANSWERS, Answer, Lineup, folds, shared_prompts
+from teachercache.attribution.features.tagging import Tagged, Tags
 from teachercache.errors import TeacherCacheError
 
 CLASSIFIERS = ("templates", "bow", "ngrams", "bert")
 SIMILARITIES = ("cosine", "bertscore")
+TOP_TEMPLATES = 50
 
 
-@dataclass(frozen=True)
-class Scores:
-    places: np.ndarray  # of the scored answers, in the student's rows
-    candidates: list[str]
+class Scores(NamedTuple):
+    rows: list[Answer]  # of one suspect: those that were scored
     values: np.ndarray  # (answers, candidates); higher is more alike
+
+    @property
+    def keys(self) -> np.ndarray:
+        return np.array([row.key for row in self.rows], np.uint64)
 
     @property
     def votes(self) -> np.ndarray:
@@ -33,78 +38,103 @@ class Scores:
 
 
 def obstacle(method: str, lineup: Lineup, config: MethodOptions) -> str | None:
-    """Return why the method cannot run on these inputs and how to fix that, or None if it can run."""
-    models = teacher_models(lineup, config)
-    if method == "perplexity" and not models:
-        return "--method perplexity needs the candidates' weights. Give each as --teacher-model NAME=MODEL."
-    if method in SIMILARITIES and (least := min(len(lineup.shared_keys(s)) for s in lineup.students)) < MIN_ANSWERS:
-        return (
-            f"--method {method} compares answers to the same prompt, and the files share {least} prompts. "
-            f"Give each an instruction column with at least {MIN_ANSWERS} in common, or choose another method."
-        )
+    """Why the method cannot run on these inputs and how to fix that, or None if it can run."""
+    models = by_name("--teacher-model", config.teacher_model or (), "NAME=MODEL")
+    for name in sorted(models.keys() - lineup.names):
+        raise TeacherCacheError(f"--teacher-model: {name!r} is no candidate. Use: {', '.join(lineup.names)}.")
+    if method == "perplexity" and len(models) < len(lineup.names):
+        return "--method perplexity needs the candidates' weights. Give each one's as --teacher-model NAME=MODEL."
+    if method in SIMILARITIES:
+        fewest = min(len(shared_prompts([suspect, *lineup.candidates])) for suspect in lineup.suspects)
+        if fewest < MIN_ANSWERS:
+            return (
+                f"--method {method} compares answers to the same prompt, and the files share {fewest} prompts. "
+                f"Give each an instruction column with at least {MIN_ANSWERS} in common, or choose another method."
+            )
     return None
 
 
-def teacher_models(lineup: Lineup, config: MethodOptions) -> dict[str, str]:
-    models = by_name("--teacher-model", config.teacher_model or (), "NAME=MODEL")
-    if unknown := sorted(models.keys() - set(lineup.names)):
-        raise TeacherCacheError(f"--teacher-model: {unknown[0]!r} is no candidate. Use: {', '.join(lineup.names)}.")
-    return models
-
-
 def score(method: str, lineup: Lineup, tags: Tags, config: MethodOptions, results: str | Path) -> list[Scores]:
-    """Score each student's answers with one method. Only the methods that need torch import it."""
+    """Score each suspect's answers with one method. Only the methods that need torch import it."""
     if method in SIMILARITIES:
         return _similarities(method, lineup, config)
-    texts, names = [text for student in lineup.students for text in student.texts], lineup.names
+    answers: Mapping[Any, Sequence[Any]] = tags if method == "templates" else {x: x.texts for x in lineup.roles}
+    test = [answer for suspect in lineup.suspects for answer in answers[suspect]]
     if method == "perplexity":
         from teachercache.attribution.methods.neural import mean_logprobs
 
-        models = teacher_models(lineup, config)
-        names = [name for name in names if name in models]
-        values = np.stack([mean_logprobs(models[name], texts, config, results) for name in names], 1)
+        models = by_name("--teacher-model", config.teacher_model or ())
+        values = np.stack([mean_logprobs(models[name], test, config, results) for name in lineup.names], 1)
     else:
-        train, test = (
-            [answer for each in files for answer in (tags[each] if method == "templates" else each.texts)]
-            for files in (lineup.candidates, lineup.students)
-        )
-        train_keys, test_keys = (np.concatenate([e.keys for e in fs]) for fs in (lineup.candidates, lineup.students))
-        labels = np.repeat(np.arange(len(names)), [len(each.rows) for each in lineup.candidates])
-        values = classify(_classifier(method, config), train, train_keys, labels, test, test_keys)
-    stops = np.cumsum([len(student.rows) for student in lineup.students])
-    return [Scores(np.arange(len(part)), names, part) for part in np.split(values, stops[:-1])]
+        classify: Callable[..., np.ndarray] = partial(_regress, method)
+        if method == "bert":
+            from teachercache.attribution.methods.neural import by_bert
+
+            classify = partial(by_bert, config)
+        train = [answer for candidate in lineup.candidates for answer in answers[candidate]]
+        labels = np.repeat(np.arange(len(lineup.names)), [len(each.rows) for each in lineup.candidates])
+        train_keys = np.concatenate([each.keys for each in lineup.candidates])
+        test_keys = np.concatenate([each.keys for each in lineup.suspects])
+        values = np.empty((len(test), len(lineup.names)))
+        for seen, asked in splits(train_keys, labels, test_keys):
+            values[asked] = classify([train[i] for i in seen], labels[seen], [test[i] for i in asked])
+    stops = np.cumsum([len(suspect.rows) for suspect in lineup.suspects])
+    return [Scores(x.rows, part) for x, part in zip(lineup.suspects, np.split(values, stops[:-1]), strict=True)]
 
 
-def _classifier(method: str, config: MethodOptions) -> Classifier:
-    if method == "bert":
-        from teachercache.attribution.methods.neural import by_bert
+def splits(
+    train_keys: np.ndarray, labels: np.ndarray, test_keys: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield (train, test) indices. Each test answer appears once, and no prompt is on both sides of a split."""
+    apart = ~np.isin(train_keys, test_keys)
+    sizes = np.bincount(labels)
+    if (np.bincount(labels[apart], minlength=len(sizes)) >= np.maximum(sizes / 2, MIN_ANSWERS)).all():
+        yield np.flatnonzero(apart), np.arange(len(test_keys))
+        return
+    for half in np.unique(folds(test_keys)):
+        test = np.flatnonzero(folds(test_keys) == half)
+        train = np.flatnonzero(~np.isin(train_keys, test_keys[test]))
+        if len(set(labels[train])) < len(sizes):
+            raise TeacherCacheError("A candidate answered too few different prompts. Give it more of them.")
+        yield train, test
 
-        return partial(by_bert, config)
-    return by_templates if method == "templates" else partial(by_words, 1 if method == "bow" else 4)
+
+def _regress(method: str, train: Sequence[Any], labels: np.ndarray, test: Sequence[Any]) -> np.ndarray:
+    """(test answers, candidates) probabilities from a logistic regression on templates, words or n-grams."""
+    if method == "templates":
+        counts = Counter(template for tagged in train for template in tagged.templates())
+        common = sorted(counts, key=lambda template: (-counts[template], template))[:TOP_TEMPLATES]
+        vectorizer = CountVectorizer(analyzer=Tagged.templates, vocabulary=common, binary=True, lowercase=False)
+    else:  # most n-grams occur in only one answer, where they cost memory and carry no signal
+        vectorizer = CountVectorizer(ngram_range=(1, 1 if method == "bow" else 4), min_df=2)
+    try:
+        features = vectorizer.fit_transform(train)
+    except ValueError:  # an empty vocabulary
+        raise TeacherCacheError("The candidates' answers are too short to learn from. Give longer ones.") from None
+    model = LogisticRegression(class_weight="balanced", max_iter=2000).fit(features, labels)
+    return model.predict_proba(vectorizer.transform(test))
 
 
 def _similarities(method: str, lineup: Lineup, config: MethodOptions) -> list[Scores]:
-    """Score by cosine or BERTScore, prompt by prompt, so a candidate's answer is embedded once for all students."""
-    asked: dict[int, list[tuple[int, int]]] = defaultdict(list)  # a prompt's students, and places in their rows
-    for number, student in enumerate(lineup.students):
-        shared = set(lineup.shared_keys(student))
-        for place, row in enumerate(student.rows):
-            if row.key in shared:
-                asked[row.key].append((number, place))
+    """Score by cosine or BERTScore, prompt by prompt, so a candidate's answer is embedded once for all suspects."""
+    asked: dict[int, list[tuple[int, Answer]]] = defaultdict(list)  # by prompt: each suspect's number and answer
+    for number, suspect in enumerate(lineup.suspects):
+        shared = set(shared_prompts([suspect, *lineup.candidates]))
+        for row in (row for row in suspect.rows if row.key in shared):
+            asked[row.key].append((number, row))
     theirs = zip(*([each.rows[i].text for i in each.find(list(asked))] for each in lineup.candidates), strict=True)
-    ours = ([lineup.students[number].rows[place].text for number, place in entries] for entries in asked.values())
-    groups = list(zip(ours, theirs, strict=True))
+    ours = ([row.text for _, row in entries] for entries in asked.values())
+    pairs = list(zip(ours, theirs, strict=True))
     if method == "bertscore":
         from teachercache.attribution.methods.neural import bertscores
 
-        values = np.concatenate(bertscores(config, groups))
+        parts = bertscores(config, pairs)
     else:
-        values = np.concatenate([_cosines(*group) for group in groups])
-    numbers, places = np.concatenate(list(asked.values())).T
-    return [Scores(places[numbers == i], lineup.names, values[numbers == i]) for i in range(len(lineup.students))]
-
-
-def _cosines(ours: list[str], theirs: tuple[str, ...]) -> np.ndarray:
-    """Cosine similarities of word counts. An extra dummy text keeps the vocabulary from being empty."""
-    counts = normalize(CountVectorizer().fit_transform([*ours, *theirs, "word"]))
-    return (counts[: len(ours)] @ counts[len(ours) : -1].T).toarray()
+        parts = []
+        for first, second in pairs:  # the extra text keeps the vocabulary from being empty
+            counts = normalize(CountVectorizer().fit_transform([*first, *second, "word"]))
+            parts.append((counts[: len(first)] @ counts[len(first) : -1].T).toarray())
+    values = np.concatenate(parts)
+    numbers, rows = zip(*chain.from_iterable(asked.values()), strict=True)
+    owned = [np.flatnonzero(np.equal(numbers, number)) for number in range(len(lineup.suspects))]
+    return [Scores([rows[i] for i in places], values[places]) for places in owned]

@@ -1,112 +1,128 @@
-"""The route from text: how much of each candidate's wording and habits a student's answers have.
+"""The default method: how much of each candidate's wording and habits a suspect's answers have.
 
-A fluent student words a given answer as its teacher does. A weak one picks up only the teacher's habits. Habits are
-also shared by unrelated models, so they count for less where there is wording to go by.
+Both tests give logarithms, so a difference between two candidates is a ratio. Arrays start with the axis of
+`keyed_weights`: the sample, then its resamples.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 from sklearn.feature_extraction import FeatureHasher
 
-from teachercache.attribution.features.answers import MIN_ANSWERS, Answer, Answers, folds
-from teachercache.attribution.methods.verdict import Signals, resampling
+from teachercache.attribution.features.answers import MIN_ANSWERS, Answer, Answers, folds, shared_prompts
+from teachercache.attribution.methods.verdict import Tests
+from teachercache.evaluate.intervals import keyed_weights
 
-WORDING_TOKENS, HABIT_TOKENS = 200, 60  # read of each answer
-ENOUGH_SHARED = 100  # prompts, or half of the student's, for comparing answers to one prompt
+WORDING_TOKENS = 200
+HABIT_TOKENS = 60  # few, so that the lengths of answers do not count
+ENOUGH_SHARED = 100  # prompts, or half of the suspect's, for comparing answers one to one
 RARE = 2  # a phrase is wording, and no habit, if its model uses it in at most so many answers
-NO_OVERLAP, NO_RATE = 3e-3, 1e-4  # added before a logarithm, so that ratios of noise stay small
-FLUENT = 0.01  # the overlap at which wording and habits have equal shares of the score
-HABIT_SCALE = 0.8
-MIMIC = 0.98  # habits that match a candidate's so closely decide alone
-_TOKEN = re.compile(r"\w+|[^\w\s]|\n+")
+WEIGHT = 1 / 8  # of habits and of commonness, beside wording. Chosen on the students of benchmarks/attribution.py
+_HABIT_COLUMNS = 2**20
+_HAN = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese have no spaces, so each character is a token
+_TOKEN = re.compile(rf"[^\W{_HAN}]+|\S|\n+")
 
 
 class Profile(NamedTuple):
-    """What is compared of one model's answers. It does not depend on the other models."""
+    """What is compared of one model. The matrices are (answers, hashed phrases), with rows of unit length."""
 
     answers: Answers
-    phrases: sparse.csr_array  # (answers, hashed phrases): the rare ones, with rows of unit length
-    rates: np.ndarray  # (resamples, 2, hashed phrases): log-rates in each half of the prompts
-
-
-class Likeness(NamedTuple):
-    """How a student compares with some other models."""
-
-    overlap: np.ndarray | None  # (resamples, others) in wording, if they answered the same prompts
-    products: np.ndarray  # (resamples, 1 + others, 1 + others) of their rates, with the student first
-    shared: int  # prompts
-
-    def among(self, others: Sequence[int]) -> "Likeness":
-        places = [0, *(i + 1 for i in others)]
-        overlap = None if self.overlap is None else self.overlap[:, others]
-        return Likeness(overlap, self.products[:, places][:, :, places], self.shared)
-
-    def signals(self) -> Signals:
-        """Habits are the cosine between the student's departure from the others' mean and each other's departure."""
-        centring = np.eye(size := self.products.shape[1])
-        centring[:, 1:] -= 1 / (size - 1)
-        habits = _cosines(centring @ self.products @ centring.T)[:, 0, 1:]
-        if self.overlap is None:
-            return Signals("habits", HABIT_SCALE * habits, {"habits": habits})
-        wording, share = np.log(self.overlap + NO_OVERLAP), 1 / (1 + FLUENT / max(self.overlap[0].mean(), 1e-9))
-        share *= habits[0].max() < MIMIC
-        scores = share * wording + (1 - share) * HABIT_SCALE * habits
-        return Signals("text", scores, {"wording": wording, "habits": habits}, self.shared, HABIT_SCALE * habits)
-
-    def between(self) -> np.ndarray:
-        """(others, others) cosines of their rates, which are near 1 for two files of one model."""
-        return _cosines(self.products[0, 1:, 1:])
+    wording: sparse.csr_array  # rare runs of two or three tokens
+    habits: sparse.csr_array  # all pairs of words in an answer's opening
 
 
 def profile(answers: Answers) -> Profile:
-    phrases = _hashed(answers.rows, WORDING_TOKENS, (2, 3), 2**30)
-    _, columns, counts = np.unique(phrases.indices, return_inverse=True, return_counts=True)
-    phrases.data *= counts[columns] <= RARE
-    phrases.eliminate_zeros()
-    sizes = np.diff(phrases.indptr)
-    phrases.data /= np.repeat(np.sqrt(sizes), sizes)
+    """Phrases that the prompt has are left out, since every model repeats them."""
 
-    habits, keys, rates = _hashed(answers.rows, HABIT_TOKENS, (1, 2, 3), 2**15), answers.keys, []
-    for rows in (np.flatnonzero(folds(keys, 2) == half) for half in (0, 1)):
-        totals = resampling(keys[rows]).astype(np.float32) @ habits[rows]
-        rates.append(np.log1p(totals / np.maximum(totals.sum(1, keepdims=True), 1e-9) / NO_RATE))
-    return Profile(answers, phrases, np.ascontiguousarray(np.stack(rates, 1)))
+    def phrases(row: Answer, for_habits: bool) -> set[str]:
+        written = ["^", *_TOKEN.findall(row.text[: 10 * WORDING_TOKENS])[:WORDING_TOKENS]]
+        asked = _TOKEN.findall(row.prompt or "")
+        if for_habits:
+            written = [token.lower() for token in written if not token.isspace()][: 1 + HABIT_TOKENS]
+            return _runs(written, 2) - _runs([token.lower() for token in asked], 2)
+        return (_runs(written, 2) - _runs(asked, 2)) | (_runs(written, 3) - _runs(asked, 3))
 
-
-def compare(student: Profile, others: Sequence[Profile]) -> Likeness:
-    files = [student, *others]
-    # Each product is between the two halves of the prompts, so neither noise nor a shared prompt adds to it.
-    halves = (np.stack([each.rates[i] for each in files], 1) for i in range(len(student.rates)))
-    products = np.stack([first @ second.T for first, second in halves]).astype(np.float64)
-    products = (products + products.mT) / 2
-    keys = sorted(set.intersection(*(set(each.answers.keys.tolist()) for each in files)))
-    enough = max(MIN_ANSWERS, min(ENOUGH_SHARED, len(student.answers.rows) / 2))
-    if len(keys) < enough or not all(each.answers.has_prompts for each in files):
-        return Likeness(None, products, 0)
-    ours, *theirs = (each.phrases[each.answers.find(keys)].sorted_indices() for each in files)
-    overlap = resampling(np.array(keys, np.uint64)) @ np.stack([(ours * each).sum(1) for each in theirs], 1)
-    return Likeness(overlap, products, len(keys))
+    wording = _unit_rows((phrases(row, False) for row in answers.rows), 2**30, RARE)
+    habits = _unit_rows((phrases(row, True) for row in answers.rows), _HABIT_COLUMNS, len(answers.rows))
+    return Profile(answers, wording, habits)
 
 
-def _hashed(rows: Sequence[Answer], tokens: int, lengths: Sequence[int], width: int) -> sparse.csr_array:
-    """Which runs of tokens each answer's opening holds, without those that its prompt has."""
+def compare(suspects: Sequence[Profile], candidates: Sequence[Profile]) -> tuple[list[Tests], int]:
+    """Score the candidates for each suspect. Also count the prompts on which answers were compared one to one."""
+    files = [*suspects, *candidates]
+    shared = set(shared_prompts([each.answers for each in files]))
+    for each in files:  # an answer with no rare phrase is a stock reply, such as a refusal
+        worded = np.diff(each.wording.indptr) > 0
+        shared &= set(each.answers.keys[worded].tolist())
+    if len(shared) < np.clip(len(suspects[0].answers.rows) / 2, MIN_ANSWERS, ENOUGH_SHARED):
+        habits = [_habits(suspect, candidates, None) for suspect in suspects]
+        return [{"habits": each, "overall": WEIGHT * each} for each in habits], 0
 
-    def runs(words: list[str]) -> set[str]:
-        return {run for n in lengths for run in map(" ".join, zip(*(words[i:] for i in range(n)), strict=False))}
+    keys = sorted(shared)
+    weights = keyed_weights(np.array(keys, np.uint64))
+    theirs = [each.wording[each.answers.find(keys)] for each in candidates]
 
-    found = (
-        runs(["^", *_TOKEN.findall(row.text[: 10 * tokens])[:tokens]]) - runs(_TOKEN.findall(row.prompt or ""))
-        for row in rows
-    )
+    def overlap(one: sparse.csr_array, other: sparse.csr_array) -> np.ndarray:
+        return np.log(weights @ (one * other).sum(1) + 3e-3)  # the constant keeps ratios of noise small
+
+    # A candidate whose wording every model shares would otherwise draw the students of others.
+    commonness = np.zeros((len(weights), len(theirs)))
+    for i, j in combinations(range(len(theirs)), 2):
+        commonness[:, [i, j]] += overlap(theirs[i], theirs[j])[:, None] / (len(theirs) - 1)
+    scores = []
+    for suspect in suspects:
+        ours = suspect.wording[suspect.answers.find(keys)]
+        wording = np.stack([overlap(ours, each) for each in theirs], 1) - WEIGHT * commonness
+        usage = _habits(suspect, candidates, keys)
+        scores.append({"wording": wording, "habits": usage, "overall": wording + WEIGHT * usage})
+    return scores, len(keys)
+
+
+def _habits(suspect: Profile, candidates: Sequence[Profile], keys: list[int] | None) -> np.ndarray:
+    """−log(1 − cosine) between rates of common phrases, on the prompts `keys` or else on all.
+
+    Each product is between the two halves of the prompts, so neither noise nor a shared prompt adds to it.
+    """
+    files = [suspect, *candidates]
+    places = [each.answers.find(keys) if keys else list(range(len(each.answers.rows))) for each in files]
+    matrices = [each.habits[rows] for each, rows in zip(files, places, strict=True)]
+    counts = np.bincount(np.concatenate([matrix.indices for matrix in matrices]))
+    common = np.flatnonzero(counts >= max(3, sum(map(len, places)) / 400))
+    matrices = [matrix[:, common] for matrix in matrices]
+    spread = np.sqrt(sparse.vstack(matrices).mean(0) + 1e-3)  # of a rate, which is nearly Poisson
+
+    def rates(number: int) -> list[np.ndarray]:
+        """(resamples, common phrases) in each half."""
+        prompts = files[number].answers.keys[places[number]]
+        halves = [np.flatnonzero(folds(prompts) == half) for half in (0, 1)]
+        return [keyed_weights(prompts[rows]) @ matrices[number][rows] / spread for rows in halves]
+
+    def product(one: list[np.ndarray], other: list[np.ndarray]) -> np.ndarray:
+        return (np.vecdot(one[0], other[1]) + np.vecdot(one[1], other[0])) / 2
+
+    ours = rates(0)
+    cosines = [
+        product(ours, theirs) / np.sqrt(product(ours, ours) * product(theirs, theirs) + 1e-18)
+        for theirs in map(rates, range(1, len(files)))
+    ]
+    return -np.log(np.maximum(1 - np.stack(cosines, 1), 1e-2))
+
+
+def _runs(tokens: list[str], length: int) -> set[str]:
+    return set(map(" ".join, zip(*(tokens[i:] for i in range(length)), strict=False)))
+
+
+def _unit_rows(phrases: Iterable[set[str]], width: int, most: int) -> sparse.csr_array:
+    """Hash each answer's phrases, without those that more than `most` answers have."""
     hasher = FeatureHasher(width, input_type="string", alternate_sign=False, dtype=np.float32)
-    return sparse.csr_array(hasher.transform(found)).sign()
-
-
-def _cosines(products: np.ndarray) -> np.ndarray:
-    # A norm that is lost in the noise must not blow a cosine up.
-    norms = np.sqrt(np.maximum(products.diagonal(0, -2, -1), 1))
-    return (products / norms[..., :, None] / norms[..., None, :]).clip(-1, 1)
+    matrix = sparse.csr_array(hasher.transform(phrases)).sign()
+    _, columns, counts = np.unique(matrix.indices, return_inverse=True, return_counts=True)
+    matrix.data *= counts[columns] <= most
+    matrix.eliminate_zeros()
+    sizes = np.diff(matrix.indptr)
+    matrix.data /= np.repeat(np.sqrt(sizes), sizes)
+    return matrix

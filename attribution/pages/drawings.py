@@ -1,55 +1,36 @@
-"""The plots of attribution reports and studies."""
+"""The plots of attribution reports and studies, as SVG."""
 
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
-from typing import ParamSpec
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from teachercache.attribution.methods.verdict import Evidence
-from teachercache.results.rendering import BLUE, GREY, ORANGE, plot_style, render
-
-_P = ParamSpec("_P")
+from teachercache.results.rendering import BLUE, GREY, plot_style, render
 
 
-def _svg(draw: Callable[_P, Figure]) -> Callable[_P, bytes]:
-    @wraps(draw)
-    def drawn(*args: _P.args, **kwargs: _P.kwargs) -> bytes:
-        with plot_style():
-            return render(draw(*args, **kwargs), "svg")
-
-    return drawn
-
-
-@_svg
-def leads(evidence: Sequence[Evidence], margin: float) -> Figure:
-    """A panel for each test, with each candidate's lead and its interval."""
+@plot_style()
+def leads(evidence: Sequence[Evidence], names: Sequence[str]) -> bytes:
+    """A panel for each test, with each candidate's lead and its interval. `names` run from the top down."""
     tests = list(dict.fromkeys(row.test for row in evidence))
-    last = sorted((row for row in evidence if row.test == tests[-1]), key=lambda row: row.lead)
-    names = [
-        *sorted({row.candidate for row in evidence} - {row.candidate for row in last}),
-        *(row.candidate for row in last),
-    ]
     figure = Figure((9, 1.1 + 0.38 * len(names)))
-    panels = figure.subplots(1, len(tests), sharey=True, sharex=True, squeeze=False)[0]
+    panels = figure.subplots(1, len(tests), sharey=True, squeeze=False)[0]
+    for row in evidence:
+        panel = panels[tests.index(row.test)]
+        colour = BLUE if row.low > 0 else GREY
+        panel.hlines(names.index(row.candidate), row.low, row.high, colour, linewidth=2)
+        panel.plot(row.lead, names.index(row.candidate), "o", color=colour, markersize=4)
     for test, panel in zip(tests, panels, strict=True):
-        for row in (row for row in evidence if row.test == test):
-            height, colour = names.index(row.candidate), BLUE if row.low > 0 else GREY
-            panel.hlines(height, row.low, row.high, colour, linewidth=2)
-            panel.plot(row.lead, height, "o", color=colour, markersize=4)
         panel.axvline(0, color="black", linewidth=0.6)
-        if margin and test == "overall":
-            panel.axvline(margin, color=ORANGE, linestyle="--", linewidth=1)
-        panel.set(title=test, ylim=(-0.5, len(names) - 0.5))
+        panel.set(title=test, ylim=(len(names) - 0.5, -0.5))
         panel.set_yticks(range(len(names)), _short(names))
     figure.supxlabel("lead over the best rival", fontsize=9)
-    return figure
+    return render(figure, "svg")
 
 
-@_svg
-def grids(panels: Mapping[str, np.ndarray], rows: Sequence[str], columns: Sequence[str], label: str) -> Figure:
+@plot_style()
+def grids(panels: Mapping[str, np.ndarray], rows: Sequence[str], columns: Sequence[str]) -> bytes:
     """Plot heatmaps of values from 0 to 1, all with the same rows and columns."""
     across = min(len(panels), 3)
     down = -(-len(panels) // across)
@@ -66,12 +47,11 @@ def grids(panels: Mapping[str, np.ndarray], rows: Sequence[str], columns: Sequen
         panel.tick_params(length=0, labelleft=number % across == 0, labelbottom=number + across >= len(panels))
         panel.spines[:].set_visible(False)
         panel.invert_yaxis()
-    figure.supxlabel(label, fontsize=9)
-    return figure
+    return render(figure, "svg")
 
 
-@_svg
-def perplexities(students: Mapping[str, tuple[str, np.ndarray]], models: Sequence[str]) -> Figure:
+@plot_style()
+def perplexities(students: Mapping[str, tuple[str, np.ndarray]], models: Sequence[str]) -> bytes:
     """Box plots of perplexity (Figure 2). `students` gives each one's true teacher and (answers, models) values."""
     figure = Figure((9, 0.8 + len(students) * (0.45 + 0.25 * len(models))))
     panels = figure.subplots(len(students), sharex=True, squeeze=False)[:, 0]
@@ -83,11 +63,11 @@ def perplexities(students: Mapping[str, tuple[str, np.ndarray]], models: Sequenc
         panel.set_title(f"answers of {student}", loc="left", fontsize=9)
         panel.invert_yaxis()
     panels[-1].set(xlabel="perplexity of an answer under each candidate", xlim=(1, None))
-    return figure
+    return render(figure, "svg")
 
 
-@_svg
-def roc_curves(panels: Mapping[str, Mapping[str, tuple[np.ndarray, np.ndarray, float]]]) -> Figure:
+@plot_style()
+def roc_curves(panels: Mapping[str, Mapping[str, tuple[np.ndarray, np.ndarray, float]]]) -> bytes:
     """ROC curves (Figure 3). For each measure and teacher, `panels` has the false and true positive rates and AUC."""
     figure = Figure((4.4 * len(panels), 3.8))
     for panel, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
@@ -96,21 +76,22 @@ def roc_curves(panels: Mapping[str, Mapping[str, tuple[np.ndarray, np.ndarray, f
         panel.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=0.8)
         panel.legend(lines, labels, title="area under the curve", frameon=False, fontsize=8, loc="lower right")
         panel.set(title=title, xlabel="false positive rate", ylabel="true positive rate")
-    return figure
+    return render(figure, "svg")
 
 
-@_svg
-def true_and_other(students: Mapping[str, tuple[float, float]]) -> Figure:
+@plot_style()
+def true_and_other(students: Mapping[str, tuple[float, float]]) -> bytes:
     """Bar chart (Figure 5) of each student's mean cosine with its teacher and with the other candidates."""
     figure = Figure((9, 1 + 0.5 * len(students)))
-    panel, heights = figure.add_subplot(xlabel="mean cosine between bags of words"), np.arange(len(students))
+    panel = figure.add_subplot(xlabel="mean cosine between bags of words")
+    heights = np.arange(len(students))
     true, other = zip(*students.values(), strict=True)
     panel.bar_label(panel.barh(heights - 0.2, true, 0.4, color=BLUE, label="its teacher"), fmt="%.3f", padding=3)
     panel.bar_label(panel.barh(heights + 0.2, other, 0.4, color=GREY, label="the others"), fmt="%.3f", padding=3)
     panel.set_yticks(heights, _short(list(students)))
     panel.invert_yaxis()
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
-    return figure
+    return render(figure, "svg")
 
 
 def _short(names: Sequence[str]) -> list[str]:

@@ -1,3 +1,4 @@
+import html
 import os
 import re
 import shutil
@@ -32,13 +33,30 @@ def report(candidates, tagger):
 
 def test_the_report_is_self_contained_and_its_text_stays_text(report):
     page = report.read_text(encoding="utf-8")
-    assert "The evidence points to &lt;/title&gt;" in page and "{{7*7}}" in page and "<mark" in page
-    assert "<script" not in page and "<b>" not in page and "<img/" not in page
+    assert "it is likeliest &lt;/title&gt;" in page
+    assert "{{7*7}}" in page
+    assert "<mark" in page
+    assert re.findall("<script|<b>|<img/", page) == []
     assert {link[:5] for link in re.findall(r'(?:src|href)="(.*?)"', page)} == {"data:"}
 
 
+def test_the_reports_examples_are_of_templates_that_rivals_use_less(report):
+    page = html.unescape(report.read_text(encoding="utf-8"))
+    rates = [list(map(float, found)) for found in re.findall(r"([\d.]+) in 10,000\D+([\d.]+)\D+([\d.]+)", page)]
+    assert [min(ours, theirs) > others for ours, theirs, others in rates] == [True] * 4
+
+
+def test_a_report_has_no_folders(candidates):
+    Path("clients/north").mkdir(parents=True)
+    student = writers.save(Path("clients/north/mail.jsonl"), writers.answers("a", 1, range(30)))
+    page = attribute(student, candidates).report.read_text(encoding="utf-8")
+    assert "mail.jsonl" in page
+    assert "clients" not in page
+    assert candidates["a"].parent.name not in page
+
+
 def test_a_figure_holds_any_name_as_text():
-    image = ElementTree.fromstring(drawings.grids({"": np.eye(1)}, ["<b> $x^$ 日本\x01"], ["a"], ""))
+    image = ElementTree.fromstring(drawings.grids({"": np.eye(1)}, ["<b> $x^$ 日本\x01"], ["a"]))
     assert "<b> $x^$ 日本" in "".join(image.itertext())
 
 
@@ -58,5 +76,6 @@ def test_a_browser_shows_the_report_and_runs_nothing(report):
         return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=90, check=True).stdout
 
     opened = shown("open.html")
-    assert "<title>Who taught &lt;b&gt;student.jsonl?</title>" in opened and "drawn:true</body>" in opened
+    assert "<title>Who taught &lt;b&gt;student.jsonl?</title>" in opened
+    assert "drawn:true</body>" in opened
     assert "drawn:true" not in shown("closed.html")
