@@ -1,5 +1,6 @@
 """What a sweep will cost, scaled up from a small cache and a few steps of each kind of cell."""
 
+import math
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -14,9 +15,7 @@ from teachercache.evaluate.eval_options import EvalConfig
 from teachercache.evaluate.pairs.benchmarks import find_benchmarks
 from teachercache.options import Role
 from teachercache.results.run_folder import RunFolder
-from teachercache.runtime.devices import choose_device
 from teachercache.runtime.terminal import say
-from teachercache.train.run.resolving import resolve
 from teachercache.train.sweeps.cells import Cell
 from teachercache.train.trials import time_steps
 
@@ -57,26 +56,30 @@ def estimate(cells: Sequence[Cell], results: Path) -> list[Cost]:
             if record["status"] == "finished":
                 costs.append(Cost(cell.name, 0, 0))
                 continue
-            out = str(cell.train.from_cache)
-            kind = cell.train.model_dump_json(include=cell.train.names(Role.STEP_TIME))
+            run = cell.train
+            sentences, tokens = sizes[str(run.from_cache)]
+            epoch = math.ceil((run.sentences or sentences) / run.batch_size)  # in steps
+            steps = run.steps or (run.epochs or 1) * epoch
+            kind = run.model_dump_json(include=run.names(Role.STEP_TIME))
             if kind not in speeds:
-                speeds[kind] = _trial(cell, Path(scratch, str(list(sizes).index(out))))
+                folder = Path(scratch, str(list(sizes).index(str(run.from_cache))))
+                speeds[kind] = _trial(cell, folder, math.ceil(steps / epoch))
             seconds_a_token, model_bytes = speeds[kind]
-            sentences, tokens = sizes[out]
-            config = cell.train.model_copy(update={"teacher": cell.cache.teacher})
-            run = resolve(config, config.sentences or sentences, choose_device(config.device))
-            validated = run.validation_sentences / run.validate_every if run.validate_every else 0  # rows a step
-            work = (run.steps - record["step"]) * (run.batch_size + FORWARD_SHARE * validated) * tokens / sentences
+            every = run.validate_every or min(math.ceil(steps / 10), 1000)
+            validated = run.validation_sentences / every if run.validation else 0  # rows a step
+            work = (steps - record["step"]) * (run.batch_size + FORWARD_SHARE * validated) * tokens / sentences
             work += FORWARD_SHARE * pair_tokens(cell.eval.model_dump_json()) if cell.eval else 0
             costs.append(Cost(cell.name, work * seconds_a_token, model_bytes))
     return costs
 
 
-def _trial(cell: Cell, folder: Path) -> tuple[float, int]:
-    """Time a few training steps. Return the seconds per token and the student's size in bytes."""
+def _trial(cell: Cell, folder: Path, epochs: int) -> tuple[float, int]:
+    """The seconds per token, and the student's size in bytes. The cell's `epochs` decide which tail is timed."""
     if not folder.exists():
         say("Timing a few steps, on a small cache in a temporary folder.")
         limit = min(cell.cache.limit or TRIAL_SENTENCES, TRIAL_SENTENCES)
         build_cache(cell.corpus, folder, cell.cache.model_copy(update={"limit": limit}))
-    plain = dict.fromkeys(["sentences", "validation", "validate_every", "patience", "local_copy"])
-    return time_steps(cell.train.model_copy(update=plain | {"from_cache": str(folder)}), TRIAL_SECONDS)
+    plain = dict.fromkeys(["sentences", "steps", "validation", "validate_every", "patience", "local_copy"])
+    return time_steps(
+        cell.train.model_copy(update=plain | {"from_cache": str(folder), "epochs": epochs}), TRIAL_SECONDS
+    )
