@@ -18,6 +18,7 @@ from teachercache.cache.store.folder import DamagedError
 from teachercache.cache.store.manifest import MANIFEST, Manifest, PartManifest, read_manifest, write_manifest
 from teachercache.cache.store.parts import GROUP, missing_parts, part_faults, part_name
 from teachercache.cache.store.teacher_files import HEAD_FILE, TEACHER_FOLDER
+from teachercache.cache.stored import check_options
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource, with_inputs_found
 from teachercache.model.loading import hide_local_paths
@@ -69,6 +70,7 @@ def with_stored_choices(destination: Destination, config: CacheConfig) -> CacheC
     manifest = destination.manifest()
     if manifest is None:
         return config
+    check_options(destination.folder, manifest)
     check_same_kind(destination.folder.location, manifest, config.endpoint)
     stored = manifest.options
     choices = {name: stored[name] for name in {"max_length", "long_rows"} & stored.keys() if not config.given(name)}

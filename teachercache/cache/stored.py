@@ -1,12 +1,13 @@
 """A cache as files: opening, describing and verifying it. None of that waits for torch to load."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from teachercache.batches.ragged import TokenSequence
-from teachercache.cache.build_options import LOCAL_COPY_GB
+from teachercache.cache.build_options import LOCAL_COPY_GB, CacheConfig
 from teachercache.cache.origins import find_teacher
 from teachercache.cache.store.destination import missing_shards
 from teachercache.cache.store.folder import Folder, LocalCopy
@@ -21,6 +22,15 @@ def is_cache(location: str | Path) -> bool:
     return folder.exists(MANIFEST) and folder.is_ours()
 
 
+def check_options(folder: Folder, manifest: Manifest) -> None:
+    """Refuse options that no build stores, such as --allow-pickle, since builds, repairs and runs act on them."""
+    with suppress(TeacherCacheError):
+        if manifest.options.items() <= CacheConfig(**manifest.options).identity().items():
+            return
+    fix = "Move it out of the cache and run the same `tc cache build` again"
+    raise folder.damaged(MANIFEST, "is invalid (its options are not those of a build)", fix)
+
+
 class StoredCache:
     def __init__(self, folder: Folder) -> None:
         if not folder.exists(MANIFEST):
@@ -30,6 +40,7 @@ class StoredCache:
             raise TeacherCacheError(f"{folder.location} is not a cache: it has no {MANIFEST}. {fix}.")
         self._folder = folder
         self.manifest = read_manifest(folder, MANIFEST, Manifest)
+        check_options(folder, self.manifest)
         self.block_size = self.manifest.block_size
         self._parts: dict[int, Part] = {}
 

@@ -9,7 +9,6 @@ from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, StringConstrain
 
 from teachercache.batches.order import MAX_BLOCK
 from teachercache.batches.token_arrays import IDS, TOKEN_ARRAYS
-from teachercache.cache.build_options import CacheConfig
 from teachercache.cache.store.arrays import Encoding, StoredArray
 from teachercache.cache.store.folder import Folder
 from teachercache.errors import TeacherCacheError
@@ -27,7 +26,6 @@ MAX_WIDTH = 2**20
 MAX_BLOCKS = 2**26
 MAX_PARTS = 2**12
 
-_RESOLVED = {"top_k", "samples", "exact", "hidden_bits", "layers", "precision"}  # options that readers look up
 RECORD_COLUMNS = ("start", "length", "cell_start", "target_start", "source_row")
 # No step of the path starts with a dot, so none leads out of the cache.
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
@@ -59,6 +57,17 @@ class Fingerprints(BaseModel):
     tokens: str
 
 
+class _TargetOptions(BaseModel, strict=True):
+    """The options that readers look up, and that the arrays must agree with."""
+
+    top_k: int
+    samples: int
+    exact: bool
+    hidden_bits: Literal[0, 2, 4, 8]
+    layers: str
+    precision: str
+
+
 class Manifest(BaseModel):
     format: Literal["teachercache"] = "teachercache"
     format_version: int = FORMAT_VERSION
@@ -83,13 +92,7 @@ class Manifest(BaseModel):
     def _check_claims(self) -> Self:
         if self.parts > MAX_PARTS or self.sentences > MAX_BLOCKS * self.block_size or self.part_size % self.block_size:
             raise ValueError(f"it may have {MAX_PARTS:,} parts of whole blocks, and {MAX_BLOCKS:,} blocks in all")
-        # A repair and a run act on the options, so they may hold only what a build stores, such as no --allow-pickle.
-        try:
-            options = CacheConfig(**self.options)
-        except TeacherCacheError as error:
-            raise ValueError(f"{error!s:.200}") from None
-        if not self.options.keys() >= _RESOLVED or not self.options.items() <= options.identity().items():
-            raise ValueError("its options are not those of a build")
+        options = _TargetOptions(**self.options)
         teacher = self.teacher
         layers = teacher.attention_layers
         slots = options.top_k + options.samples
@@ -102,8 +105,7 @@ class Manifest(BaseModel):
             shapes["attention"] = len(layers), widths.get("attention", 1)
         hidden = options.exact, bool(options.hidden_bits)
         agree = hidden == ("hidden" in shapes, "hidden_codes" in shapes) and not all(hidden)
-        known_bits = options.hidden_bits in (0, 2, 4, 8)
-        expected = array_encodings(teacher.vocab_size, shapes) if agree and known_bits else None
+        expected = array_encodings(teacher.vocab_size, shapes) if agree else None
         if self.arrays != expected or slots > teacher.vocab_size or not set(layers) <= set(range(teacher.layers)):
             raise ValueError("its arrays do not agree with its options and its teacher")
         widest = max(widths.get(name, 0) for name in TOKEN_ARRAYS)

@@ -1,6 +1,5 @@
 """The tail that a quantised hidden state gives, and which caches and runs get it."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ from torch.nn import functional as F
 
 import tiny
 from runs import metric, run
-from teachercache import CacheConfig, PackedModel, TeacherCache, build_cache, sql
+from teachercache import CacheConfig, PackedModel, TeacherCache, TeacherCacheError, build_cache, sql
 from teachercache.batches.hidden_codes import pack, unpack
 from teachercache.cache.whitening import Whitening
 from teachercache.model.head import Head
@@ -66,27 +65,24 @@ def test_a_smooth_cache_gives_nearly_the_exact_ones_gradient(caches, vocab_size,
     assert tiny.distance(gradients["sampled"], gradients["exact"]) > 0.05
 
 
+def test_a_run_that_outlasts_its_sample_is_refused_unless_it_asks_for_that_tail(caches):
+    long = {"steps": None, "sentences": 6, "epochs": 4}
+    with pytest.raises(TeacherCacheError, match=r"4 epochs of .* --hidden-bits 8"):
+        run(caches["sampled"], tail="auto", **long)
+    run(caches["sampled"], "asked", tail="sampled", **long)
+    run(caches["smooth"], "smooth", **long)
+    assert len(metric("asked", "loss")) == len(metric("smooth", "loss")) > 0
+
+
 @pytest.mark.parametrize(
-    ("form", "options", "advice"),
-    [
-        ("sampled", {"epochs": 4}, "4 epochs of .* Build a cache with --hidden-bits 8"),
-        ("smooth", {"epochs": 4, "tail": "sampled"}, "Leave out --tail"),
-        ("sampled", {"epochs": 3}, None),
-        ("sampled", {"epochs": 4, "kd": "none"}, None),
-        ("smooth", {"epochs": 4}, None),
-    ],
+    ("tail", "epochs", "read"),
+    [("auto", 3, False), ("auto", 4, True), ("smooth", 1, True), ("sampled", 4, False), ("bucket", 4, False)],
 )
-def test_a_run_warns_when_it_outlasts_its_sample(caches, capsys, form, options, advice):
-    run(caches[form], steps=None, sentences=6, **options)
-    said = capsys.readouterr().err
-    assert re.search(advice, said) if advice else "Warning" not in said
-
-
-@pytest.mark.parametrize("tail", ["auto", "smooth", "sampled", "bucket"])
-def test_hidden_states_are_read_only_for_a_tail_that_needs_them(caches, tail):
+def test_hidden_states_are_read_only_for_a_tail_that_needs_them(caches, tail, epochs, read):
     cache = TeacherCache.open(caches["smooth"])
-    [batch] = next(Feed([cache], len(cache), None, Ranks("cpu")).from_step(0, TrainConfig(tail=tail)))
-    assert (batch.hidden_codes is not None) == (tail in ("auto", "smooth"))
+    feed = Feed([cache], [range(len(cache))], Ranks("cpu"), cache.teacher)
+    [batch] = next(feed.from_step(0, TrainConfig(tail=tail, batch_size=len(cache), steps=epochs)))
+    assert (batch.hidden_codes is not None) == read
 
 
 def test_a_run_says_which_metrics_are_estimates_and_gives_the_true_kl(caches, capsys):
@@ -95,7 +91,7 @@ def test_a_run_says_which_metrics_are_estimates_and_gives_the_true_kl(caches, ca
         return row.as_py()
 
     still = {"lr": 0, "steps": 1, "dropout": 0, "sentences": 4}
-    run(caches["smooth"], "true", **still)
+    run(caches["smooth"], "true", tail="smooth", **still)
     assert "Estimated" not in capsys.readouterr().err
     assert estimates("true") == "[]"
     run(caches["smooth"], "sampled", tail="sampled", validation=caches["sampled"], **still)
@@ -107,6 +103,6 @@ def test_a_run_says_which_metrics_are_estimates_and_gives_the_true_kl(caches, ca
 
 def test_a_longer_run_gives_its_true_kl_on_more_rows(caches):
     still = {"lr": 0, "dropout": 0, "sentences": 8}
-    run(caches["smooth"], "whole", **still, steps=1, batch_size=8)
+    run(caches["smooth"], "whole", **still, steps=1, batch_size=8, tail="smooth")
     run(caches["smooth"], "sampled", **still, steps=11, batch_size=4, tail="sampled")
     assert metric("sampled", "train_logit_kl") == pytest.approx(metric("whole", "logit_kl"), rel=1e-4)
