@@ -65,10 +65,10 @@ class TeacherCache(StoredCache):
         each gets its share of every batch, which may be empty, and reads only that.
         """
         if sentences is not None and not 0 < sentences <= len(self):
-            raise TeacherCacheError(f"--sentences {sentences}: {self._folder.location} has 1 to {len(self):,} to give.")
+            raise TeacherCacheError(f"--sentences {sentences}: {self.location} has 1 to {len(self):,} to give.")
         if attention and "attention" not in self.manifest.arrays:
             raise TeacherCacheError(
-                f"{self._folder.location} has no attention maps. Use --kd logits, or build one with --attention."
+                f"{self.location} has no attention maps. Use --kd logits, or build one with --attention."
             )
         wanted = dict.fromkeys(TOKEN_ARRAYS, logits) | {"attention": attention is not False}
         arrays = [name for name in self.manifest.arrays if wanted.get(name)]
@@ -119,7 +119,7 @@ class TeacherCache(StoredCache):
     def show(self, index: int, top: int = 5) -> dict[str, Any]:
         """What `tc cache show --json` prints: one record in words."""
         if not 0 <= index < len(self):
-            raise TeacherCacheError(f"{self._folder.location} has no record {index}. Choose from 0 to {len(self) - 1}.")
+            raise TeacherCacheError(f"{self.location} has no record {index}. Choose from 0 to {len(self) - 1}.")
         record = self[index]
         decode = self.tokenizer.decode
         ids = record.input_ids.tolist()

@@ -39,6 +39,7 @@ class StoredCache:
                 fix = "Run the same `tc cache build` again, which restores it and keeps the parts"
             raise TeacherCacheError(f"{folder.location} is not a cache: it has no {MANIFEST}. {fix}.")
         self._folder = folder
+        self.location = folder.location
         self.manifest = read_manifest(folder, MANIFEST, Manifest)
         check_options(folder, self.manifest)
         self.block_size = self.manifest.block_size
@@ -90,7 +91,7 @@ class StoredCache:
         sizes = {name: sum(part.arrays[name].bytes for part in parts) for name in manifest.arrays}
         fixed = sum(self._folder.size(file) for file in manifest.files)
         return {
-            "cache": self._folder.location,
+            "cache": self.location,
             "format_version": manifest.format_version,
             "complete": not missing,
             "parts": manifest.parts,
@@ -108,7 +109,7 @@ class StoredCache:
 
     def verify(self) -> dict[str, str]:
         """Read every byte. Maps each missing or damaged file to its fault, so a sound cache gives {}."""
-        folder = Folder(self._folder.location) if self._folder.copy else self._folder  # the original is in question
+        folder = Folder(self.location) if self._folder.copy else self._folder  # the original is in question
         faults = folder.faults(self.manifest.files)
         with progress("Verifying", self.manifest.parts, "parts") as advance:
             for number in range(self.manifest.parts):

@@ -85,7 +85,7 @@ def test_hidden_states_are_read_only_for_a_tail_that_needs_them(caches, tail, ep
     assert (batch.hidden_codes is not None) == read
 
 
-def test_a_run_says_which_metrics_are_estimates_and_gives_the_true_kl(caches, capsys):
+def test_a_run_says_which_metrics_are_estimates(caches, capsys):
     def estimates(name):
         [row] = sql("SELECT config->'estimates' AS names FROM runs WHERE run = ?", parameters=[name])["names"]
         return row.as_py()
@@ -97,11 +97,10 @@ def test_a_run_says_which_metrics_are_estimates_and_gives_the_true_kl(caches, ca
     run(caches["smooth"], "sampled", tail="sampled", validation=caches["sampled"], **still)
     assert "Estimated from a sample: loss, logit_kl, val_loss, val_logit_kl." in capsys.readouterr().err
     assert "logit_kl" in estimates("sampled")
-    assert metric("sampled", "train_logit_kl") == pytest.approx(metric("true", "logit_kl"), rel=1e-4)
     assert metric("sampled", "logit_kl") != pytest.approx(metric("true", "logit_kl"), rel=1e-3)
 
 
-def test_a_longer_run_gives_its_true_kl_on_more_rows(caches):
+def test_a_run_on_a_sample_also_gives_its_true_kl(caches):
     still = {"lr": 0, "dropout": 0, "sentences": 8}
     run(caches["smooth"], "whole", **still, steps=1, batch_size=8, tail="smooth")
     run(caches["smooth"], "sampled", **still, steps=11, batch_size=4, tail="sampled")
