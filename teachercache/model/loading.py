@@ -40,8 +40,8 @@ from teachercache.runtime.memory import is_out_of_memory
 SHORTEN = "Use --max-length {}."
 _FRESH = "For a fresh student, leave out --pretrained."
 _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
-# What no Hub id is: it starts as only a path does, or has three steps.
-_PATH = re.compile(r"(/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w).+|[\w.-]+(/[\w.= -]+){2,}/?")
+# What no Hub id is: it starts as only a path or a URL does, has three steps, or is a glob in a folder.
+_PATH = re.compile(r"(/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|\w+://).+|[\w.-]+(/[\w.= -]+){2,}/?|\w[^/\s]*/\S*[*?]\S*")
 _TEXT_SETTING = re.compile(r".*(tokens?|tokens_decoder|template|strings)")  # in which /think is no path
 
 
@@ -230,9 +230,10 @@ def hide_local_paths(folder: Path) -> None:
 
 
 def public_name(name: str) -> str:
-    """Only the last name of a path, and any other name as it is, such as a Hub id."""
+    """Only the last name of a path or a URL, and any other name as it is, such as a Hub id."""
     is_path = _PATH.fullmatch(name) or os.path.exists(name)  # noqa: PTH110 (it never raises)
-    return PureWindowsPath(name).name if is_path and name != "." else name  # which splits at either kind of slash
+    path = re.sub(r"^\w+://[^/]*|\?.*", "", name) if "://" in name else name  # the host and the query may hold keys
+    return PureWindowsPath(path).name if is_path and name != "." else name  # which splits at either kind of slash
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

@@ -14,6 +14,7 @@ import tiny
 from teachercache import TeacherCache, TeacherCacheError
 from teachercache.evaluate import EvalConfig, evaluate
 from teachercache.model import finding
+from teachercache.model.fingerprints import weights_fingerprint
 from teachercache.model.loading import NoSuchModelError
 from teachercache.train import TrainConfig, train
 
@@ -65,7 +66,7 @@ def test_a_teacher_and_a_student_may_be_runs(tc, first, corpus):
     model = Path("else\\where/runs/first/model").absolute()
     where = ("--results", "else\\where")
     assert tc("cache", "build", corpus, "--teacher", "first", "--out", "cache", "--limit", 4, *where).code == 0
-    assert TeacherCache.open("cache").manifest.teacher.name == str(model)
+    assert TeacherCache.open("cache").manifest.fingerprints.teacher_weights == weights_fingerprint(tiny.load(model))
     for data in {"corpus": corpus}, {"from_cache": "cache"}:
         trained = train(TrainConfig(teacher="first", student="first", **data, **STILL), "else\\where")
         assert runs.weights(trained.model).equal(runs.weights(model))

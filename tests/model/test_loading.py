@@ -35,7 +35,10 @@ def test_unmerged_lora_weights_in_a_checkpoint_are_refused(teacher):
         ("C:\\clients\\north", "north"),
         ("clients/north", "north"),  # which exists
         ("openai-community/gpt2", "openai-community/gpt2"),
-        ("https://example.org/a/b", "https://example.org/a/b"),
+        ("clients/*.txt", "*.txt"),
+        ("s3://key@bucket/clients/north?signature=a/b", "north"),
+        ("owner/data:train", "owner/data:train"),
+        ("Answer yes/no, and say why?", "Answer yes/no, and say why?"),
         (r".*\.q_proj", r".*\.q_proj"),
     ],
 )
