@@ -62,9 +62,12 @@ for number, teacher in enumerate(options.teachers, 1):
     name = Path(teacher).name
     candidates[name] = answers(teacher, held_out, number)
     # The teachers follow a line break with another. A student that sees no other line break then writes only those.
-    build_cache(taught, out / f"{name}.cache", CacheConfig(teacher=teacher, separator="", **ROWS))
+    build_cache(taught, out / f"{name}.cache", CacheConfig(teacher=teacher, separator="", attention=True, **ROWS))
     lessons = {kd: {"kd": kd, "from_cache": out / f"{name}.cache"} for kd in ("none", "logits", "attention")}
-    lessons["text"] = {"kd": "none", "corpus": answers(teacher, taught, number, 52), "teacher": teacher, **ROWS}
+    # Training skips answers that are marked as cut off, and these continuations all are. So the mark is dropped.
+    continued = map(json.loads, answers(teacher, taught, number, 52).read_bytes().splitlines())
+    corpus = write(f"{name}.text.jsonl", [(row["instruction"], row["output"]) for row in continued])
+    lessons["text"] = {"kd": "none", "corpus": corpus, "teacher": teacher, **ROWS}
     for lesson, source in lessons.items():
         schedule = {"student": "tiny", "steps": options.steps, "batch_size": 6, "lr": 2e-3, "seed": options.seed}
         run = train(TrainConfig(name=f"{name}-{lesson}-{options.seed}", **source, **schedule), results).run
