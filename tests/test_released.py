@@ -97,7 +97,7 @@ def test_a_chat_cache_of_format_1_trains_and_names_the_step_to_take_where_it_can
     )
     assert train(TrainConfig(from_cache="cache", batch_size=1)).steps == 1
     shutil.rmtree("cache/parts/00000")
-    with pytest.raises(TeacherCacheError, match="has format 1.* use teachercache at commit 901a3f5"):
+    with pytest.raises(TeacherCacheError, match=r"has format 1.* use teachercache at commit 901a3f5"):
         build_cache("corpus", "cache", CacheConfig(**options["build"]))
     with pytest.raises(TeacherCacheError, match="has format 1"):
         repair_cache("cache")
