@@ -8,8 +8,8 @@ from pathlib import Path
 from huggingface_hub import ModelCard, ModelCardData, hf_hub_download
 
 from teachercache import __version__
-from teachercache.cache.origins import public_name
 from teachercache.model.finding import ModelSource
+from teachercache.model.loading import public_name
 from teachercache.options import flag
 from teachercache.runtime.devices import choose_device, describe_hardware
 from teachercache.runtime.terminal import count
