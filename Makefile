@@ -64,7 +64,7 @@ bench-scoring: install
 	$(BIN)/python benchmarks/scoring.py $(BLIMP)
 
 bench-attribution: tagger
-	$(BIN)/python benchmarks/attribution.py $(STUDENT) $(CANDIDATES)
+	$(BIN)/python benchmarks/attribution.py $(DATA)
 
 # spaCy's English tagger is not on PyPI. conda-forge has it, for machines that cannot reach GitHub.
 tagger: install

@@ -9,7 +9,7 @@ from typing import Any
 import peers
 import torch
 from clock import Clock
-from inputs import BATCH_SIZE, BATCHES, Inputs
+from inputs import BATCH_SIZE, BATCHES, PAPER_CUT, Inputs
 from processes import Timing, apart, ratio, take_turns
 
 from teachercache import TeacherCache
@@ -17,15 +17,14 @@ from teachercache.batches.ragged import triangle
 from teachercache.model.cpu.allocator import keep_large_blocks
 from teachercache.model.cpu.matmul import linear
 from teachercache.runtime.devices import choose_device
-from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.terminal import print_table
 from teachercache.train import TrainConfig
-from teachercache.train.run.data import Data
 from teachercache.train.run.resolving import resolve
-from teachercache.train.run.step import Learner
+from teachercache.train.run.training import make_learner, open_data
 from teachercache.train.students.student import make_student
 
-REPEATS, TURNS = 4, BATCHES - 1
+REPEATS = 4
+TURNS = BATCHES - 1
 TICKS = 2 * BATCHES if torch.cuda.is_available() else 1  # steps in a turn: a GPU must run ahead of the host
 MATMULS = 1 if torch.cuda.is_available() else 5
 OURS = "teachercache"
@@ -33,17 +32,17 @@ OURS = "teachercache"
 
 def ours(clock: Clock, **options: Any) -> None:
     keep_large_blocks()
-    ranks = Ranks("auto")
-    data = Data(TrainConfig(**{"batch_size": BATCH_SIZE, "precision": "fp32", "steps": 1000} | options), ranks)
-    student = make_student(data).model
-    config = resolve(data.config, data.train.size, ranks.device, student)
-    learner = Learner(student, config, data.train, ranks)
-    batches, earlier = data.train.from_step(0, config), dict
+    data = open_data(TrainConfig(**{"batch_size": BATCH_SIZE, "precision": "fp32", "steps": 1000} | options), "results")
+    student = make_student(data)
+    config = resolve(data, student.model)
+    learner = make_learner(student, data, config)
+    batches = data.train.from_step(0, config)
+    earlier = dict
     for number in range(1, 10**9):
         started = time.perf_counter()
         batch = next(batches)
         waited = time.perf_counter() - started
-        metrics = learner.step(number, batch)
+        metrics = learner.step(number, batch, config.lr)
         earlier()  # as `tc train` does on a GPU, a step's metrics are read once the next has been launched
         earlier = metrics
         clock.tick(batch[0].labels.numel(), waited)
@@ -67,16 +66,22 @@ def matmuls(clock: Clock, dtype: torch.dtype = torch.float32) -> None:
 def flops_a_token(path: Path) -> float:
     """Count the matmul FLOPs that a token needs, forward and backward, without padding or masked attention cells."""
     cache = TeacherCache.open(path)
-    config, lengths = cache.teacher_config(), torch.cat([batch.lengths for batch in cache.loader(attention=False)])
-    width, layers, cells = config.n_embd, config.n_layer, float(triangle(lengths).sum() / lengths.sum())
+    config = cache.teacher_config()
+    lengths = torch.cat([batch.lengths for batch in cache.loader(attention=False)])
+    width = config.n_embd
+    layers = config.n_layer
+    cells = float(triangle(lengths).sum() / lengths.sum())
     return 6 * width * (12 * width * layers + config.vocab_size + 2 * cells * layers)
 
 
 def sentences(inputs: Inputs) -> None:
     """Against the paper's recipe, which costs the same on any batch, and against our own loop with a live teacher."""
-    cache, recipe = apart(inputs.cache, "sampled"), "The paper's recipe"
+    cache = apart(inputs.cache, "sampled")
+    recipe = "The paper's recipe"
     sides = {recipe: partial(peers.recipe, inputs, cache)}
-    sides["Packed, live teacher"] = partial(ours, corpus=inputs.corpus, teacher=inputs.teacher, sentences=BATCHES * 32)
+    sides["Packed, live teacher"] = partial(
+        ours, corpus=inputs.corpus, teacher=inputs.teacher, sentences=BATCHES * 32, **PAPER_CUT
+    )
     sides[OURS] = partial(ours, from_cache=cache, tail="sampled")
     timed = take_turns(sides, TURNS, TICKS, {recipe: TURNS // REPEATS})
     rows = [(name, *_metrics(timing), ratio(timed[OURS], timing, REPEATS)) for name, timing in timed.items()]
@@ -96,7 +101,8 @@ def modes(inputs: Inputs) -> None:
         for name, timing in timed.items()
     ]
     print_table(["mode", "seconds a step", "tokens a second", "peak GB", "times the time", "waits for data"], rows)
-    useful, best = timed["--kd logits"].rate * flops_a_token(inputs.cache("sampled")), peak.rates(TURNS).max()
+    useful = timed["--kd logits"].rate * flops_a_token(inputs.cache("sampled"))
+    best = peak.rates(TURNS).max()
     print(
         f"Useful work with logits: {useful / 1e9:,.0f} GFLOPS. Matmuls reached {peak.rate / 1e9:,.0f} in the "
         f"same minutes, and {best / 1e9:,.0f} at best. So that is {useful / peak.rate:.0%} and {useful / best:.0%}."

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from teachercache.model.head import Head
 from teachercache.model.loading import check_fit, check_same_tokens
 from teachercache.model.packed import PackedModel
 from teachercache.model.weights.placement import pass_tokens
-from teachercache.runtime.devices import autocast
+from teachercache.runtime.devices import autocast, token_budget
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.memory import PassSize
 from teachercache.runtime.terminal import progress, say, warn
@@ -44,25 +44,30 @@ class Agreement:
 
 @torch.no_grad()
 def measure_agreement(
-    model: PackedModel, cache: TeacherCache, device: torch.device, precision: str = "fp32", skip: Sequence[int] = ()
+    model: PackedModel | None,
+    cache: TeacherCache,
+    device: torch.device,
+    precision: str = "fp32",
+    skip: Sequence[int] = (),
 ) -> Agreement:
-    """Score a model that is on `device`. It is left as it was, and nothing is stored.
+    """Score a model that is on `device`, in eval mode. With None, score the teacher from its own exact cache.
 
     Its layers autocast to `precision`, and its head runs in fp32. The records in `skip` are left out.
     """
-    head = model.head.to(torch.float32)
-    size = PassSize(pass_tokens(model.model), device, "Use a lower --max-memory, or a cache of shorter rows.")
     loader = cache.loader(attention=False)
     loader.head = loader.head and loader.head.to(device)
+    head = model.eval().head.to(torch.float32) if model else cast(Head, loader.head)
+    budget = pass_tokens(model.model) if model else token_budget(device)
+    size = PassSize(budget, device, "Use a lower --max-memory, or a cache of shorter rows.")
 
     def score(batch: Batch, max_tokens: int) -> np.ndarray:
         rows = []
         for piece in batch.split(max_tokens):
             piece = piece.to(device)
             with autocast(device, precision):
-                hidden = model(piece).hidden[0]
-            cross_entropy, kl, predicted = compare_with_teacher(hidden, head, piece)
-            assert piece.top_ids is not None
+                hidden = model(piece).hidden if model else piece.hidden
+            assert hidden is not None and piece.top_ids is not None
+            cross_entropy, kl, predicted = compare_with_teacher(hidden[0], head, piece)
             agreed = predicted == piece.top_ids[piece.labels != NO_TARGET][:, 0]
             rows.append(torch.stack([cross_entropy, kl, agreed], 1).cpu().numpy())
         return np.concatenate(rows)
@@ -70,20 +75,14 @@ def measure_agreement(
     skipped = torch.tensor(skip, dtype=torch.int64)
     values = []  # of each target, at 12 bytes each
     targets: list[int] = []  # in each sequence
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        with progress("Comparing", cache.manifest.tokens, "tokens") as advance:
-            for batch in loader:
-                batch.labels[0, torch.isin(batch.indices, skipped).repeat_interleave(batch.lengths)] = NO_TARGET
-                values.append(size.attempt(partial(score, batch), batch.labels.numel(), int(batch.lengths.min())))
-                check_numbers(values[-1], precision)
-                labels = batch.labels[0].split(batch.lengths.tolist())
-                targets += [int((row != NO_TARGET).sum()) for row in labels]
-                advance(batch.labels.numel())
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    with progress("Comparing", cache.manifest.tokens, "tokens") as advance:
+        for batch in loader:
+            batch.labels[0, torch.isin(batch.indices, skipped).repeat_interleave(batch.lengths)] = NO_TARGET
+            values.append(size.attempt(partial(score, batch), batch.labels.numel(), int(batch.lengths.min())))
+            check_numbers(values[-1], precision)
+            labels = batch.labels[0].split(batch.lengths.tolist())
+            targets += [int((row != NO_TARGET).sum()) for row in labels]
+            advance(batch.labels.numel())
 
     means = resampled_token_means(np.concatenate(values), np.array(targets))
     with np.errstate(over="ignore"):

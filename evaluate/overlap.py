@@ -14,7 +14,6 @@ from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.files import staged
 from teachercache.runtime.ranks import Ranks
 from teachercache.storage.seals import BLANK, check_seal, seal
-from teachercache.text.tokens import start_token
 
 _FILE = "sentences.safetensors"
 
@@ -30,30 +29,28 @@ def record_sentences(run: RunFolder, rows: Iterable[np.ndarray], ranks: Ranks) -
 @dataclass(frozen=True)
 class TrainingSentences:
     hashes: np.ndarray  # sorted
-    start: list[int]  # BOS, if the run had it
     max_length: int
 
     @classmethod
     def of(cls, subject: Subject) -> "TrainingSentences | None":
-        if subject.source.run is None or not (file := subject.source.run.path / _FILE).exists():
+        file = subject.source.run and subject.source.run.path / _FILE
+        if not (file and file.exists()):
             return None
-        start = [start_token(subject.source.tokenizer)] if subject.source.options["bos"] else []
+        data = file.read_bytes()
         try:
-            check_seal(data := file.read_bytes(), _FILE)
+            check_seal(data, _FILE)
             hashes = safetensors.numpy.load(data)["hashes"]
         except (ValueError, KeyError, SafetensorError) as error:
             raise TeacherCacheError(
                 f"{file} is damaged ({gist(error)}). Restore it, or move it away: held-out texts are then not "
                 "looked for in the training data."
             ) from None
-        return cls(hashes, start, subject.source.options["max_length"])
+        return cls(hashes, subject.source.options["max_length"])
 
     def contains(self, rows: Sequence[list[int]]) -> np.ndarray:
         """For each text, whether its token ids, as far as one training sequence goes, were trained on."""
-        return np.isin(row_hashes(ids[: self.max_length] for ids in rows), self.hashes)
-
-    def count_among(self, rows: Sequence[list[int]]) -> int:
-        return int(self.contains(rows).sum())
+        hashes = row_hashes(ids[: self.max_length] for ids in rows)
+        return np.searchsorted(self.hashes, hashes, "right") > np.searchsorted(self.hashes, hashes)
 
 
 def row_hashes(rows: Iterable[np.ndarray | list[int]]) -> np.ndarray:

@@ -25,7 +25,8 @@ def weights(folder):
 
 def crash_at(monkeypatch, number):
     """Raise a ZeroDivisionError, once, as that step begins."""
-    step, pending = Learner.step, {number}
+    step = Learner.step
+    pending = {number}
 
     def stepping(learner, current, *rest):
         if current in pending:

@@ -69,7 +69,8 @@ class Imitation:
 
 
 class Vllm(Imitation):
-    owner, path = "vllm", "/v1/completions"
+    owner = "vllm"
+    path = "/v1/completions"
 
     def detokenize(self, body):
         return {"prompt": self.tokenizer.decode(body["tokens"])}
@@ -97,7 +98,8 @@ class Vllm(Imitation):
 
 
 class Sglang(Imitation):
-    owner, path = "sglang", "/generate"
+    owner = "sglang"
+    path = "/generate"
 
     def detokenize(self, body):
         return {

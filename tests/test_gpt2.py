@@ -1,5 +1,6 @@
 """On the real GPT-2, whose logits lie far from zero. The first run downloads it."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -51,7 +52,10 @@ def test_gpt2_has_no_loss_against_itself(cache, gpt2, tail, dtype, tolerance):
 def test_gpt2_scores_blimp_as_minicons_does():
     lines = (DATA / "reference" / "gpt2_blimp_first10.jsonl").read_text().splitlines()
     reference = {(row["UID"], int(row["pairID"])): row for row in map(json.loads, lines)}
-    *phenomena, whole = evaluate(DEFAULT_TEACHER, EvalConfig(blimp=DATA / "blimp", limit=10, device="cpu")).scores
+    Path("blimp").mkdir()
+    for file in (DATA / "blimp").glob("*.gz"):
+        Path("blimp", file.stem).write_bytes(b"\n".join(gzip.decompress(file.read_bytes()).splitlines()[:10]))
+    *phenomena, whole = evaluate(DEFAULT_TEACHER, EvalConfig(blimp="blimp", device="cpu")).scores
     assert (len(phenomena), whole.n, whole.accuracy, whole.partial) == (12, 670, 558 / 670, True)
     for row in sql("FROM pair_scores").to_pylist():
         theirs = reference[row["task"], row["item"]]

@@ -90,7 +90,7 @@ def place(tmp_path_factory, teacher, corpus, caches, candidates, tagger):
     writers.save(root / "spanish.jsonl", [{"output": spanish.format(i)} for i in range(20)])
     writers.save(root / "prompts.jsonl", [{"instruction": "Why?"}])
     writers.save(root / "quarel.jsonl", [{"question": "Which is faster? (A) ice (B) sand"}])
-    sweep = "corpus = 'few.txt'\nteacher = 'teacher'\ntrain.steps = 1\neval.perplexity = 'few.txt'"
+    sweep = "corpus = 'few.txt'\nteacher = 'teacher'\ntrain.steps = 1\neval.perplexity = 'text.txt'"
     (root / "sweep.toml").write_text(sweep)
     (root / "results/runs/theirs").mkdir(parents=True)
     (root / "results/runs/theirs/notes.txt").write_text("Mine")
@@ -115,6 +115,7 @@ def run(tc, place, monkeypatch, tmp_path):
     monkeypatch.chdir(place)
     monkeypatch.setattr("teachercache.train.distilling.planning.TRIAL_SECONDS", 0)
     monkeypatch.setattr("teachercache.train.distilling.planning.MOST_EPOCHS", 2)
+    monkeypatch.setattr("teachercache.train.distilling.distiller._failure", lambda *_: None)  # two steps prove nothing
 
     def run(command, changes=""):
         words = COMMANDS[command].split()

@@ -89,7 +89,7 @@ def distil(
         prompts = sample_prompts(test)
         device = inputs.teacher.device
         of_teacher = showcase(
-            inputs.teacher.model.model, measure_agreement(inputs.teacher.model, test, device), prompts, test_text.layout
+            inputs.teacher.model.model, measure_agreement(None, test, device), prompts, test_text.layout
         )
 
         def show(model: PackedModel) -> Showcase:

@@ -80,9 +80,7 @@ class DistilInputs:
         return self._caches / self.teacher.precision / name
 
     def cache(self, name: str, sequences: Sequences, exact: bool = False) -> TeacherCache:
-        cache = write_cache(self.teacher, self.source, sequences, self.cache_folder(name), self.cache_config(exact))
-        cache.location = str(self.cache_folder(name))  # TEMPORARY
-        return cache
+        return write_cache(self.teacher, self.source, sequences, self.cache_folder(name), self.cache_config(exact))
 
     def cached_spans(self, start: int = 0) -> list[tuple[int, int]]:
         """The stretches of the training passages that other students have cached, one after another."""

@@ -1,6 +1,7 @@
 """Making the student, and checking that it can learn from the teacher's tokens."""
 
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -135,7 +136,7 @@ def _named(name: str, data: Data) -> tuple[PreTrainedConfig, PreTrainedTokenizer
             for setting in ("chat_template", "bos_token", "eos_token"):
                 setattr(own, setting, getattr(tokenizer, setting))
             tokenizer = own
-    elif data.config.pretrained:
+    elif data.config.pretrained and not Path(name).is_file():  # loading says what is wrong with a lone config
         raise TeacherCacheError(
             f"{name} has no tokenizer, so it cannot be told whether its ids mean what the teacher's do. Save its "
             "tokenizer beside it, or pass --no-pretrained for fresh weights."

@@ -96,9 +96,11 @@ def sweep(
             built[out] = _attempt(out, build, cell)
         if built[out].error:
             raise TeacherCacheError(f"Its cache was not built. {built[out].error}")
-        train(on_device(cell.train), results)
+        trained = train(on_device(cell.train), results)
         if cell.eval:
             score(cell.name, cell.eval)
+        if trained.failure:
+            raise TeacherCacheError(trained.failure)
 
     checks = {job.name: _attempt(job.name, _check_cell, job, results) for job in jobs if isinstance(job, Cell)}
     outcomes = []

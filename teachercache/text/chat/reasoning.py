@@ -11,7 +11,8 @@ _CHANNEL = re.compile(r"(.*?)<\|channel\|>(.*?)<\|message\|>(.*?)(?:<\|end\|>|\Z
 def split_reasoning(text: str, prompt: str = "") -> tuple[str, str]:
     """The reasoning and the answer of a text with its special tokens. The prompt may have opened a <think> block."""
     if "<|message|>" in text and (messages := _CHANNEL.findall(text)):
-        reasoning, answer = list[str](), list[str]()
+        reasoning = list[str]()
+        answer = list[str]()
         for before, channel, content in messages:
             if function := re.search(r"to=(?:functions\.)?([\w.-]+)", before + " " + channel):
                 answer.append(call_markup(function[1], content))

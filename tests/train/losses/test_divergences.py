@@ -84,7 +84,7 @@ def test_no_tensor_grows_with_tokens_times_vocabulary_and_a_banned_token_stays_f
 
 @pytest.mark.parametrize(("divergence", "name"), [("reverse", "logit_reverse_kl"), ("jsd", "logit_jsd")])
 def test_a_run_records_its_divergence_under_its_own_name(caches, divergence, name):
-    options = {"validation": caches["exact"], "validation_sentences": 4, "validate_every": 4, "sentences": 4}
+    options = {"validation": caches["exact"], "validation_sentences": 8, "validate_every": 4, "sentences": 4}
     run(caches["exact"], divergence=divergence, alpha_ce=0, lr=1e-2, dropout=0, **options)
     names = sql("SELECT DISTINCT name FROM metrics WHERE name LIKE '%logit%'")["name"].to_pylist()
     assert set(names) == {name, f"val_{name}"}
@@ -93,7 +93,7 @@ def test_a_run_records_its_divergence_under_its_own_name(caches, divergence, nam
 
 def test_targets_of_a_few_tokens_are_refused(caches):
     for cache, options, fix in [
-        ("sampled", {}, "sampled has only a few exactly. Build the cache with --exact"),
+        ("sampled", {"tail": "auto"}, "sampled has only a few exactly. Build the cache with --exact"),
         ("exact", {"validation": caches["bucket"]}, "bucket has only a few"),
         ("exact", {"tail": "drop"}, "Leave out --tail"),
     ]:

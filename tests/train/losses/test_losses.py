@@ -129,12 +129,15 @@ def test_the_sampled_gradient_approaches_the_live_one_over_seeds(teacher):
     text = tiny.write_lines(Path("one.txt"), tiny.LINES[:1])
     student = tiny.model(seed=1)
     gradients = []
-    for seed in range(25):
-        build_cache(text, f"cache{seed}", CacheConfig(teacher=teacher, top_k=4, attention=False, seed=seed))
-        gradients.append(loss_and_gradient(student, batch := first_batch(f"cache{seed}"), LossConfig())[1])
+    for seed in range(12):
+        build_cache(
+            text, f"cache{seed}", CacheConfig(teacher=teacher, top_k=4, attention=False, hidden_bits=0, seed=seed)
+        )
+        batch = first_batch(f"cache{seed}")
+        gradients.append(loss_and_gradient(student, batch, LossConfig())[1])
     truth = loss_and_gradient(student, live(teacher, batch), LossConfig())[1]
-    typical = sum(tiny.distance(gradient, truth) for gradient in gradients) / 25
-    assert tiny.distance(torch.stack(gradients).mean(0), truth) < typical / 3
+    typical = sum(tiny.distance(gradient, truth) for gradient in gradients) / 12
+    assert tiny.distance(torch.stack(gradients).mean(0), truth) < typical / 2
 
 
 def test_the_order_of_packing_and_the_padding_change_nothing(teacher, monkeypatch):

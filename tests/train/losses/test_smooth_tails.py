@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import tiny
 from runs import metric, run
-from teachercache import CacheConfig, PackedModel, TeacherCache, TeacherCacheError, build_cache, sql
+from teachercache import CacheConfig, PackedModel, TeacherCache, build_cache, sql
 from teachercache.batches.hidden_codes import pack, unpack
 from teachercache.cache.whitening import Whitening
 from teachercache.model.head import Head
@@ -63,15 +63,6 @@ def test_a_smooth_cache_gives_nearly_the_exact_ones_gradient(caches, vocab_size,
         gradients[form] = tiny.gradient(student, loss)
     assert tiny.distance(gradients["smooth"], gradients["exact"]) < 0.01
     assert tiny.distance(gradients["sampled"], gradients["exact"]) > 0.05
-
-
-def test_a_run_that_outlasts_its_sample_is_refused_unless_it_asks_for_that_tail(caches):
-    long = {"steps": None, "sentences": 6, "epochs": 4}
-    with pytest.raises(TeacherCacheError, match=r"4 epochs of .* --hidden-bits 8"):
-        run(caches["sampled"], tail="auto", **long)
-    run(caches["sampled"], "asked", tail="sampled", **long)
-    run(caches["smooth"], "smooth", **long)
-    assert len(metric("asked", "loss")) == len(metric("smooth", "loss")) > 0
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_a_resumed_run_equals_an_unbroken_one(caches, monkeypatch, optimizer):
 
 def test_pure_distillation_validates_on_ce_only_where_there_is_nothing_else(caches, held_out):
     for name, validation in {"text": held_out, "cache": caches["bucket"]}.items():
-        run(caches["sampled"], name, alpha_ce=0, steps=1, validation=validation)
+        run(caches["sampled"], name, alpha_ce=0, steps=1, sentences=8, validation=validation)
         assert metric(name)[0] == pytest.approx(10 * metric(name, "logit_kl")[0])
     assert metric("text", "val_loss") == pytest.approx(metric("text", "val_ce"))
     assert metric("cache", "val_loss")[0] == pytest.approx(10 * metric("cache", "val_logit_kl")[0])

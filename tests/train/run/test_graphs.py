@@ -97,9 +97,17 @@ def metrics(run):
 def test_replayed_steps_equal_plain_ones(caches, corpus, teacher, held_out, as_on_a_gpu, form, kind, options):
     if form == "prompts":
         rows = [json.dumps({"prompt": line[:12], "completion": line[12:]}) for line in tiny.LINES[:40]]
-        build_cache(tiny.write_lines(Path("a.jsonl"), rows), "prompts", CacheConfig(teacher=teacher))
+        build_cache(tiny.write_lines(Path("a.jsonl"), rows), "prompts", CacheConfig(teacher=teacher, attention=True))
     options |= {"corpus": corpus, "teacher": teacher} if form == "live" else {"from_cache": caches.get(form, form)}
-    options |= {"student": tiny.save("student", kind), "steps": 9, "batch_size": 8, "dropout": 0, "seed": 1, "lr": 1e-3}
+    options |= {
+        "student": tiny.save("student", kind),
+        "pretrained": False,
+        "steps": 9,
+        "batch_size": 8,
+        "dropout": 0,
+        "seed": 1,
+        "lr": 1e-3,
+    }
     options |= {"precision": "fp32", "device": "cpu", "validation": held_out, "validate_every": 4}
     train(TrainConfig(name="plain", **options))
     replays = as_on_a_gpu()
@@ -135,6 +143,6 @@ def test_a_pass_that_cannot_be_recorded_runs_plainly(caches, monkeypatch):
 def test_metrics_that_are_read_late_still_stop_a_diverged_run_before_its_checkpoint(caches, as_on_a_gpu):
     as_on_a_gpu()
     with pytest.raises(TeacherCacheError, match="NaN or infinite at step 2"):
-        train(TrainConfig(from_cache=caches["sampled"], name="run", lr=1e30, steps=9, checkpoint_every=2, device="cpu"))
+        train(TrainConfig(from_cache=caches["bucket"], name="run", lr=1e30, steps=9, checkpoint_every=2, device="cpu"))
     assert max(metrics("run")["step"]) == 1
     assert not Path("results/runs/run/checkpoints").exists()
