@@ -20,7 +20,7 @@ from teachercache.runtime.devices import choose_device
 from teachercache.runtime.terminal import print_table
 from teachercache.train import TrainConfig
 from teachercache.train.run.resolving import resolve
-from teachercache.train.run.training import make_learner, open_data
+from teachercache.train.run.training import make_trainer, open_data
 from teachercache.train.students.student import make_student
 
 REPEATS = 4
@@ -35,14 +35,14 @@ def ours(clock: Clock, **options: Any) -> None:
     data = open_data(TrainConfig(**{"batch_size": BATCH_SIZE, "precision": "fp32", "steps": 1000} | options), "results")
     student = make_student(data)
     config = resolve(data, student.model)
-    learner = make_learner(student, data, config)
+    trainer = make_trainer(student, data, config)
     batches = data.train.from_step(0, config)
     earlier = dict
     for number in range(1, 10**9):
         started = time.perf_counter()
         batch = next(batches)
         waited = time.perf_counter() - started
-        metrics = learner.step(number, batch, config.lr)
+        metrics = trainer.step(number, batch, config.lr)
         earlier()  # as `tc train` does on a GPU, a step's metrics are read once the next has been launched
         earlier = metrics
         clock.tick(batch[0].labels.numel(), waited)

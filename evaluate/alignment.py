@@ -14,7 +14,7 @@ from teachercache.evaluate.eval_options import EvalConfig
 from teachercache.evaluate.pairs.benchmarks import Benchmark
 from teachercache.evaluate.pairs.pair_scores import encode_pairs
 from teachercache.evaluate.subject import Subject
-from teachercache.model.attention_loss import squared_error
+from teachercache.losses.attention_loss import squared_error
 from teachercache.model.finding import ModelSource
 from teachercache.model.loading import check_fit, check_same_tokens
 from teachercache.model.model_options import DEFAULT_TEACHER

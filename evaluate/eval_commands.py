@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from teachercache.cli.flags import Json, Results, flags_from
-from teachercache.cli.paths import check_caches, check_corpus, is_missing
+from teachercache.cli.flags import Json, Results, check_caches, check_corpus, flags_from, is_missing
 from teachercache.evaluate.eval_options import CompareConfig, EvalConfig
 from teachercache.evaluate.pairs.published import PUBLISHED, fetch_benchmark
 from teachercache.runtime.terminal import print_json, print_table, say

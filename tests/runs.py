@@ -5,7 +5,7 @@ import torch
 import tiny
 from teachercache import sql
 from teachercache.train import TrainConfig, train
-from teachercache.train.run.step import Learner
+from teachercache.train.run.trainer import Trainer
 
 
 def run(cache, name="run", results="results", **options):
@@ -25,13 +25,13 @@ def weights(folder):
 
 def crash_at(monkeypatch, number):
     """Raise a ZeroDivisionError, once, as that step begins."""
-    step = Learner.step
+    step = Trainer.step
     pending = {number}
 
-    def stepping(learner, current, *rest):
+    def stepping(trainer, current, *rest):
         if current in pending:
             pending.clear()
             raise ZeroDivisionError
-        return step(learner, current, *rest)
+        return step(trainer, current, *rest)
 
-    monkeypatch.setattr(Learner, "step", stepping)
+    monkeypatch.setattr(Trainer, "step", stepping)

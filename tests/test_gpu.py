@@ -7,7 +7,7 @@ import tiny
 from teachercache import CacheConfig, PackedModel, TeacherCache, build_cache, sql
 from teachercache.model import attention
 from teachercache.train import TrainConfig, train
-from teachercache.train.run.step import Learner
+from teachercache.train.run.trainer import Trainer
 
 pytestmark = pytest.mark.parametrize(
     "device",
@@ -41,16 +41,16 @@ def test_graphs_give_the_same_losses_and_no_step_waits(device, caches, kd, monke
     if device != "cuda":
         pytest.skip("only CUDA has graphs")
     options = {"from_cache": caches["exact"], "kd": kd, "steps": 16, "batch_size": 8, "dropout": 0, "seed": 1}
-    step = Learner.step
+    step = Trainer.step
 
-    def watched(learner, number, batch):
-        torch.cuda.set_sync_debug_mode("error" if learner.graphs is None and number > 1 else "default")
+    def watched(trainer, number, batch):
+        torch.cuda.set_sync_debug_mode("error" if trainer.graphs is None and number > 1 else "default")
         try:
-            return step(learner, number, batch)
+            return step(trainer, number, batch)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Learner, "step", watched)
+    monkeypatch.setattr(Trainer, "step", watched)
     for name, graphs in [("a", False), ("b", True)]:
         train(TrainConfig(name=name, device=device, precision="fp32", graphs=graphs, **options))
     losses = sql("SELECT value FROM metrics WHERE name = 'loss' ORDER BY run, step")["value"].to_pylist()

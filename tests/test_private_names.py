@@ -13,7 +13,7 @@ from test_layout import MODULES
 import tiny
 from teachercache import TeacherCacheError
 from teachercache.model.cpu import attention_gradient, matmul
-from teachercache.text.readers.compression import open_file
+from teachercache.text.readers.formats import open_file
 
 TESTED = {"_attn_implementation", "_gradient_checkpointing_func", "_linear_pointwise", "_no_split_modules"}
 TESTED |= {"_buffer", "_trailing_error", "_scaled_dot_product_flash_attention_for_cpu"}

@@ -14,7 +14,7 @@ from teachercache.evaluate import EvalConfig, evaluate
 from teachercache.options import option
 from teachercache.results import run_folder
 from teachercache.train import TrainConfig, train
-from teachercache.train.run import checkpoint_files
+from teachercache.train.run import checkpoints
 from teachercache.train.train_options import ResolvedConfig
 
 ARCHIVES = sorted((Path(__file__).parent / "fixtures").glob("*.zip"))
@@ -39,7 +39,7 @@ def assert_same_records(expected, tolerance):
 
 
 def test_the_current_versions_have_a_fixture():
-    versions = (module.FORMAT_VERSION for module in (manifest, checkpoint_files, run_folder))
+    versions = (module.FORMAT_VERSION for module in (manifest, checkpoints, run_folder))
     name = "cache-{}-checkpoint-{}-results-{}".format(*versions)
     assert name in [path.stem for path in ARCHIVES]
 

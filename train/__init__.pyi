@@ -1,7 +1,7 @@
 from .distilling.distil_options import DistilConfig as DistilConfig
 from .distilling.distiller import distil as distil
-from .losses.distillation import distillation_loss as distillation_loss
 from .reports.page import report as report
+from .run.trainer import distillation_loss as distillation_loss
 from .run.training import train as train
 from .shrinking.shapes import plan_shape as plan_shape
 from .shrinking.shrink_options import ShrinkConfig as ShrinkConfig

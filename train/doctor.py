@@ -15,6 +15,8 @@ from transformers import LlamaConfig
 from teachercache.batches.batch import Batch, collate
 from teachercache.batches.ragged import TokenSequence
 from teachercache.cache.sampling import SAMPLER, check_sampler
+from teachercache.losses.distillation import Counts, distillation_loss
+from teachercache.losses.fused import FUSED_LOSS, check_fused_loss
 from teachercache.model.attention import VARLEN, check_varlen, offers_varlen
 from teachercache.model.cpu.attention_gradient import MATMUL_GRADIENT, check_gradient
 from teachercache.model.cpu.matmul import linear
@@ -22,8 +24,6 @@ from teachercache.model.loading import fresh_model
 from teachercache.model.packed import PackedModel
 from teachercache.runtime.devices import DTYPES, autocast, choose_device, describe_hardware, has_fast_bf16
 from teachercache.runtime.fast_paths import fault_of
-from teachercache.train.losses.distillation import Counts, distillation_loss
-from teachercache.train.losses.fused import FUSED_LOSS, check_fused_loss
 from teachercache.train.run.graphs import GRAPHS, Graphs, cuda_recorder
 from teachercache.train.train_options import LossConfig
 

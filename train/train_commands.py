@@ -1,12 +1,12 @@
-"""`tc train`."""
+"""`tc train` and `tc doctor`."""
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from teachercache.cli.flags import Json, Results, flags_from
-from teachercache.cli.paths import check_caches, check_corpus
+from teachercache.cli.flags import Json, Results, check_caches, check_corpus, flags_from
 from teachercache.errors import TeacherCacheError
 from teachercache.model.cpu.allocator import keep_large_blocks
 from teachercache.runtime.launch import launched
@@ -44,3 +44,21 @@ def train(config: TrainConfig, results: Results = Path("results"), json: Json = 
         print_table(["", ""], [(name.replace("_", " "), value) for name, value in rows.items() if value is not None])
     if result.failure:
         raise TeacherCacheError(result.failure)
+
+
+@app.command()
+def doctor(
+    device: Annotated[str, typer.Option(metavar="D", help="cpu, cuda, cuda:N or mps. auto takes the best.")] = "auto",
+    json: Json = False,
+) -> None:
+    """Check each fast path against the plain one on your device, and print versions and a timing for a bug report.
+
+    Example: tc doctor --device cuda:1
+    """
+    from teachercache.train.doctor import examine
+
+    findings = examine(device)
+    if json:
+        return print_json(findings)
+    rows = [(section, name, value) for section, values in findings.items() for name, value in values.items()]
+    print_table(["", "", ""], [[str(x).replace("_", " ") for x in row[:2]] + [str(row[2] or "none")] for row in rows])

@@ -17,10 +17,10 @@ from teachercache.batches.batch import Batch
 from teachercache.batches.loader import Loader
 from teachercache.cache.reader import TeacherCache
 from teachercache.errors import TeacherCacheError
+from teachercache.losses.distillation import Counts, distillation_loss
 from teachercache.model.loading import check_fit, check_same_tokens
 from teachercache.model.packed import PackedModel
 from teachercache.train.engines import touch_all_parameters
-from teachercache.train.losses.distillation import Counts, distillation_loss
 from teachercache.train.train_options import LossConfig
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from teachercache.batches import ragged
-from teachercache.batches.ragged import Block, TokenSequence, counting, offsets, runs_within, triangle
+from teachercache.batches.ragged import Block, TokenSequence, offsets, position_ids, runs_within, triangle
 from teachercache.batches.token_arrays import STORAGE, TokenTargets, split_columns
-from teachercache.runtime.transfers import send
+from teachercache.runtime.devices import send
 
 NO_TARGET = -100
 _TENSORS = ("input_ids", "position_ids", "labels", *STORAGE, "attention")
@@ -113,7 +113,7 @@ def collate(
     block = Block.of(sequences)
     lengths = block.lengths
     stored = block.arrays
-    positions = counting(lengths)
+    positions = position_ids(lengths)
     # Each sequence has one token more than positions.
     places = np.arange(len(positions)) + np.repeat(np.arange(len(lengths)), lengths)
     ids = stored["input_ids"].astype(np.int64)

@@ -94,7 +94,7 @@ def offsets(lengths: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(lengths)])
 
 
-def counting(lengths: np.ndarray) -> np.ndarray:
+def position_ids(lengths: np.ndarray) -> np.ndarray:
     """0, 1, ... n - 1 for each n, end to end."""
     starts = offsets(lengths)
     return np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)
@@ -102,7 +102,7 @@ def counting(lengths: np.ndarray) -> np.ndarray:
 
 def elements(lengths: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     """Where the elements of the chosen pieces lie, when all pieces lie end to end."""
-    return np.repeat(offsets(lengths)[chosen], lengths[chosen]) + counting(lengths[chosen])
+    return np.repeat(offsets(lengths)[chosen], lengths[chosen]) + position_ids(lengths[chosen])
 
 
 def runs_within(lengths: np.ndarray, budget: int) -> Iterator[slice]:

@@ -1,4 +1,4 @@
-"""Building a cache: claim the destination, then write whatever it lacks or has lost."""
+"""Building and repairing a cache: claim the destination, then write the parts that it lacks."""
 
 import re
 import tempfile
@@ -7,8 +7,8 @@ from pathlib import Path
 
 import safetensors.torch
 
-from teachercache.cache.build_options import CacheConfig
-from teachercache.cache.origins import note_origins
+from teachercache.cache.build_options import CacheConfig, RepairConfig
+from teachercache.cache.origins import find_corpus, note_origins
 from teachercache.cache.plan import Plan, Sources, plan_build, plan_with
 from teachercache.cache.reader import TeacherCache
 from teachercache.cache.served_caches import check_same_kind, same_teacher
@@ -18,8 +18,8 @@ from teachercache.cache.store.folder import DamagedError
 from teachercache.cache.store.manifest import MANIFEST, Manifest, PartManifest, read_manifest, write_manifest
 from teachercache.cache.store.parts import GROUP, missing_parts, part_faults, part_name
 from teachercache.cache.store.teacher_files import HEAD_FILE, TEACHER_FOLDER
-from teachercache.cache.stored import check_options
-from teachercache.errors import TeacherCacheError
+from teachercache.cache.stored import StoredCache, check_options
+from teachercache.errors import ServerError, TeacherCacheError
 from teachercache.model.finding import ModelSource, with_inputs_found
 from teachercache.model.loading import hide_local_paths
 from teachercache.model.teacher import Teacher
@@ -228,3 +228,38 @@ def _check_orphaned_parts(destination: Destination, manifest: Manifest) -> None:
                 f"{folder.location} holds parts that were built from other inputs. "
                 "Use those inputs to restore its manifest, or choose another --out."
             )
+
+
+def repair_cache(location: str | Path, config: RepairConfig | None = None) -> dict[str, str]:
+    """Verify, and rebuild each part that has a fault. Gives the faults that it fixed, as `verify` does."""
+    config = config or RepairConfig()
+    cache = StoredCache.open(location, allow_incomplete=True)
+    faults = cache.verify()
+    if not faults:
+        return {}
+    destination = Destination(location)
+    manifest = cache.manifest
+    check_same_kind(destination.folder.location, manifest, config.endpoint)
+    corpus = config.corpus or find_corpus(destination.folder, manifest)
+    teacher = config.teacher or cache.teacher_location
+    say(f"Repairing from the teacher {teacher} and the corpus {', '.join(corpus)}.")
+    options = manifest.options | config.model_dump(exclude={"corpus"}) | {"teacher": teacher}
+    options["layers"] = options["layers"] or None
+    options["revision"] = manifest.teacher.revision if teacher == manifest.teacher.name else None
+    try:
+        plan = plan_build(corpus, CacheConfig(**options))
+    except ServerError:
+        raise
+    except TeacherCacheError as error:
+        raise TeacherCacheError(
+            f"{error}\nA repair needs the build's inputs. If they have moved, name them with --corpus and --teacher."
+        ) from None
+    adopt(destination, plan, "Name the original inputs with --corpus and --teacher.")
+    files = {file.removeprefix(destination.folder.name("")) for file in faults}
+    if files & manifest.files.keys():
+        with destination.locked("manifest"):
+            write_shared(destination, plan)
+    parts = {int(file.split("/")[1]) for file in files - manifest.files.keys()}
+    if parts:
+        write_parts(destination, plan, sorted(parts), every_byte=True)
+    return faults

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from teachercache.batches.batch import Batch, collate
-from teachercache.batches.ragged import TokenSequence, counting
+from teachercache.batches.ragged import TokenSequence, position_ids
 from teachercache.model.cpu.matmul import aligned
 from teachercache.model.head import Head
+from teachercache.runtime.devices import send
 from teachercache.runtime.draws import Use, draw
 from teachercache.runtime.fast_paths import noise, trusted
-from teachercache.runtime.transfers import send
 
 SAMPLER = "the fast sampler"
 WINDOWS = 2**22
@@ -52,7 +52,7 @@ class Sampler:
     def windows(self, batch: Batch) -> Tensor:
         """(T,) where each position's draws start."""
         lengths = batch.lengths.numpy()
-        keys = draw(Use.TAIL_OFFSET, self._seed, np.repeat(batch.indices.numpy(), lengths), counting(lengths))
+        keys = draw(Use.TAIL_OFFSET, self._seed, np.repeat(batch.indices.numpy(), lengths), position_ids(lengths))
         return send(torch.from_numpy((keys % WINDOWS).astype(np.int64)), self._noise.device)
 
     def choose(self, logits: Tensor, windows: Tensor) -> dict[str, Tensor]:

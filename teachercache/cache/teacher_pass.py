@@ -25,8 +25,8 @@ from teachercache.cache.whitening import Whitening
 from teachercache.errors import TeacherCacheError
 from teachercache.model.head import Head
 from teachercache.model.teacher import Teacher
+from teachercache.runtime.devices import fetch
 from teachercache.runtime.memory import PassSize, free_bytes
-from teachercache.runtime.transfers import fetch
 from teachercache.text.sequences import Sequences
 
 COMPRESSORS = min(os.cpu_count() or 1, 8)  # threads; a GPU makes attention maps faster than one core compresses them

@@ -8,8 +8,7 @@ import typer
 from rich.filesize import decimal
 
 from teachercache.cache.build_options import CacheConfig, RepairConfig
-from teachercache.cli.flags import Json, flags_from
-from teachercache.cli.paths import check_caches, check_corpus
+from teachercache.cli.flags import Json, check_caches, check_corpus, flags_from
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.launch import launched
 from teachercache.runtime.terminal import count, duration, print_json, print_table, say
@@ -101,7 +100,7 @@ def verify(
     faults: dict[str, str] = {}
     repaired: dict[str, str] = {}
     if repair:
-        from teachercache.cache.repair import repair_cache
+        from teachercache.cache.build import repair_cache
         from teachercache.model.finding import with_inputs_found
 
         repaired = repair_cache(cache, with_inputs_found(config, results))

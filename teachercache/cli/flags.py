@@ -1,7 +1,8 @@
-"""What the commands share: common flags, and flags made from the fields of an Options class."""
+"""What the commands share: flags made from options, and checks of paths before torch takes its seconds to load."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -92,3 +93,25 @@ def _option(name: str, field: FieldInfo, heading: str | None) -> Any:
         rich_help_panel=heading,
         show_default="a line break" if field.default == "\n" else True,
     )
+
+
+def is_missing(location: str | None) -> bool:
+    """Whether this is neither a path that exists, a URL nor a pattern. It may still be a Hub id."""
+    if location is None or "://" in location or set(location) & set("*?"):
+        return False
+    return not os.path.lexists(os.path.expanduser(location))  # noqa: PTH111 (pathlib raises for an unknown ~user)
+
+
+def check_corpus(locations: Iterable[str | None]) -> None:
+    from teachercache.text.readers.tables import find_sources
+
+    for location in locations:
+        if location and is_missing(location):
+            find_sources(location)
+
+
+def check_caches(locations: str | list[str] | None) -> None:
+    from teachercache.cache.stored import StoredCache
+
+    for location in filter(is_missing, [locations] if isinstance(locations, str) else locations or []):
+        StoredCache.open(location)

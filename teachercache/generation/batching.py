@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AttentionInterface, PreTrainedModel
 
-from teachercache.batches.ragged import counting
+from teachercache.batches.ragged import position_ids
 from teachercache.errors import TeacherCacheError
 from teachercache.model.attention import Pass, attention_map, packed_attention
 from teachercache.model.layouts import Layout
@@ -71,7 +71,7 @@ class Slots:
         running = len(self._lengths)
         lengths = np.array([len(prompt) for prompt in prompts], np.int64)
         slots = np.concatenate([np.arange(running), np.repeat(running + np.arange(len(prompts)), lengths)])
-        positions = np.concatenate([np.array(self._lengths, np.int64), counting(lengths)])
+        positions = np.concatenate([np.array(self._lengths, np.int64), position_ids(lengths)])
         longest = int(positions.max()) + 1
         if running + len(prompts) > self._size[0] or longest > self._size[1]:  # slots that have emptied go now
             self._size = (running + len(prompts), longest + max(longest // 4, GROWTH))

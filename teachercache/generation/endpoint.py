@@ -12,8 +12,7 @@ from teachercache.generation.generate_options import GenerateConfig
 from teachercache.generation.prompts import REFUSED, Prompt, Reply
 from teachercache.model.served.connection import MISSHAPEN, Connection, RefusedError
 from teachercache.runtime.draws import Use, draw
-from teachercache.text.chat.messages import Message, call_markup, stringified
-from teachercache.text.chat.reasoning import split_reasoning
+from teachercache.text.chat.messages import Message, call_markup, split_reasoning, stringified
 from teachercache.text.text_options import parse_variable
 
 _LENGTHS = ("max_tokens", "max_completion_tokens")

@@ -21,8 +21,7 @@ from teachercache.model.text_settings import layout_of, trained_options
 from teachercache.model.weights.placement import Placement
 from teachercache.runtime.draws import Use, uniform
 from teachercache.runtime.memory import PassSize, out_of_memory_as
-from teachercache.text.chat.messages import MalformedError
-from teachercache.text.chat.reasoning import split_reasoning
+from teachercache.text.chat.messages import MalformedError, split_reasoning
 
 SAVE_MEMORY = "Lower --max-new-tokens, shorten the prompt, or hold less of the model there with --max-memory."
 GROUP = 8  # batches of prompts that refill one another's slots. All slots are as wide as the longest answer

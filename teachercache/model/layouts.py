@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from teachercache.batches.ragged import counting, offsets
-from teachercache.runtime.transfers import send
+from teachercache.batches.ragged import offsets, position_ids
+from teachercache.runtime.devices import send
 
 MIN_WIDTH = 8  # shorter sequences share one rectangle: padding them costs less than more calls
 
@@ -44,7 +44,7 @@ class Layout:
             self._first_cell[members] = cells + np.arange(len(members)) * width**2
             slots += len(members) * width
             cells += len(members) * width**2
-        real = np.repeat(first_slot, lengths) + counting(lengths)
+        real = np.repeat(first_slot, lengths) + position_ids(lengths)
         token_of_slot = np.zeros(slots, np.int64)  # padding reads the row's first token
         token_of_slot[real] = tokens
         self._token_of_slot = self._send(token_of_slot)
@@ -72,9 +72,9 @@ class Layout:
 
     @cached_property
     def _cells(self) -> Tensor:
-        query = counting(self._lengths)
+        query = position_ids(self._lengths)
         rows = np.repeat(self._first_cell, self._lengths) + query * np.repeat(self._widths, self._lengths)
-        return self._send(np.repeat(rows, query + 1) + counting(query + 1))
+        return self._send(np.repeat(rows, query + 1) + position_ids(query + 1))
 
     def _send(self, array: np.ndarray) -> Tensor:
         return send(torch.from_numpy(array), self._device)

@@ -15,7 +15,7 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from teachercache.batches.batch import Batch
-from teachercache.batches.ragged import counting
+from teachercache.batches.ragged import position_ids
 from teachercache.errors import TeacherCacheError
 from teachercache.model.attention import Pass, packed_attention
 from teachercache.model.cpu.kernels import fast_kernels, fuse_norms
@@ -227,7 +227,7 @@ class PackedModel(nn.Module):
         lengths = np.array([len(row) for row in rows])
         ids = torch.tensor([token for row in rows for token in row], device=self.model.device) % len(self.head.weight)
         state = Pass(Layout(lengths, ids.device), range(self.layers if packs else 0))
-        positions = torch.from_numpy(counting(lengths)).to(ids.device)
+        positions = torch.from_numpy(position_ids(lengths)).to(ids.device)
         return self._hidden(ids, positions, state, packs), state
 
 

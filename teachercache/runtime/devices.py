@@ -1,11 +1,13 @@
-"""Devices and precision."""
+"""Devices, their precision, and copies to and from a CUDA device that make neither side wait."""
 
 import os
 import platform
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.launch import launched
@@ -67,3 +69,26 @@ def seed_device(device: torch.device, seed: int) -> None:
             torch.cuda.manual_seed(seed)
     elif device.type == "mps":
         torch.mps.manual_seed(seed)
+
+
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor in pinned memory, if an asynchronous copy to `device` needs that."""
+    return tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    return pinned(tensor, device).to(device, non_blocking=device.type == "cuda")
+
+
+def fetch(tensors: Mapping[str, Tensor]) -> Callable[[], dict[str, Tensor]]:
+    """Start copying to the host. The result waits for these copies, and not for work that is queued after them."""
+    copies = {name: tensor.to("cpu", non_blocking=tensor.is_cuda) for name, tensor in tensors.items()}
+    devices = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
+    events = [torch.cuda.current_stream(device).record_event() for device in devices]
+
+    def wait() -> dict[str, Tensor]:
+        for event in events:
+            event.synchronize()
+        return copies
+
+    return wait

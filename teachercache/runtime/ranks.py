@@ -1,4 +1,4 @@
-"""The processes of a run. Without a launcher there is one, and each of these methods does nothing."""
+"""The processes of a run, and tensors of which each holds a slice. With one process, all of it does nothing."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from accelerate import PartialState
 from torch import Tensor, distributed
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.devices import choose_device
@@ -59,3 +60,19 @@ class Ranks:
         if self.count > 1:
             distributed.all_gather_object(values, value, self._hosts)
         return values
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Gather the slices. Every rank must call it."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def own_slice(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def sliced_like(model: Tensor, tensor: Tensor) -> Tensor:
+    """Cut a tensor that every rank has whole as `model` is cut."""
+    if not isinstance(model, DTensor):
+        return tensor
+    return distribute_tensor(tensor.to(model.device), model.device_mesh, model.placements, src_data_rank=None)

@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 import xxhash
 
-from teachercache.batches.ragged import counting
+from teachercache.batches.ragged import position_ids
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.draws import Use, draw, permutation
 from teachercache.text.chat.messages import Conversation, MalformedError
@@ -222,7 +222,7 @@ def _passages(rows: np.ndarray, size: int | None) -> np.ndarray:
     passages["source_row"] = np.repeat(source_rows, parts)
     passages["characters"] = np.repeat(characters // parts, parts)
     passages["target_characters"] = np.repeat(targets // parts, parts)
-    passages["part"] = counting(parts)
+    passages["part"] = position_ids(parts)
     passages["parts"] = np.repeat(parts, parts)
     passages["key"] = np.repeat(rows[:, 3], parts) ^ passages["part"].astype(np.uint64)
     return passages

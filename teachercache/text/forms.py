@@ -257,10 +257,12 @@ def _answered(cells: "_Cells", column: str, answer: str | None) -> Content | Unw
         ending = "error" if cells.get("error") else ending
     if ending and not chat.is_whole(ending):
         return Unwanted(f"ended by {as_text(ending).lower()[:30]}")
-    # KTO's label is a boolean. A number or a name is a class, and so is a boolean that the answer repeats.
-    is_bad = cells.find("label") and str(cells.get("label")).strip().lower() == "false"
-    if is_bad and last.content.strip(" .\n").lower() not in ("false", "no"):
+    # KTO's label is a boolean. A name is a class, and so is a boolean that the answer repeats.
+    label = str(cells.get("label")).strip().lower() if cells.find("label") else ""
+    if label == "false" and last.content.strip(" .\n").lower() not in ("false", "no"):
         return Unwanted("marked as bad")
+    if label == "0" and len(last.content.split(maxsplit=8)) > 8:  # a short answer names its class
+        raise MalformedError("its 'label' is 0, which may be a class or mark a bad answer. Write false, or rename it")
     if len(messages) == 1 and last.is_target and not (last.calls or last.reasoning or last.parts):
         return last.content  # ms-swift writes plain text so
     conversation = cells.conversation(messages)

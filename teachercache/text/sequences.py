@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from teachercache.batches.order import choose_block_size
-from teachercache.batches.ragged import TokenSequence, counting
+from teachercache.batches.ragged import TokenSequence, position_ids
 from teachercache.errors import TeacherCacheError
 from teachercache.runtime.draws import Use, draw
 from teachercache.runtime.terminal import count, progress
@@ -73,7 +73,7 @@ class Sequences:
         keys = entries[:, 4]
         _, windows = np.unique(entries[:, 3], return_counts=True)
         if windows.max() > 1:  # the windows of one document would lie side by side, and be trained on together
-            keys = draw(Use.CORPUS_ORDER, seed, entries[:, 3], counting(windows))
+            keys = draw(Use.CORPUS_ORDER, seed, entries[:, 3], position_ids(windows))
         self._index = entries[np.argsort(keys), :4]
         self._entries = array("q")
         self.fingerprint = self._hash.hexdigest()
@@ -174,7 +174,7 @@ def tokenise(corpus: Corpus, layout: TextLayout, samples: Sequence[np.ndarray], 
     results = [Sequences(corpus, layout) for _ in samples]
     sizes = np.array([len(sample) for sample in samples])
     owners = np.repeat(np.arange(len(samples)), sizes)
-    places = counting(sizes)
+    places = position_ids(sizes)
     with progress("Tokenising", len(places), "rows") as advance:
         for index, passage in corpus.read(np.concatenate(samples)):
             results[owners[index]].add(passage, places[index])

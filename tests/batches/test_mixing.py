@@ -10,9 +10,7 @@ from hypothesis import strategies as st
 
 import tiny
 from teachercache import CacheConfig, TeacherCacheError, build_cache, sql
-from teachercache.batches import mixing
-from teachercache.batches.loader import Loader
-from teachercache.batches.mixing import apportion, steps
+from teachercache.batches.loader import Loader, _apportion, apportion, steps
 from teachercache.batches.ragged import TokenSequence
 from teachercache.train import TrainConfig, train
 
@@ -69,8 +67,10 @@ def test_each_share_is_its_weights_part_of_what_is_left(total, weights):
 
 def test_the_shares_of_a_step_are_worked_out_once_for_all_sources(monkeypatch):
     totals = []
-    divide = mixing._apportion
-    monkeypatch.setattr(mixing, "_apportion", lambda total, weights: totals.append(total) or divide(total, weights))
+    divide = _apportion
+    monkeypatch.setattr(
+        "teachercache.batches.loader._apportion", lambda total, weights: totals.append(total) or divide(total, weights)
+    )
     [step] = order([8] * 30, 32, [Fraction(n, 10) for n in range(1, 31)])
     assert len(step) == 32
     assert len(totals) <= len(set(totals)) + 1  # and once for how far each reads ahead

@@ -10,16 +10,16 @@ import pytest
 import tiny
 from children import on_ranks
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, sql
-from teachercache.train.run.step import Learner
+from teachercache.train.run.trainer import Trainer
 
 
 def stop_the_last_rank_at(number):
-    def stepping(learner, current, batch, step=Learner.step):
-        if current == number and learner.ranks.index == learner.ranks.count - 1:
+    def stepping(trainer, current, batch, step=Trainer.step):
+        if current == number and trainer.ranks.index == trainer.ranks.count - 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        return step(learner, current, batch)
+        return step(trainer, current, batch)
 
-    Learner.step = stepping
+    Trainer.step = stepping
 
 
 def note_reads():

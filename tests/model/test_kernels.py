@@ -13,7 +13,7 @@ from teachercache import PackedModel
 from teachercache.cache.sampling import largest
 from teachercache.model import attention
 from teachercache.model.cpu import attention_gradient, kernels, matmul
-from teachercache.model.cpu.tied import add_tied_rows_in_place
+from teachercache.model.cpu.kernels import add_tied_rows_in_place
 from teachercache.model.head import Head
 from teachercache.train import LossConfig, distillation_loss
 

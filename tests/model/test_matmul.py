@@ -7,7 +7,7 @@ from torch.nn import functional as F
 import tiny
 from teachercache import PackedModel
 from teachercache.model.cpu import allocator, kernels, matmul
-from teachercache.model.cpu.tied import add_tied_rows_in_place
+from teachercache.model.cpu.kernels import add_tied_rows_in_place
 from teachercache.train import LossConfig, distillation_loss
 
 

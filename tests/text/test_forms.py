@@ -499,3 +499,9 @@ def test_any_wrong_value_in_any_layout_gives_content_or_a_clear_error(wrong):
 @pytest.fixture(scope="module")
 def words():
     return chats.tokenizer()
+
+
+def test_a_label_of_0_on_a_long_answer_is_ambiguous():
+    row = {"prompt": "Why?", "completion": "Because the pear was ripe and fell from the tree.", "label": 0}
+    with pytest.raises(TeacherCacheError, match="may be a class or mark a bad answer"):
+        chats.corpus(chats.write([row]))

@@ -8,12 +8,12 @@ import tiny
 from accelerators import META, one_device
 from runs import metric, run
 from teachercache import PackedModel, TeacherCache
+from teachercache.losses import fused
+from teachercache.losses.distillation import Counts
 from teachercache.model import attention
 from teachercache.runtime import fast_paths
 from teachercache.runtime.devices import choose_device
 from teachercache.train import LossConfig, distillation_loss, doctor
-from teachercache.train.losses import fused
-from teachercache.train.losses.distillation import Counts
 from teachercache.train.run import training
 
 
@@ -43,7 +43,7 @@ def use_varlen(monkeypatch, kernel):
 
 
 def use_graphs(monkeypatch, record):
-    monkeypatch.setattr(training, "check_attention_mapping", lambda learner, *_: learner.use_graphs(record))
+    monkeypatch.setattr(training, "check_attention_mapping", lambda trainer, *_: trainer.use_graphs(record))
 
 
 def break_fused(monkeypatch, change):

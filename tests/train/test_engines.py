@@ -11,9 +11,8 @@ import tiny
 from children import on_ranks
 from runs import crash_at, metric, run, weights
 from teachercache import TeacherCacheError, sql
-from teachercache.runtime.ranks import Ranks
-from teachercache.runtime.shards import own_slice
-from teachercache.train.run.step import Learner
+from teachercache.runtime.ranks import Ranks, own_slice
+from teachercache.train.run.trainer import Trainer
 
 USUAL = {"kd": "both", "dropout": 0, "batch_size": 5, "sentences": 11, "lr": 1e-3}  # every third step has one row
 
@@ -81,14 +80,14 @@ def test_a_sharded_run_resumes_on_other_numbers_of_ranks_and_unsharded(caches, m
 
 
 def note_memory(cache):
-    def stepping(learner, *arguments, step=Learner.step):
-        metrics = step(learner, *arguments)
-        held = [*learner.student.parameters()]
-        held += learner.optimizer.moments().values()
-        Path(f"{learner.engine.sharded}{learner.ranks.index}").write_text(str(sum(own_slice(x).nbytes for x in held)))
+    def stepping(trainer, *arguments, step=Trainer.step):
+        metrics = step(trainer, *arguments)
+        held = [*trainer.student.parameters()]
+        held += trainer.optimizer.moments().values()
+        Path(f"{trainer.engine.sharded}{trainer.ranks.index}").write_text(str(sum(own_slice(x).nbytes for x in held)))
         return metrics
 
-    Learner.step = stepping
+    Trainer.step = stepping
     run(cache, "whole", steps=1)
     run(cache, "sharded", steps=1, fsdp=True)
     run(cache, "sharded", steps=2, fsdp=True, extend=True)

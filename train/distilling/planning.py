@@ -19,9 +19,9 @@ from teachercache.text.sequences import Sequences
 from teachercache.train.distilling.inputs import DistilInputs
 from teachercache.train.run.data import Data
 from teachercache.train.run.resolving import resolve
+from teachercache.train.run.training import seconds_a_token
 from teachercache.train.shrinking.shapes import StudentShape
 from teachercache.train.students.student import Student
-from teachercache.train.trials import seconds_a_token
 
 # On top of the defaults of any student with trained weights. docs/distil.md has what each adds.
 RECIPE: dict[str, Any] = {"pretrained": True, "alpha_ce": 0, "alpha_logits": 1, "dropout": 0}

@@ -5,36 +5,38 @@
     model/                the result, once the run has ended
     earlier/step-N/       the result and the numbers of the run as it ended at step N, if it was then extended
 
-Each folder is renamed into place, and older ones go only after that.
+Each folder is renamed into place, and older ones go only after that. One rank writes whole tensors, and sharded ranks
+write their slices through torch's distributed checkpoints, whose reader takes either into any number of ranks.
 """
 
 import shutil
-from contextlib import nullcontext
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import safetensors.torch
 import torch
 from pydantic import TypeAdapter, ValidationError
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.distributed import checkpoint as dcp
 from transformers import PreTrainedTokenizerBase
 
-from teachercache.errors import TeacherCacheError
+from teachercache.errors import TeacherCacheError, gist
 from teachercache.runtime.files import remove, staged
 from teachercache.runtime.launch import on_main_rank
-from teachercache.runtime.shards import own_slice, sliced_like
+from teachercache.runtime.ranks import own_slice, sliced_like
 from teachercache.runtime.terminal import announce
-from teachercache.storage.work import DamagedWorkError
-from teachercache.train.run.checkpoint_files import (
-    STATE,
-    DamagedCheckpointError,
-    read_into,
-    seal,
-    unseal,
-    write_slices,
-    write_whole,
-)
-from teachercache.train.run.step import DivergedError, Learner
-from teachercache.train.students.lora import has_lora
-from teachercache.train.students.saving import gather_weights, save_rounded, save_student, saved_weights
+from teachercache.storage.migrations import read_checkpoint_fields
+from teachercache.storage.work import DamagedWorkError, read_record, write_record
+from teachercache.train.run.trainer import DivergedError, Trainer
+from teachercache.train.students.saving import gather_weights, has_lora, save_rounded, save_student, saved_weights
+
+FORMAT_VERSION = 3
+STATE = "state.json"
 
 
 @dataclass
@@ -58,16 +60,16 @@ class State:
 class Checkpoints:
     """Every rank calls each method, since a sharded student needs them all."""
 
-    def __init__(self, run_folder: Path, learner: Learner, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, run_folder: Path, trainer: Trainer, tokenizer: PreTrainedTokenizerBase) -> None:
         self._root = run_folder / "checkpoints"
         self._result = run_folder / "model"
         self._earlier = run_folder / "earlier"
-        self._model = learner.student.model
-        self._optimizer = learner.optimizer
+        self._model = trainer.student.model
+        self._optimizer = trainer.optimizer
         self._tokenizer = tokenizer
-        self._parameters = learner.parameters
-        self._ranks = learner.ranks
-        self._sharded = learner.engine.sharded
+        self._parameters = trainer.parameters
+        self._ranks = trainer.ranks
+        self._sharded = trainer.engine.sharded
         self._kept: list[State] = []  # of the checkpoints, oldest first
 
     def restore(self, extended_from: int = 0) -> State:
@@ -222,3 +224,65 @@ def _read_state(folder: Path) -> State:
     if numbers.keys() != asdict(state).keys() or state.step != int(folder.name.removeprefix("step-")):
         raise DamagedCheckpointError(folder / STATE, "its numbers are not this checkpoint's")
     return state
+
+
+class DamagedCheckpointError(DamagedWorkError):
+    def __init__(self, file: Path, fault: str) -> None:
+        super().__init__(f"{file} is damaged: {fault}")
+
+
+def seal(folder: Path, numbers: Mapping[str, Any]) -> None:
+    """Write the numbers, with the hash of every other file in the folder."""
+    write_record(folder / STATE, {"format_version": FORMAT_VERSION, **numbers}, folder)
+
+
+def unseal(folder: Path) -> dict[str, Any]:
+    """Check every file of a folder, and give its numbers."""
+    state = read_record(folder / STATE, folder, parse=read_checkpoint_fields)
+    version = state.pop("format_version", FORMAT_VERSION)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise TeacherCacheError(f"{folder} has format version {version}. Upgrade teachercache to resume it.")
+    return state
+
+
+def write_whole(folder: Path, weights: dict[str, Tensor], moments: dict[str, Tensor]) -> None:
+    safetensors.torch.save_file(weights, folder / "weights.safetensors")
+    safetensors.torch.save_file(moments, folder / "optimizer.safetensors")
+
+
+def write_slices(folder: Path, tensors: dict[str, Tensor]) -> None:
+    """Every rank must call it. torch's default writer would store pickles."""
+    with _own_errors():
+        dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True))
+
+
+def read_into(folder: Path, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Fill the weights, or this rank's slices of them, and give the optimiser's moments, cut in the same way."""
+    reader = dcp.HuggingFaceStorageReader(str(folder))
+    try:
+        stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
+    except SafetensorError as error:
+        raise DamagedCheckpointError(folder, gist(error)) from None
+    moments = {}
+    for key in stored.keys() - weights.keys():
+        name, _, moment = key.rpartition("/")
+        if name not in weights or moment not in ("step", "exp_avg", "exp_avg_sq", "momentum"):
+            raise DamagedCheckpointError(folder, f"its tensor {key!r} is not the student's")
+        moments[key] = torch.zeros(()) if moment == "step" else torch.zeros_like(weights[name])
+    tensors = weights | moments
+    if wrong := [key for key, tensor in tensors.items() if key not in stored or stored[key].size != tensor.shape]:
+        raise DamagedCheckpointError(folder, f"its tensor {wrong[0]!r} is missing or misshapen")
+    if not moments:
+        raise DamagedCheckpointError(folder, "it lacks the optimiser's state")
+    with _own_errors(), warnings.catch_warnings(action="ignore"):  # of reading without the other ranks
+        dcp.load(tensors, storage_reader=reader, no_dist=True)
+    return moments
+
+
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    """Let a full disk or Ctrl-C through as itself, where torch would wrap it."""
+    try:
+        yield
+    except dcp.CheckpointException as error:
+        raise next(iter(error.failures.values()))[0] from None

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
 
-from teachercache.batches.mixing import apportion
+from teachercache.batches.loader import apportion
 from teachercache.cache.build_options import CacheConfig
 from teachercache.cache.reader import TeacherCache
 from teachercache.cache.served_caches import same_teacher

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from teachercache.batches.batch import Batch, TeacherHead, TeacherShape
-from teachercache.batches.loader import Loader
-from teachercache.batches.mixing import Weights, apportion, orders, steps
+from teachercache.batches.loader import Loader, Weights, apportion, orders, steps
 from teachercache.batches.ragged import TokenSequence
 from teachercache.cache.build_options import DEFAULT_BITS, SAMPLED_EPOCHS
 from teachercache.cache.reader import TeacherCache

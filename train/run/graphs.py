@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from teachercache.batches.batch import Batch
 from teachercache.batches.ragged import triangle
 from teachercache.errors import gist
+from teachercache.losses.distillation import Counts
+from teachercache.runtime.devices import pinned
 from teachercache.runtime.fast_paths import agree, passes
 from teachercache.runtime.terminal import say
-from teachercache.runtime.transfers import pinned
-from teachercache.train.losses.distillation import Counts
 
 GRAPHS = "CUDA graphs"
 SAMPLES = 1024  # of each parameter's gradient, in a check

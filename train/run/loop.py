@@ -17,12 +17,12 @@ from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.launch import on_main_rank
 from teachercache.runtime.signals import deferred_signals
 from teachercache.runtime.terminal import announce, count, progress
-from teachercache.train.optim.optimizer import dither, learning_rate
+from teachercache.train.optimizer import dither, learning_rate
 from teachercache.train.run.checkpoints import Checkpoints, State
 from teachercache.train.run.curves import Curves
 from teachercache.train.run.data import Data
 from teachercache.train.run.journal import Journal
-from teachercache.train.run.step import DivergedError, Learner, PendingMetrics
+from teachercache.train.run.trainer import DivergedError, PendingMetrics, Trainer
 from teachercache.train.run.validation import Validation, true_kl
 from teachercache.train.trackers import Track
 from teachercache.train.train_options import ResolvedConfig
@@ -41,7 +41,7 @@ MOST_BACKOFFS = 3
 class Loop:
     config: ResolvedConfig
     data: Data
-    learner: Learner
+    trainer: Trainer
     curves: Curves
     checkpoints: Checkpoints
     folder: RunFolder
@@ -53,7 +53,7 @@ class Loop:
 
     def run(self) -> None:
         config = self.config
-        ranks = self.learner.ranks
+        ranks = self.trainer.ranks
         doing = (
             f"Resuming {config.name!r} after step {self.state.step}" if self.state.step else f"Training {config.name!r}"
         )
@@ -77,7 +77,7 @@ class Loop:
     def _train(self) -> None:
         config = self.config
         state = self.state
-        learner = self.learner
+        trainer = self.trainer
         validation = self.data.validation
         if validation and config.validate_on_start and not state.step:
             self._validate(validation)
@@ -88,12 +88,12 @@ class Loop:
                 started = time.monotonic()
                 start = max(config.extended_from, state.restarted)
                 if state.step == start and "bf16" in (config.precision, config.save_dtype):
-                    dither(learner.parameters.values())
+                    dither(trainer.parameters.values())
                 rate = learning_rate(config, state.step + 1, config.steps, start) / BACKOFF**state.backoffs
                 batch = next(batches)
-                self._unread.append((state.step + 1, batch, learner.step(state.step + 1, batch, rate)))
+                self._unread.append((state.step + 1, batch, trainer.step(state.step + 1, batch, rate)))
                 state.step += 1
-                self._read_metrics(LAG.get(learner.ranks.device.type, 0), started)
+                self._read_metrics(LAG.get(trainer.ranks.device.type, 0), started)
                 advance(1, f"loss {self._loss:.3f}")
 
                 if validation and (state.step % (config.validate_every or 1) == 0 or state.step == config.steps):
@@ -102,7 +102,7 @@ class Loop:
                     self._score()
                 every = config.checkpoint_every
                 due = state.step % every == 0 if every else time.monotonic() - saved > CHECKPOINT_SECONDS
-                save, stop = learner.ranks.sum([due, interrupted.is_set()])
+                save, stop = trainer.ranks.sum([due, interrupted.is_set()])
                 if (save or stop) and not self._ended():
                     self._checkpoint(stop=bool(stop))
                     saved = time.monotonic()
@@ -118,10 +118,10 @@ class Loop:
     def _validate(self, validation: Validation) -> None:
         state = self.state
         self._flush()
-        metrics = validation.measure(self.learner, self.config)
+        metrics = validation.measure(self.trainer, self.config)
         loss = metrics["loss"]
         if not math.isfinite(loss):
-            self.learner.check_teacher(validation.feed.epoch(self.config.batch_size))
+            self.trainer.check_teacher(validation.feed.epoch(self.config.batch_size))
             raise DivergedError("The validation loss", state.step)
         self._report({f"{validation.prefix}_{name}": value for name, value in metrics.items()})
         if state.best_loss is None or loss < state.best_loss:
@@ -144,8 +144,8 @@ class Loop:
 
     def _score(self) -> None:
         self._flush()
-        engine = self.learner.engine
-        if self.learner.ranks.is_main or engine.sharded:  # a sharded student runs only on all of its ranks together
+        engine = self.trainer.engine
+        if self.trainer.ranks.is_main or engine.sharded:  # a sharded student runs only on all of its ranks together
             with engine.guarded(), torch.no_grad():
                 self._report(engine.forward(partial(self.curves.score, self.folder, self.state.step)))
 
@@ -154,7 +154,7 @@ class Loop:
         self.checkpoints.save(self.state)
         if stop:
             announce(f"Saved a checkpoint at step {self.state.step}. Run the same command again to go on.")
-            self.learner.ranks.wait()
+            self.trainer.ranks.wait()
             raise KeyboardInterrupt
 
     def _publish(self) -> None:
@@ -164,13 +164,13 @@ class Loop:
         # Validation has the true KL already, if it has the teacher's targets.
         measured = self.data.validation and self.data.validation.feed.teacher
         if "logit_kl" in config.estimates and set(feed.best_tails) <= {"exact", "smooth"} and not measured:
-            self._report({"train_logit_kl": true_kl(self.learner, feed, config)})
+            self._report({"train_logit_kl": true_kl(self.trainer, feed, config)})
         self.checkpoints.publish(self.state, config.save_dtype)
-        rounded = config.save_dtype != "fp32" or (self.learner.engine.sharded and config.precision != "fp32")
+        rounded = config.save_dtype != "fp32" or (self.trainer.engine.sharded and config.precision != "fp32")
         if rounded and step > config.extended_from:
             # These scores are of weights in another precision, and `tc eval` would take them for the model's.
             on_main_rank(forget_scores)(self.folder, step - 1, step)
-        record_sentences(self.folder, feed.trained_rows(step, config), self.learner.ranks)
+        record_sentences(self.folder, feed.trained_rows(step, config), self.trainer.ranks)
 
     def _read_metrics(self, leave: int = 0, started: float | None = None) -> None:
         """Wait for all steps but the last `leave`, and record them."""
@@ -180,7 +180,7 @@ class Loop:
             step, batches, pending = self._unread.popleft()
             metrics = pending()
             if not math.isfinite(metrics["loss"]):
-                self.learner.check_teacher(batches)
+                self.trainer.check_teacher(batches)
                 raise DivergedError("The loss", step)
             read.append((step, metrics))
         self.state.seconds += time.monotonic() - started

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from teachercache.errors import TeacherCacheError
+from teachercache.losses.distillation import term_names
 from teachercache.model.packed import PackedModel
 from teachercache.runtime.devices import has_fast_bf16, token_budget
 from teachercache.runtime.launch import launched
 from teachercache.runtime.terminal import say
-from teachercache.train.losses.distillation import term_names
 from teachercache.train.run.data import Data
 from teachercache.train.trackers import check_installed
 from teachercache.train.train_options import ResolvedConfig, TrainConfig
@@ -40,6 +40,8 @@ def with_student_defaults(config: TrainConfig) -> TrainConfig:
     settled = {name: value for name, value in defaults.items() if not config.given(name)}
     if config.given("warmup"):  # which is then the whole of it
         settled.pop("warmup_steps", None)
+    if config.max_grad_norm == 0:
+        settled["max_grad_norm"] = None
     return config.model_copy(update=settled | {"pretrained": pretrained})
 
 

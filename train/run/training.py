@@ -1,23 +1,23 @@
-"""`tc train` as a function: set a run up, and resume it if it has begun."""
+"""`tc train` as a function: set a run up, and time it, start it or resume it."""
 
+import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from teachercache.errors import TeacherCacheError
+from teachercache.losses.distillation import HiddenLoss
 from teachercache.model.finding import with_inputs_found
 from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.terminal import announce
-from teachercache.train.losses.hidden import HiddenLoss
 from teachercache.train.run.checkpoints import Checkpoints
 from teachercache.train.run.curves import Curves
 from teachercache.train.run.data import Data
-from teachercache.train.run.extending import continued, find_unnamed_run
-from teachercache.train.run.journal import Journal, default_folder
+from teachercache.train.run.journal import Journal, continued, default_folder, find_unnamed_run
 from teachercache.train.run.loop import Loop
 from teachercache.train.run.resolving import check_together, resolve, with_student_defaults
-from teachercache.train.run.step import Learner
+from teachercache.train.run.trainer import Trainer
 from teachercache.train.run.validation import check_attention_mapping
 from teachercache.train.students.student import Student, make_student
 from teachercache.train.trackers import tracked
@@ -47,17 +47,17 @@ def train(config: TrainConfig, results: str | Path = "results") -> TrainResult:
 
 
 def open_data(config: TrainConfig, results: str | Path) -> Data:
-    config = with_student_defaults(with_inputs_found(config, results))
+    config = with_inputs_found(config, results)
     check_together(config)
-    return Data(config, Ranks(config.device))
+    return Data(with_student_defaults(config), Ranks(config.device))
 
 
-def make_learner(student: Student, data: Data, config: ResolvedConfig) -> Learner:
+def make_trainer(student: Student, data: Data, config: ResolvedConfig) -> Trainer:
     hidden_loss = HiddenLoss(student.model.head.weight.shape[1], data.train.sources[0]) if config.alpha_hidden else None
-    learner = Learner(student.model, config, data.ranks, data.live_teacher, hidden_loss)
+    trainer = Trainer(student.model, config, data.ranks, data.live_teacher, hidden_loss)
     for feed in data.feeds:
-        check_attention_mapping(learner, feed, config)
-    return learner
+        check_attention_mapping(trainer, feed, config)
+    return trainer
 
 
 def train_student(student: Student, data: Data, results: str | Path) -> TrainResult:
@@ -74,8 +74,8 @@ def train_student(student: Student, data: Data, results: str | Path) -> TrainRes
     else:
         folder = default_folder(results, config, fingerprints)
     config = config.model_copy(update={"name": folder.name})
-    learner = make_learner(student, data, config)
-    checkpoints = Checkpoints(folder.path, learner, student.tokenizer)
+    trainer = make_trainer(student, data, config)
+    checkpoints = Checkpoints(folder.path, trainer, student.tokenizer)
 
     with folder.locked() if ranks.is_main else nullcontext():
         ranks.wait()
@@ -90,8 +90,8 @@ def train_student(student: Student, data: Data, results: str | Path) -> TrainRes
             state = checkpoints.restore(config.extended_from)
             ranks.wait()
             with tracked(folder, config, state.step) as track:
-                journal = Journal(folder, config, fingerprints, learner, state)
-                Loop(config, data, learner, curves, checkpoints, folder, journal, state, track).run()
+                journal = Journal(folder, config, fingerprints, trainer, state)
+                Loop(config, data, trainer, curves, checkpoints, folder, journal, state, track).run()
         else:
             checkpoints.clear()  # of a run that was killed just as it finished
             announce(f"Nothing to do: the run {folder.name!r} has finished.")
@@ -101,3 +101,27 @@ def train_student(student: Student, data: Data, results: str | Path) -> TrainRes
     failure = NO_GAIN if record["best_step"] == 0 else None
     speed = record["tokens_per_second"]
     return TrainResult(folder.name, model, record["step"], record["best_step"], speed, record["tokens"], failure)
+
+
+def time_steps(config: TrainConfig, seconds: float) -> tuple[float, int]:
+    """Train for about this long, keeping nothing. Gives the seconds a token, and the student's size in bytes."""
+    data = open_data(config, Path("results"))
+    student = make_student(data)
+    return seconds_a_token(student, data, seconds), sum(x.nbytes for x in student.model.parameters())
+
+
+def seconds_a_token(student: Student, data: Data, seconds: float) -> float:
+    """Take steps at a rate of 0 for about this long."""
+    config = resolve(data, student.model)
+    trainer = make_trainer(student, data, config)
+    steps = data.train.from_step(0, config)
+    # The first step allocates the optimiser's state and checks the fast paths, and one row is enough for that.
+    first = next(batch for batch in next(steps) if len(batch.lengths))
+    trainer.step(1, [next(first.split(1))], 0.0)()
+    started = time.monotonic()
+    tokens = 0
+    while time.monotonic() - started < seconds or not tokens:
+        batches = next(steps)
+        trainer.step(1, batches, 0.0)()
+        tokens += sum(batch.labels.numel() for batch in batches)
+    return (time.monotonic() - started) / tokens

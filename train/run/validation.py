@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from teachercache.evaluate.overlap import row_hashes
+from teachercache.losses.distillation import Counts
 from teachercache.runtime.devices import DTYPES
 from teachercache.runtime.terminal import announce, count
-from teachercache.train.losses.distillation import Counts
 from teachercache.train.run.feed import Feed, token_rows
-from teachercache.train.run.step import Learner
+from teachercache.train.run.trainer import Trainer
 from teachercache.train.train_options import ResolvedConfig
 
 VALIDATION_BATCH = 256  # rows; split by the token budget like any other
@@ -48,10 +48,10 @@ class Validation:
             return cls(feed.only(unseen), "val")
         return cls(feed, "val")
 
-    def measure(self, learner: Learner, config: ResolvedConfig) -> dict[str, float]:
+    def measure(self, trainer: Trainer, config: ResolvedConfig) -> dict[str, float]:
         """Every term that the rows have targets for. `loss` adds up those that the run trains on."""
         teacher = self.feed.teacher
-        attention = bool(teacher and teacher.attention_layers and (learner.student.packs or config.uses_attention))
+        attention = bool(teacher and teacher.attention_layers and (trainer.student.packs or config.uses_attention))
         losses = config.model_copy(
             update={
                 "kd": "both" if attention else "logits" if teacher else "none",
@@ -63,9 +63,9 @@ class Validation:
         )
         if not (losses.alpha_ce or losses.distils):  # a loss of 0 could not tell the best model
             losses = losses.model_copy(update={"alpha_ce": 1.0})
-        counts = learner.count(self.feed.epoch(VALIDATION_BATCH))
-        with _rounded(learner, DTYPES[config.save_dtype]):
-            return learner.measure(self.feed.epoch(VALIDATION_BATCH, True, attention), counts, losses)
+        counts = trainer.count(self.feed.epoch(VALIDATION_BATCH))
+        with _rounded(trainer, DTYPES[config.save_dtype]):
+            return trainer.measure(self.feed.epoch(VALIDATION_BATCH, True, attention), counts, losses)
 
 
 def hold_out(train: Feed) -> tuple[Feed, Feed]:
@@ -83,25 +83,25 @@ def hold_out(train: Feed) -> tuple[Feed, Feed]:
     return Feed(train.sources, kept, train.ranks, train.teacher, train.weights), train.only(held_out)
 
 
-def true_kl(learner: Learner, feed: Feed, config: ResolvedConfig) -> float:
+def true_kl(trainer: Trainer, feed: Feed, config: ResolvedConfig) -> float:
     """The KL over the whole vocabulary on a sample of the training rows, for a run whose own is an estimate."""
     rows = config.batch_size * min(math.ceil(config.steps / STEPS_PER_KL_BATCH), MOST_KL_BATCHES)
     batches = [next(iter(loader)) for loader in feed.loaders(rows, logits=True)]
     losses = config.model_copy(update={"kd": "logits", "tail": "auto"})
-    return learner.measure(batches, learner.count(batches), losses)["logit_kl"]
+    return trainer.measure(batches, trainer.count(batches), losses)["logit_kl"]
 
 
-def check_attention_mapping(learner: Learner, feed: Feed, config: ResolvedConfig) -> None:
+def check_attention_mapping(trainer: Trainer, feed: Feed, config: ResolvedConfig) -> None:
     """Try the attention loss on one row, so that a wrong --layer-map or --head-map fails before any work."""
     if feed.teacher and feed.teacher.attention_layers and config.uses_attention:
         batches = [next(iter(loader)) for loader in feed.loaders(1, attention=True)]
-        learner.measure(batches, Counts(1, 1, 1), config.model_copy(update={"kd": "attention"}))
+        trainer.measure(batches, Counts(1, 1, 1), config.model_copy(update={"kd": "attention"}))
 
 
 @contextmanager
-def _rounded(learner: Learner, dtype: torch.dtype) -> Iterator[None]:
+def _rounded(trainer: Trainer, dtype: torch.dtype) -> Iterator[None]:
     """Give the weights the values that saving in `dtype` would. Their copies take the room of the gradients."""
-    weights = [parameter.detach() for parameter in learner.parameters.values()] if dtype != torch.float32 else []
+    weights = [parameter.detach() for parameter in trainer.parameters.values()] if dtype != torch.float32 else []
     copies = [weight.clone() for weight in weights]
     for weight in weights:
         weight.copy_(weight.to(dtype))

@@ -1,19 +1,22 @@
-"""A student in training as a folder that plain `from_pretrained` loads, whether it is sharded or has adapters."""
+"""LoRA through peft, and saving a student as a folder that plain `from_pretrained` loads, even if it is sharded."""
 
 import copy
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.pytorch_utils import Conv1D
 
-from teachercache.errors import TeacherCacheError
+from teachercache.errors import TeacherCacheError, gist
 from teachercache.model.loading import fresh_model, load_model, save_model
 from teachercache.runtime.devices import DTYPES
 from teachercache.runtime.launch import launched
-from teachercache.runtime.shards import whole
-from teachercache.train.students.lora import ADAPTER, has_lora, load_adapters, save_and_merge
+from teachercache.runtime.ranks import whole
+
+ADAPTER = "adapter"  # a folder inside the model's, where `from_pretrained` does not look
 
 
 def gather_weights(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -58,3 +61,39 @@ def saved_weights(folder: Path) -> dict[str, Tensor]:
     if (folder / ADAPTER).exists():
         load_adapters(model, folder)
     return model.state_dict()
+
+
+def add_lora(model: PreTrainedModel, rank: int) -> None:
+    """Freeze the model, and give each linear layer but the head an adapter whose update is scaled by 2."""
+    from peft import LoraConfig, get_peft_model
+
+    transposed = any(isinstance(module, Conv1D) for module in model.modules())
+    options: dict[str, Any] = {"target_modules": "all-linear", "task_type": "CAUSAL_LM", "fan_in_fan_out": transposed}
+    try:
+        get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, **options))
+    except ValueError as error:
+        raise TeacherCacheError(f"peft cannot adapt {type(model).__name__}: {gist(error)}. Leave out --lora.") from None
+
+
+def has_lora(model: PreTrainedModel) -> bool:
+    return hasattr(model, "peft_config")
+
+
+def save_and_merge(model: PreTrainedModel, empty: PreTrainedModel, weights: dict[str, Tensor], folder: Path) -> None:
+    """Save the adapters of `model`, whose `weights` these are, and fill its `empty` copy with the merged weights.
+
+    Merging into the model itself and taking it back would leave rounding errors in a run that goes on.
+    """
+    from peft import get_peft_model
+
+    adapted: Any = get_peft_model(empty, model.peft_config["default"], low_cpu_mem_usage=True)
+    empty.load_state_dict(weights, assign=True)
+    adapted.save_pretrained(folder / ADAPTER, save_embedding_layers=False)
+    adapted.merge_and_unload(safe_merge=True)  # which writes into no tensor of `weights`
+
+
+def load_adapters(merged: PreTrainedModel, folder: Path) -> None:
+    """Put the adapters that were saved in a model's folder into it, under the names that they had in training."""
+    from peft import PeftModel
+
+    PeftModel.from_pretrained(merged, folder / ADAPTER, torch_device="cpu")

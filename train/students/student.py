@@ -22,8 +22,8 @@ from teachercache.model.packed import PackedModel
 from teachercache.model.text_settings import generation_config_for
 from teachercache.runtime.terminal import announce
 from teachercache.train.run.data import Data
-from teachercache.train.students.lora import add_lora
 from teachercache.train.students.retokenizing import retokenize
+from teachercache.train.students.saving import add_lora
 
 _DROPOUT_RATE = re.compile(r"(dropout|pdrop|dropout_prob|dropout_rate)$")
 

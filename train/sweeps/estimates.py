@@ -16,8 +16,8 @@ from teachercache.evaluate.pairs.benchmarks import find_benchmarks
 from teachercache.options import Role
 from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.terminal import say
+from teachercache.train.run.training import time_steps
 from teachercache.train.sweeps.cells import Cell
-from teachercache.train.trials import time_steps
 
 TRIAL_SENTENCES = 128
 TRIAL_SECONDS = 2.0

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 from teachercache.model.cpu import tricks_enabled
 from teachercache.model.cpu.matmul import linear
@@ -110,3 +111,32 @@ class _RmsNorm(torch.autograd.Function):
         # With a mean of 0, LayerNorm's gradient differs only by the term for the mean, which is added back.
         with torch.autocast("cpu", enabled=False):
             return d_x.add_((d_output @ weight)[..., None] * factor, alpha=1 / len(weight)), d_weight, None
+
+
+def add_tied_rows_in_place(model: PreTrainedModel) -> None:
+    """Make `backward` add a tied embedding's rows straight to `.grad`, which `torch.autograd.grad` would miss.
+
+    Autograd would put them into a matrix of zeros, and add that to the head's gradient in yet another. For GPT-2 each
+    is 154 MB of fresh memory at every step.
+    """
+    embedding = model.get_input_embeddings()
+    weight = model.get_output_embeddings().weight
+    if not (tricks_enabled() and weight.is_cpu and type(embedding) is nn.Embedding and embedding.weight is weight):
+        return
+    if embedding.padding_idx is not None or embedding.scale_grad_by_freq or embedding.sparse:
+        return
+
+    def divert(_: nn.Module, arguments: tuple[Any, ...], rows: Tensor) -> Tensor:
+        if not rows.requires_grad or not arguments:
+            return rows
+
+        def add(gradient: Tensor) -> None:
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            weight.grad.index_add_(0, arguments[0].flatten(), gradient.flatten(0, -2))
+
+        leaf = rows.detach().requires_grad_()
+        leaf.register_hook(add)
+        return leaf.clone()  # some models change their embeddings in place, which a leaf forbids
+
+    embedding.register_forward_hook(divert)

@@ -27,6 +27,10 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False)  # `json.dumps` would make one a
 _Part = tuple[str, Any, bool]  # its kind (text, reasoning, call or result), its value, and whether it is learnt
 
 
+# gpt-oss writes messages into channels: analysis is its reasoning, and one "to=" a function is a tool call.
+_CHANNEL = re.compile(r"(.*?)<\|channel\|>(.*?)<\|message\|>(.*?)(?:<\|end\|>|\Z)", re.DOTALL)
+
+
 class MalformedError(TeacherCacheError):
     """A row that cannot be used. It gives only the cause, and whoever read the row adds the rest."""
 
@@ -328,3 +332,17 @@ def first(fields: Mapping[str, Any], *keys: str) -> Any:
 
 def _kind(value: Any) -> str:
     return {dict: "an object", list: "a list", str: "text", type(None): "null"}.get(type(value), "a number")
+
+
+def split_reasoning(text: str, prompt: str = "") -> tuple[str, str]:
+    """The reasoning and the answer of a text with its special tokens. The prompt may have opened a <think> block."""
+    if "<|message|>" in text and (messages := _CHANNEL.findall(text)):
+        reasoning = list[str]()
+        answer = list[str]()
+        for before, channel, content in messages:
+            if function := re.search(r"to=(?:functions\.)?([\w.-]+)", before + " " + channel):
+                answer.append(call_markup(function[1], content))
+            else:
+                (reasoning if channel.startswith("analysis") else answer).append(content)
+        return "\n".join(reasoning), "\n".join(answer)
+    return split_think(text, opened=prompt.rstrip().endswith("<think>"))

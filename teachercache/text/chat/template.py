@@ -47,7 +47,7 @@ class ChatTemplate:
         return self._known_stops
 
     @cached_property
-    def shows_tools(self) -> bool:
+    def _shows_tools(self) -> bool:
         return self._keeps([_ASKED], [_TOOL])
 
     def prompt(self, conversation: Conversation) -> str:
@@ -113,7 +113,7 @@ class ChatTemplate:
         one before it, or else the next question.
         """
         messages = list(map(self._fields, conversation.messages))
-        if conversation.tools and not self.shows_tools:
+        if conversation.tools and not self._shows_tools:
             system = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
             listed = "\n".join(map(as_text, conversation.tools))
             names = re.findall(r'"name": "(.*?)"', listed)

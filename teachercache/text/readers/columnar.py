@@ -9,8 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from teachercache.errors import TeacherCacheError, gist
-from teachercache.text.readers.compression import open_file
-from teachercache.text.readers.formats import fold, format_of
+from teachercache.text.readers.formats import fold, format_of, open_file
 
 _ROWS = 256  # turned into Python objects at once
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from teachercache.errors import TeacherCacheError
-from teachercache.text.readers.compression import open_file
+from teachercache.text.readers.formats import open_file
 
 MAX_LINE = 2**24  # characters, also of a cell and of an element of a JSON array
 _BLOCK = 2**18

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.runtime.terminal import announce, count
-from teachercache.text.readers.compression import COMPRESSIONS, open_file, uncompressed
-from teachercache.text.readers.formats import FORMATS, format_of
+from teachercache.text.readers.formats import COMPRESSIONS, FORMATS, format_of, open_file, uncompressed
 from teachercache.text.readers.hub_sets import HubSet, find_hub_set
 from teachercache.text.readers.own_files import what_we_wrote
 from teachercache.text.readers.splits import Split, choose_split

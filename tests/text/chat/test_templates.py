@@ -12,8 +12,7 @@ from transformers import AutoTokenizer
 
 import chats
 from teachercache import TeacherCacheError
-from teachercache.text.chat.messages import Conversation, Message
-from teachercache.text.chat.reasoning import split_reasoning
+from teachercache.text.chat.messages import Conversation, Message, split_reasoning
 from teachercache.text.chat.template import TODAY
 
 PUBLISHED = Path(__file__).parents[4] / "shared" / "data" / "chat_templates"

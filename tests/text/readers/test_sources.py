@@ -6,7 +6,7 @@ import datasets
 import pytest
 
 from teachercache import TeacherCacheError
-from teachercache.text.readers.compression import zstd
+from teachercache.text.readers.formats import zstd
 from teachercache.text.readers.tables import find_sources, read_location
 
 TEXTS = [f"Row {n}." for n in range(6)]

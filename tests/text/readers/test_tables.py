@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from teachercache import TeacherCacheError
 from teachercache.text.readers import tables
-from teachercache.text.readers.compression import zstd
+from teachercache.text.readers.formats import zstd
 
 TEXTS = ["The cat sat.", "007", "NA", "null", 'She said "no", twice; then left.', "Café 日本語\u2028\x0c\x85 end"]
 

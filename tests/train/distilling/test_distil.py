@@ -18,7 +18,7 @@ from teachercache.text.forms import FormReader
 from teachercache.train import DistilConfig, distil
 from teachercache.train.distilling import distiller, planning, showcase
 from teachercache.train.distilling.planning import Speeds, divide
-from teachercache.train.run.step import Learner
+from teachercache.train.run.trainer import Trainer
 
 
 @pytest.fixture(autouse=True)
@@ -96,14 +96,14 @@ def test_a_teacher_whose_weights_are_replaced_gets_a_job_of_its_own(corpus):
 def test_a_stopped_job_goes_on_with_its_plan(teacher, corpus, monkeypatch):
     config = DistilConfig(size=0.9)
     distil(teacher, corpus, "unbroken", config, "other")
-    step = Learner.step
+    step = Trainer.step
 
-    def stopping(learner, number, *rest):
+    def stopping(trainer, number, *rest):
         if number == 5:
             os.kill(os.getpid(), signal.SIGTERM)
-        return step(learner, number, *rest)
+        return step(trainer, number, *rest)
 
-    monkeypatch.setattr(Learner, "step", stopping)
+    monkeypatch.setattr(Trainer, "step", stopping)
     with pytest.raises(KeyboardInterrupt):
         distil(teacher, corpus, "student", config)
     monkeypatch.setattr(planning, "divide", lambda *_: pytest.fail("planned again"))

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import tiny
 from teachercache import CacheConfig, TeacherCacheError, build_cache, sql
 from teachercache.train import TrainConfig, train
-from teachercache.train.run import graphs, loop, step, training
+from teachercache.train.run import graphs, loop, training
+from teachercache.train.run.trainer import Trainer
 
 
 class Tape(TorchDispatchMode):
@@ -43,14 +44,14 @@ class Tape(TorchDispatchMode):
 def as_on_a_gpu(monkeypatch):
     """Gives the number of replays of each tape."""
     replays = []
-    make = step.Learner.__init__
+    make = Trainer.__init__
 
-    def init(learner, *arguments):
-        make(learner, *arguments)
+    def init(trainer, *arguments):
+        make(trainer, *arguments)
 
         def record(work):
             result = work()
-            gradients = [(p.grad, p.grad.clone()) for p in learner.parameters.values()]
+            gradients = [(p.grad, p.grad.clone()) for p in trainer.parameters.values()]
             with Tape() as tape:
                 output = work()
             for gradient, before in gradients:  # a real capture computes nothing
@@ -64,11 +65,11 @@ def as_on_a_gpu(monkeypatch):
 
             return result, replay
 
-        learner.use_graphs(record)
+        trainer.use_graphs(record)
 
     def start():
-        monkeypatch.setattr(step.Learner, "__init__", init)
-        monkeypatch.setattr(step, "add_tied_rows_in_place", lambda _: None)
+        monkeypatch.setattr(Trainer, "__init__", init)
+        monkeypatch.setattr("teachercache.train.run.trainer.add_tied_rows_in_place", lambda _: None)
         monkeypatch.setattr(graphs, "TOKEN_STEP", 64)
         monkeypatch.setattr(graphs, "MIN_CELLS", 2**11)
         monkeypatch.setitem(loop.LAG, "cpu", 1)
@@ -133,7 +134,7 @@ def test_a_pass_that_cannot_be_recorded_runs_plainly(caches, monkeypatch):
     monkeypatch.setattr(
         training,
         "check_attention_mapping",
-        lambda learner, *_: learner.use_graphs(lambda work: (work(), tries.append(1))),
+        lambda trainer, *_: trainer.use_graphs(lambda work: (work(), tries.append(1))),
     )
     train(TrainConfig(name="refused", **options))
     assert metrics("refused")["value"] == pytest.approx(metrics("plain")["value"], rel=1e-4)

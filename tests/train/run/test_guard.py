@@ -10,7 +10,7 @@ import tiny
 from runs import crash_at, metric, run, weights
 from teachercache import CacheConfig, TeacherCacheError, build_cache, sql
 from teachercache.evaluate import EvalConfig, evaluate
-from teachercache.train.optim.optimizer import dither
+from teachercache.train.optimizer import dither
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from runs import metric
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, sql
 from teachercache.evaluate import EvalConfig, evaluate
 from teachercache.train import TrainConfig, train
-from teachercache.train.run.step import Learner
+from teachercache.train.run.trainer import Trainer
 
 
 @pytest.fixture
@@ -39,15 +39,15 @@ def weights(result):
 
 def before_step(monkeypatch, number, action):
     """Do something once, as that step begins."""
-    step = Learner.step
+    step = Trainer.step
     pending = [action]
 
-    def stepping(learner, current, *rest):
+    def stepping(trainer, current, *rest):
         if current == number and pending:
             pending.pop()()
-        return step(learner, current, *rest)
+        return step(trainer, current, *rest)
 
-    monkeypatch.setattr(Learner, "step", stepping)
+    monkeypatch.setattr(Trainer, "step", stepping)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_early_stopping_publishes_the_best_model(run, held_out):
 
 def test_a_run_that_starts_again_has_one_validation_of_its_start(run, held_out, monkeypatch):
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(Learner, "step", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        patched.setattr(Trainer, "step", lambda *_: signal.default_int_handler(signal.SIGINT, None))
         run(validation=held_out, validate_on_start=True, validate_every=4)
     run(validation=held_out, validate_on_start=True, validate_every=4)
     assert len(metric("run", "val_loss")) == 2

@@ -8,7 +8,7 @@ import tiny
 from runs import crash_at, metric, run, weights
 from teachercache import PackedModel, TeacherCacheError
 from teachercache.train import LossConfig, distillation_loss
-from teachercache.train.students.lora import add_lora
+from teachercache.train.students.saving import add_lora
 
 LORA = {"pretrained": True, "lora": 2, "lr": 1e-2, "warmup": 0, "schedule": "constant", "validate_on_start": False}
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tiny
 from teachercache import CacheConfig, PackedModel, TeacherCache, TeacherCacheError, build_cache
 from teachercache.batches.batch import TeacherShape, collate
-from teachercache.model.attention_loss import match_heads, match_layers
+from teachercache.losses.attention_loss import match_heads, match_layers
 from teachercache.model.finding import ModelSource
 from teachercache.model.teacher import LocalTeacher
 from teachercache.train import LossConfig, distillation_loss

@@ -19,7 +19,7 @@ def first_batch(folder, size):
 @pytest.mark.parametrize(("kind", "vocab_size"), [("gpt2", 448), ("granite", 400), ("phi", 400)])
 @pytest.mark.parametrize("form", ["sampled", "smooth", "exact", "bucket"])
 def test_a_sample_of_every_token_gives_the_whole_softmax(caches, form, kind, vocab_size, monkeypatch):
-    monkeypatch.setattr("teachercache.train.losses.sampled_softmax.SHORTLISTS", 100)
+    monkeypatch.setattr("teachercache.losses.sampled_softmax.SHORTLISTS", 100)
     student = PackedModel(tiny.model(kind, seed=1, vocab_size=vocab_size))
     batch = first_batch(caches[form], 2)
     (loss, gradient) = learn(student, batch, sampled_softmax=10**12)

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from teachercache.batches.targets import Bucket, Dense, Sparse, Target
+from teachercache.losses.divergences import Divergence, reverse_kl
 from teachercache.model.cpu.matmul import aligned, linear
 from teachercache.model.head import Head
 from teachercache.runtime.fast_paths import agree, noise, trusted
-from teachercache.train.losses.divergences import Divergence, reverse_kl
 
 FUSED_LOSS = "the fused loss"
 

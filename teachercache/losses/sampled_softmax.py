@@ -12,9 +12,9 @@ from torch import Tensor
 
 from teachercache.batches.targets import Shortlist
 from teachercache.errors import TeacherCacheError
+from teachercache.losses.fused import TokenLoss
 from teachercache.model.head import Head
 from teachercache.runtime.devices import token_budget
-from teachercache.train.losses.fused import TokenLoss
 
 PROBES = 8  # positions at which the whole softmax is taken, to see where the student puts its mass
 SHORTLISTS = 4  # in a full pass. Fewer positions name fewer tokens

@@ -6,8 +6,7 @@ import torch
 import tiny
 from runs import crash_at, metric, run, weights
 from teachercache import TeacherCacheError
-from teachercache.train.optim.muon import Muon, hidden_matrices
-from teachercache.train.optim.optimizer import Optimizer, learning_rate
+from teachercache.train.optimizer import Muon, Optimizer, hidden_matrices, learning_rate
 from teachercache.train.train_options import OptimizerOptions
 
 

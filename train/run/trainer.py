@@ -11,19 +11,17 @@ from torch import Tensor
 from teachercache.batches.batch import Batch
 from teachercache.batches.ragged import runs_within
 from teachercache.errors import TeacherCacheError
-from teachercache.model.attention_loss import match_layers
-from teachercache.model.cpu.tied import add_tied_rows_in_place
+from teachercache.losses.attention_loss import match_layers
+from teachercache.losses.distillation import Counts, HiddenLoss, distillation_loss, term_names
+from teachercache.model.cpu.kernels import add_tied_rows_in_place
 from teachercache.model.packed import PackedModel
 from teachercache.model.teacher import Teacher
-from teachercache.runtime.devices import DTYPES, autocast, seed_device
+from teachercache.runtime.devices import DTYPES, autocast, fetch, seed_device
 from teachercache.runtime.draws import Use, draw
 from teachercache.runtime.memory import PassSize, out_of_memory_as
 from teachercache.runtime.ranks import Ranks
-from teachercache.runtime.transfers import fetch
 from teachercache.train.engines import Engine, Replicated, Sharded, TrainableModules
-from teachercache.train.losses.distillation import Counts, distillation_loss, term_names
-from teachercache.train.losses.hidden import HiddenLoss
-from teachercache.train.optim.optimizer import Optimizer
+from teachercache.train.optimizer import Optimizer
 from teachercache.train.run.graphs import Graphs, Recorder, cuda_recorder
 from teachercache.train.train_options import LossConfig, ResolvedConfig
 
@@ -41,7 +39,7 @@ class DivergedError(TeacherCacheError):
         )
 
 
-class Learner:
+class Trainer:
     """A live `teacher` gives its targets to the batches that come without any."""
 
     def __init__(

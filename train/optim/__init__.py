@@ -1,1 +1,0 @@
-"""The optimisers and their learning rate."""
