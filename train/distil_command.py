@@ -50,7 +50,7 @@ def distil(
 
 @app.command()
 def demo(
-    minutes: Annotated[float, typer.Option(metavar="X", help="How long it may take.")] = 4,
+    minutes: Annotated[float, typer.Option(metavar="X", help="The most that it may take.")] = 6,
     results: Results = Path("results"),
     json: Json = False,
 ) -> None:

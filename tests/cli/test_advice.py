@@ -113,7 +113,7 @@ def place(tmp_path_factory, teacher, corpus, caches, candidates, tagger):
 def run(tc, place, monkeypatch, tmp_path):
     """Runs a command of `COMMANDS` with some changes. One that has worked before is not run again."""
     monkeypatch.chdir(place)
-    monkeypatch.setattr("teachercache.train.distilling.planning.TRIAL_SECONDS", 0)
+    monkeypatch.setattr("teachercache.train.distilling.planning.TRIAL_SHARE", 0)
     monkeypatch.setattr("teachercache.train.distilling.planning.MOST_EPOCHS", 2)
     monkeypatch.setattr("teachercache.train.distilling.distiller._failure", lambda *_: None)  # two steps prove nothing
 

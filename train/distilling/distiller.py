@@ -29,7 +29,7 @@ from teachercache.train.distilling.card import model_card, score_rows
 from teachercache.train.distilling.distil_options import DEFAULT_SIZE, DistilConfig
 from teachercache.train.distilling.inputs import DistilInputs
 from teachercache.train.distilling.planning import DistilPlan, fit_schedule, make_plan, schedule
-from teachercache.train.distilling.showcase import Showcase, new_loops, sample_prompts, showcase
+from teachercache.train.distilling.showcase import Showcase, new_loops, sample_questions, showcase
 from teachercache.train.run.data import Data
 from teachercache.train.run.resolving import with_student_defaults
 from teachercache.train.run.training import train_student
@@ -86,14 +86,12 @@ def distil(
             test = inputs.cache("test", test_text, exact=True)
             validation = inputs.cache("validation", validation_text, exact=True)
         caches = [inputs.cache("train-{}-{}".format(*span), text) for span, text in zip(plan.spans, texts, strict=True)]
-        prompts = sample_prompts(test)
+        questions = sample_questions(test, test_text.layout)
         device = inputs.teacher.device
-        of_teacher = showcase(
-            inputs.teacher.model.model, measure_agreement(None, test, device), prompts, test_text.layout
-        )
+        of_teacher = showcase(inputs.teacher.model.model, measure_agreement(None, test, device), questions)
 
         def show(model: PackedModel) -> Showcase:
-            return showcase(model.model, measure_agreement(model.to(device), test, device), prompts, test_text.layout)
+            return showcase(model.model, measure_agreement(model.to(device), test, device), questions)
 
         say("\n[2/4] " + (f"Starting from {config.student}" if inputs.student else "Cutting the student"))
         name, loaded = (
@@ -130,7 +128,7 @@ def distil(
             with folder.publishing({"run": trained.run}) as draft:
                 shutil.copytree(trained.model, draft, dirs_exist_ok=True)
                 (draft / "README.md").write_text(card, encoding="utf-8")
-    asked = test.tokenizer.batch_decode(prompts, skip_special_tokens=True)
+    asked = test.tokenizer.batch_decode(questions.prompts, skip_special_tokens=True)
     return DistilResult(trained.run, folder.path, Path(test.location), of_teacher, of_start, of_student, asked, failure)
 
 

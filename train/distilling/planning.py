@@ -23,7 +23,7 @@ from teachercache.train.run.training import seconds_a_token
 from teachercache.train.shrinking.shapes import StudentShape
 from teachercache.train.students.student import Student
 
-# On top of the defaults of any student with trained weights. docs/distil.md has what each adds.
+# On top of the defaults of any student with trained weights. Cross-entropy would pull it away from its teacher.
 RECIPE: dict[str, Any] = {"pretrained": True, "alpha_ce": 0, "alpha_logits": 1, "dropout": 0}
 
 STEP_TOKENS = 512  # in a step of a short job. A long one takes larger steps, up to MOST_STEP_TOKENS
@@ -32,7 +32,8 @@ GOOD_STEPS = 2000
 FEWEST_STEPS = 20  # a job with no time for these is refused
 MOST_EPOCHS = 10
 VALIDATIONS = 3
-TRIAL_SECONDS = 1.0
+TRIAL_SHARE = 0.02  # of the time that is left, for timing the student. One step alone can be a third off
+MOST_TRIAL_SECONDS = 30
 
 CUT_SHARE = 0.15  # of the time
 CUT_TOKENS = (2048, 2**17)  # the fewest and the most
@@ -144,7 +145,7 @@ def fit_schedule(student: Student, data: Data, tokens: int, deadline: float) -> 
     validated = sum(batch.labels.numel() for batch in data.validation.feed.epoch(256)) * (VALIDATIONS + 1)
     for _ in range(2):  # again if the new number of epochs takes another tail, which has another cost
         tails = data.train.tails(resolve(data, student.model))
-        cost = seconds_a_token(student, data, TRIAL_SECONDS)
+        cost = seconds_a_token(student, data, min(TRIAL_SHARE * (deadline - time.monotonic()), MOST_TRIAL_SECONDS))
         affordable = (deadline - time.monotonic()) / cost - validated / TRAINING_COST
         options = schedule(max(affordable, FEWEST_STEPS * STEP_TOKENS), tokens, data.train.size)
         data.config = data.config.model_copy(update=options)

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from teachercache.cache.reader import TeacherCache
 from teachercache.evaluate.agreement import Agreement
@@ -30,15 +31,30 @@ class Showcase(Agreement):
     loops: list[bool]  # for each sample
 
 
-def sample_prompts(test: TeacherCache) -> list[list[int]]:
+class Questions(NamedTuple):
+    prompts: list[list[int]]
+    stops: list[int]  # the tokens that end an answer
+    tokenizer: PreTrainedTokenizerBase
+
+
+def sample_questions(test: TeacherCache, layout: TextLayout) -> Questions:
     """The starts of a few test rows: a conversation's first prompt, or the first words of a text."""
-    rows = (test.read(index, index + 1, ())[0] for index in range(min(len(test), 10 * PROMPTS)))
-    prompts = [x.arrays["input_ids"][: x.target_start + 1 if x.target_start else OPENING_TOKENS].tolist() for x in rows]
-    return sorted(prompts, key=lambda ids: max(OPENING_TOKENS - len(ids), len(ids) - PROMPT_TOKENS, 0))[:PROMPTS]
+    prompts = []
+    seen: set[int] = set()
+    for index in range(min(len(test), 10 * PROMPTS)):
+        [row] = test.read(index, index + 1, ())
+        ids = row.arrays["input_ids"].tolist()
+        prompts.append(ids[: row.target_start + 1 if row.target_start else min(OPENING_TOKENS, len(ids) // 2 + 1)])
+        seen.update(ids)
+    prompts.sort(key=lambda ids: max(OPENING_TOKENS - len(ids), len(ids) - PROMPT_TOKENS, 0))
+    # A student of single lines has learnt nothing of what follows one.
+    breaks = {ids[-1] for ids in layout.tokenizer(["\n", "\n\n"], add_special_tokens=False)["input_ids"] if ids}
+    return Questions(prompts[:PROMPTS], layout.stop_ids + ([] if breaks & seen else sorted(breaks)), layout.tokenizer)
 
 
-def showcase(model: PreTrainedModel, scores: Agreement, prompts: list[list[int]], layout: TextLayout) -> Showcase:
-    answers = _continue(model.eval(), prompts, NEW_TOKENS, layout.stop_ids)
+def showcase(model: PreTrainedModel, scores: Agreement, questions: Questions) -> Showcase:
+    prompts, stops, tokenizer = questions
+    answers = _continue(model.eval(), prompts, NEW_TOKENS, stops)
     started = time.monotonic()
     [timed] = _continue(model, [prompts[0][:1]], TIMED_TOKENS, [])
     speed = len(timed) / (time.monotonic() - started)
@@ -46,7 +62,7 @@ def showcase(model: PreTrainedModel, scores: Agreement, prompts: list[list[int]]
         **asdict(scores),
         parameters=model.num_parameters(),
         tokens_per_second=speed,
-        samples=layout.tokenizer.batch_decode(answers, skip_special_tokens=True),
+        samples=tokenizer.batch_decode(answers, skip_special_tokens=True),
         loops=list(map(is_loop, answers)),
     )
 
@@ -72,7 +88,12 @@ def _continue(model: PreTrainedModel, prompts: list[list[int]], tokens: int, sto
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(x)) + x for x in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(x)) + [1] * len(x) for x in prompts], device=model.device)
-    settings = {"do_sample": False, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "use_cache": True}
+    settings: dict[str, Any] = {
+        "do_sample": False,
+        "repetition_penalty": 1.0,
+        "no_repeat_ngram_size": 0,
+        "use_cache": True,
+    }
     settings |= {"max_new_tokens": tokens, "pad_token_id": 0}
     settings |= {"eos_token_id": stops} if stops else {"min_new_tokens": tokens}
     with quietly():

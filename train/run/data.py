@@ -124,7 +124,9 @@ class Data:
             layers = tuple(range(architecture.get_text_config().num_hidden_layers if config.uses_attention else 0))
             self.live_teacher = LocalTeacher(self.teacher, self.ranks.device, "auto", layers, config.max_memory)
             self.fingerprints["teacher"] = f"{self.fingerprints['teacher']}-{self.live_teacher.fingerprint}"
-        self.train = Feed([text], [range(len(text))], self.ranks, self.live_teacher and self.live_teacher.shape)
+        self.train = Feed(
+            [text], [range(len(text))], self.ranks, self.live_teacher.shape if self.live_teacher else None
+        )
 
     def _open_validation(self, location: str) -> Feed:
         limit = self.config.validation_sentences
@@ -134,7 +136,7 @@ class Data:
             announce(text.describe())
             if live:
                 check_fit(self.teacher.config, "teacher", text.longest, text.largest_id)
-            return Feed([text], [range(min(len(text), limit))], self.ranks, live and live.shape)
+            return Feed([text], [range(min(len(text), limit))], self.ranks, live.shape if live else None)
 
         cache = self._open(location)
         if cache.manifest.fingerprints.tokenizer != tokenizer_fingerprint(self.layout.tokenizer):

@@ -12,8 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import chats
 import tiny
-from teachercache import TeacherCache, TeacherCacheError, sql
+from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, sql
 from teachercache.evaluate import EvalConfig, evaluate
+from teachercache.model.finding import ModelSource
+from teachercache.model.text_settings import layout_of
 from teachercache.text.forms import FormReader
 from teachercache.train import DistilConfig, distil
 from teachercache.train.distilling import distiller, planning, showcase
@@ -135,6 +137,15 @@ def test_a_student_that_loops_where_its_teacher_does_not_is_a_failure(teacher, c
     assert "The student loops in" in result.failure
     assert "--size 0.95" in result.failure
     assert result.failure in ModelCard.load("student/README.md").text
+
+
+def test_samples_end_with_their_line_only_where_every_row_is_one(teacher, corpus):
+    Path("pages.jsonl").write_text("".join(json.dumps({"text": f"page {i}\nand more"}) + "\n" for i in range(9)))
+    for text, stops_at_a_break in [(corpus, True), ("pages.jsonl", False)]:
+        cache = build_cache([text], Path(text).stem, CacheConfig(teacher=str(teacher)))
+        layout = layout_of(ModelSource(str(teacher)), CacheConfig())
+        [line_break] = layout.tokenizer.encode("\n", add_special_tokens=False)
+        assert (line_break in showcase.sample_questions(cache, layout).stops) == stops_at_a_break
 
 
 def test_conversations_train_a_given_student_within_its_own_context_and_no_target_is_lost():
