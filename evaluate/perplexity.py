@@ -26,7 +26,8 @@ from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import count, progress, say, warn
 from teachercache.text.chat.messages import MalformedError
 from teachercache.text.forms import Content, FormReader, Unwanted, as_json, words_to_predict
-from teachercache.text.readers.tables import Row, find_sources
+from teachercache.text.readers.sources import find_sources
+from teachercache.text.readers.tables import Row
 from teachercache.text.text_layout import TextLayout
 from teachercache.text.text_options import TextOptions
 from teachercache.text.tokens import Encoded, start_token, token_ids

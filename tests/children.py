@@ -52,6 +52,7 @@ def on_ranks(ranks, *command, **options):
 
 
 def _tc(arguments, cwd, log, env, limits, prepare):
+    import preloaded  # noqa: F401 (the server hides a failure to import it, and every test is then slow)
     import torch
 
     from teachercache.__main__ import main

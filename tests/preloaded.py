@@ -3,7 +3,7 @@
 import gc
 from importlib import import_module
 
-OURS = ["app", "cache.repair", "evaluate.evaluation", "generation.answering", "generation.local"]
+OURS = ["app", "cache.build", "evaluate.evaluation", "generation.answering", "generation.local"]
 OURS += ["train.distilling.distiller", "train.sweeps.running"]
 OTHERS = ["hypothesis.strategies", "pandas", "pytest", "tiny", "transformers.models.gpt2.modeling_gpt2", "zarr"]
 OTHERS += ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]

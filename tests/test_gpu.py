@@ -43,10 +43,10 @@ def test_graphs_give_the_same_losses_and_no_step_waits(device, caches, kd, monke
     options = {"from_cache": caches["exact"], "kd": kd, "steps": 16, "batch_size": 8, "dropout": 0, "seed": 1}
     step = Trainer.step
 
-    def watched(trainer, number, batch):
+    def watched(trainer, number, *rest):
         torch.cuda.set_sync_debug_mode("error" if trainer.graphs is None and number > 1 else "default")
         try:
-            return step(trainer, number, batch)
+            return step(trainer, number, *rest)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

@@ -23,7 +23,7 @@ def test_no_two_modules_or_classes_share_a_name():
 
 
 IMPORTING = """
-import csv, os, pkgutil, importlib, sys
+import csv, os, pathlib, pkgutil, importlib, sys
 import accelerate, datasets, sklearn.linear_model, transformers.models.gpt2.modeling_gpt2  # these set their own
 import torch
 state = lambda: (dict(os.environ), csv.field_size_limit(), sys.getrecursionlimit(), torch.get_num_threads())
@@ -32,9 +32,9 @@ for part in ("teachercache", "teachercache.train", "teachercache.evaluate", "tea
     for module in pkgutil.walk_packages(importlib.import_module(part).__path__, f"{part}."):
         importlib.import_module(module.name)
 from teachercache.model.loading import load_model
-from teachercache.text.readers.tables import read_location
+from teachercache.text.readers.tables import read_rows
 load_model(sys.argv[1])
-assert len(list(read_location("long.csv", ["text"]))) == 1
+assert len(list(read_rows(pathlib.Path("long.csv"), ["text"]))) == 1
 assert state() == before
 """
 

@@ -19,7 +19,8 @@ from teachercache.runtime.draws import Use, draw
 from teachercache.runtime.terminal import count, say
 from teachercache.text.chat.messages import MalformedError, is_whole
 from teachercache.text.forms import FormReader
-from teachercache.text.readers.tables import find_sources, is_lines
+from teachercache.text.readers.sources import find_sources
+from teachercache.text.readers.tables import is_lines
 from teachercache.text.text_options import TextOptions
 
 MIN_ANSWERS = 20

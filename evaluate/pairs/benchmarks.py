@@ -15,7 +15,8 @@ from teachercache.evaluate.eval_options import BenchmarkOptions
 from teachercache.evaluate.pairs.published import PUBLISHED
 from teachercache.text.readers.formats import uncompressed
 from teachercache.text.readers.lines import read_lines
-from teachercache.text.readers.tables import Row, Source, find_sources, is_lines, read_rows
+from teachercache.text.readers.sources import find_sources
+from teachercache.text.readers.tables import Row, Source, is_lines, read_rows
 
 _SENTENCES = ("sentence_good", "sentence_bad")
 _COLUMN_FIX = "Pairs need the columns sentence_good and sentence_bad, with no title above the header."

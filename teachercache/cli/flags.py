@@ -103,7 +103,7 @@ def is_missing(location: str | None) -> bool:
 
 
 def check_corpus(locations: Iterable[str | None]) -> None:
-    from teachercache.text.readers.tables import find_sources
+    from teachercache.text.readers.sources import find_sources
 
     for location in locations:
         if location and is_missing(location):

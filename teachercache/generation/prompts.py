@@ -17,7 +17,8 @@ from teachercache.generation.generate_options import GenerateConfig
 from teachercache.runtime.terminal import count, say
 from teachercache.text.chat.messages import Conversation, MalformedError
 from teachercache.text.forms import FormReader
-from teachercache.text.readers.tables import Row, Source, find_sources, read_rows
+from teachercache.text.readers.sources import find_sources
+from teachercache.text.readers.tables import Row, Source, read_rows
 from teachercache.text.text_options import TextOptions
 
 ALPACA_ROWS = 10_000

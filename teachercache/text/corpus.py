@@ -18,8 +18,8 @@ from teachercache.errors import TeacherCacheError
 from teachercache.runtime.draws import Use, draw, permutation
 from teachercache.text.chat.messages import Conversation, MalformedError
 from teachercache.text.forms import Content, FormReader, Unwanted, as_json, words_to_predict
-from teachercache.text.readers.sources import Split
-from teachercache.text.readers.tables import Row, find_sources
+from teachercache.text.readers.sources import Split, find_sources
+from teachercache.text.readers.tables import Row
 from teachercache.text.tallies import RowCounts, SourceSummary
 from teachercache.text.text_layout import CHARACTERS
 from teachercache.text.text_options import TextOptions

@@ -8,7 +8,7 @@ import pytest
 import tiny
 from teachercache.cache.stored import is_cache
 from teachercache.results.run_folder import RunFolder
-from teachercache.text.readers.tables import find_sources
+from teachercache.text.readers.sources import find_sources
 
 FOREIGN = {
     "a manifest": {"manifest.json": '{"name": "app", "format_version": 2}'},

@@ -135,7 +135,8 @@ def test_work_goes_on_when_stderr_is_closed(closed):
 @pytest.mark.parametrize("module", ["rich", "typer"])
 def test_ctrl_c_during_the_first_imports_gives_no_traceback(module):
     hook = f"lambda event, args: event == 'import' and args[0] == '{module}' and signal.raise_signal({signal.SIGINT:d})"
-    program = f"import signal, sys; sys.addaudithook({hook}); from teachercache.__main__ import main; main()"
+    program = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); "  # a shell's & ignores it
+    program += f"sys.addaudithook({hook}); from teachercache.__main__ import main; main()"
     done = subprocess.run([sys.executable, "-c", program, "runs"], capture_output=True, text=True)
     assert done.returncode == 130
     assert "Traceback" not in done.stderr

@@ -23,7 +23,7 @@ from teachercache.cache.store.folder import Folder
 from teachercache.results.run_folder import fits_as_name
 from teachercache.runtime.hashes import digest
 from teachercache.storage.seals import sealed_json
-from teachercache.text.readers.tables import find_sources
+from teachercache.text.readers.sources import find_sources
 from teachercache.train import TrainConfig
 from teachercache.train.sweeps.cells import read_cells
 

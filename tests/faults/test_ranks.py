@@ -14,10 +14,10 @@ from teachercache.train.run.trainer import Trainer
 
 
 def stop_the_last_rank_at(number):
-    def stepping(trainer, current, batch, step=Trainer.step):
+    def stepping(trainer, current, *rest, step=Trainer.step):
         if current == number and trainer.ranks.index == trainer.ranks.count - 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        return step(trainer, current, batch)
+        return step(trainer, current, *rest)
 
     Trainer.step = stepping
 

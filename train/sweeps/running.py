@@ -31,7 +31,7 @@ from teachercache.runtime.devices import choose_device
 from teachercache.runtime.launch import launched
 from teachercache.runtime.terminal import say
 from teachercache.storage.work import BusyError
-from teachercache.text.readers.tables import find_sources
+from teachercache.text.readers.sources import find_sources
 from teachercache.train.run.resolving import check_together
 from teachercache.train.run.training import train
 from teachercache.train.sweeps.cells import Cell, read_cells

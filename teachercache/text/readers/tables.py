@@ -16,8 +16,7 @@ from teachercache.text.readers.formats import TABLE_FORMATS, fold, format_of
 from teachercache.text.readers.hub_sets import HubSet, read_hub_set
 from teachercache.text.readers.json_values import read_json_array, read_json_lines
 from teachercache.text.readers.lines import MAX_LINE, read_blocks, read_lines
-from teachercache.text.readers.sources import Source, find_sources
-from teachercache.text.readers.splits import Split
+from teachercache.text.readers.sources import Source
 
 
 @dataclass(slots=True)
@@ -66,14 +65,6 @@ def _by_folded_name(names: tuple[str, ...]) -> dict[str, str]:
 def is_lines(source: Source) -> bool:
     """Whether this is plain text, whose rows have the one column `text`."""
     return isinstance(source, Path) and format_of(source) not in TABLE_FORMATS
-
-
-def read_location(
-    location: str | Path, columns: Collection[str], encoding: str = "utf-8", *, split: Split | None = "train"
-) -> Iterator[Row]:
-    """Yield the rows of all of a location's sources, one source after another."""
-    for source in find_sources(location, split=split):
-        yield from read_rows(source, columns, encoding)
 
 
 def read_rows(source: Source, columns: Collection[str], encoding: str = "utf-8") -> Iterator[Row]:

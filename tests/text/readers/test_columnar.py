@@ -5,9 +5,9 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from locations import read_location
 
 from teachercache import TeacherCacheError
-from teachercache.text.readers.tables import read_location
 
 ROWS = [{"id": n, "Messages": [{"role": "user", "content": f"Café {n}"}] if n else None} for n in range(600)]
 WRITERS = {"stream.arrow": pa.ipc.new_stream, "file.arrow": pa.ipc.new_file, "a.parquet": pq.ParquetWriter}

@@ -3,9 +3,10 @@ from pathlib import Path
 
 import datasets
 import pytest
+from locations import read_location
 
 from teachercache import TeacherCacheError
-from teachercache.text.readers.tables import find_sources, read_location
+from teachercache.text.readers.sources import find_sources
 from teachercache.train.sweeps.cells import _located
 
 ROWS = [{"id": n, "messages": [{"role": "user", "content": str(n)}]} for n in range(6)]

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import datasets
 import pytest
+from locations import read_location
 
 from teachercache import TeacherCacheError
 from teachercache.text.readers.formats import zstd
-from teachercache.text.readers.tables import find_sources, read_location
+from teachercache.text.readers.sources import find_sources
 
 TEXTS = [f"Row {n}." for n in range(6)]
 
