@@ -50,7 +50,7 @@ def distil(
 
 @app.command()
 def demo(
-    minutes: Annotated[float, typer.Option(metavar="X", help="The most that it may take.")] = 6,
+    minutes: Annotated[float, typer.Option(metavar="X", help="About how long it may take.")] = 6,
     results: Results = Path("results"),
     json: Json = False,
 ) -> None:
@@ -78,9 +78,10 @@ def _report(result: "DistilResult", json: bool) -> None:
         print()
         print_table(["", *COLUMNS], score_rows(result.teacher, result.start, result.student))
         samples = zip(result.prompts, result.teacher.samples, result.student.samples, strict=True)
-        for texts in list(samples)[:SAMPLES_SHOWN]:
+        for prompt, teacher, student in list(samples)[:SAMPLES_SHOWN]:
             print()
-            print_table(["", ""], zip(["prompt", "teacher", "student"], (repr(x[-200:]) for x in texts), strict=True))
+            texts = {"prompt": prompt[-200:], "teacher": teacher, "student": student}
+            print_table(["", ""], [(role, repr(text)) for role, text in texts.items()])
         print(printable(f"\nThe student is in {result.model}, and its run is {result.run}."))
     if result.failure:
         raise TeacherCacheError(result.failure)

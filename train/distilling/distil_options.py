@@ -17,7 +17,7 @@ class _Dials(Options):
     )
     student: Location | None = option(None, "Train this model instead of cutting one from the teacher.", Role.MODEL)
     retokenize: bool = option(False, "Give a --student that has another tokenizer the teacher's.")
-    minutes: float = option(30.0, "How long the whole job may take.", gt=0, le=10**6)
+    minutes: float = option(30.0, "About how long the whole job may take.", gt=0, le=10**6)
     seed: Seed = option(0, "Fixes the order of training. The held-out rows stay the same.")
     save_dtype: Literal["fp32", "bf16", "fp16"] = option("fp32", "The precision of the student's weights.")
     name: str | None = option(None, "The run's name. Default: made from its options and inputs.", Role.RUNTIME)
