@@ -343,6 +343,8 @@ class _Cells:
         """A conversation's messages, or a prompt's: its history, then the question with the columns that add to it."""
         value = self.value(name)
         if isinstance(value, list) or name in self.columns.get("messages", ()):
+            if fold(name) == "instruction" and (beside := self.find("addition") or self.find("history")):
+                raise MalformedError(f"its {name!r} is a list, which {beside!r} cannot be added to. Write it as text")
             return parse_messages(value, name)
         question = self.text(name)
         for other in self.columns.get("addition", ()):

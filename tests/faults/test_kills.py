@@ -77,7 +77,7 @@ def commands(tmp_path_factory, teacher, caches, held_out, tagger, candidates):
         "generate": f"generate {prompts} --model {teacher} --out out.jsonl --max-new-tokens 6 --batch-size 3",
         "distil": f"distil {deep} {text} --out student --size 0.8",
         "shrink": f"shrink {deep} {text} --out student --size 0.7 --calibration-tokens 512",
-        "extend": f"{train} --steps 26 --extend",
+        "extend": f"{train} --steps 24 --extend",
         "sweep": f"sweep {root / 's.toml'}",
         "attribute": f"attribute --student {candidates['a']} --tagger {tagger} --teacher {named}",
     }

@@ -98,6 +98,7 @@ def tokenizers():
 @example(CONVERSATIONS[1], 0)
 @example(CONVERSATIONS[2], 0)
 @example(CONVERSATIONS[3], 0)
+@example(CONVERSATIONS[3] | {"instruction": ["x"]}, 0)
 @given(st.sampled_from(CONVERSATIONS).flatmap(lambda row: mutants(row, ROLES)), st.integers(0, 2))
 def test_a_conversation_is_refused_or_loses_no_word(tokenizers, row, template):
     with or_an_error_naming("chats.jsonl") if row not in CONVERSATIONS else nullcontext():
