@@ -398,7 +398,7 @@ def test_tool_calls_are_targets_and_their_results_are_not(style, form):
     assert [answer for _, answer in texts] == [
         text for name in "fg" for text in (f'{{"name": "{name}", "arguments": {{"{name}": 2}}}}<|end|>', "A<|end|>")
     ]
-    assert texts[0][0].startswith(json.dumps([{"type": "function", "function": FUNCTIONS[0]}]))
+    assert json.loads(texts[0][0].partition("<|user|>")[0]) == [{"type": "function", "function": FUNCTIONS[0]}]
 
 
 def test_tools_that_a_template_has_no_place_for_are_in_the_system_message_once(words):

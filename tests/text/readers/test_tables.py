@@ -13,12 +13,13 @@ from hypothesis import strategies as st
 from teachercache import TeacherCacheError
 from teachercache.text.readers import tables
 from teachercache.text.readers.formats import zstd
+from teachercache.text.readers.sources import find_sources
 
 TEXTS = ["The cat sat.", "007", "NA", "null", 'She said "no", twice; then left.', "Café 日本語\u2028\x0c\x85 end"]
 
 
 def read(location, encoding="utf-8"):
-    rows = (row for source in tables.find_sources(location) for row in tables.read_rows(source, ["text"], encoding))
+    rows = (row for source in find_sources(location) for row in tables.read_rows(source, ["text"], encoding))
     return [row.text("text", "") for row in rows]
 
 
