@@ -29,7 +29,7 @@ from teachercache.train.distilling.card import model_card, score_rows
 from teachercache.train.distilling.distil_options import DEFAULT_SIZE, DistilConfig
 from teachercache.train.distilling.inputs import DistilInputs
 from teachercache.train.distilling.planning import DistilPlan, fit_schedule, make_plan, schedule
-from teachercache.train.distilling.showcase import Showcase, new_loops, sample_questions, showcase
+from teachercache.train.distilling.showcase import Showcase, sample_questions, showcase, why_unfit
 from teachercache.train.run.data import Data
 from teachercache.train.run.resolving import with_student_defaults
 from teachercache.train.run.training import train_student
@@ -105,8 +105,8 @@ def distil(
         of_start = show(student.model)
         showing = time.monotonic() - showing
         say(f"Untrained, its KL to the teacher is {of_start.kl:.3f}.")
-        if loops := new_loops(of_start, of_teacher):
-            say(f"It {loops}. If training does not mend that, the job will fail. {_advice(config)}")
+        if fault := why_unfit(of_start, of_teacher):
+            say(f"It {fault}. If training does not mend that, the job will fail. {_advice(config)}")
 
         say("\n[3/4] Training")
         if deadline and not job.folder.record():
@@ -220,8 +220,8 @@ def _failure(teacher: Showcase, start: Showcase, student: Showcase, step: int, c
             f"The student is no better than its untrained start: its KL to the teacher is {student.kl:.3f}, against "
             f"{start.kl:.3f}. Give more --minutes or more text."
         )
-    if loops := new_loops(student, teacher):
-        faults.append(f"The student {loops}. {_advice(config)}")
+    if fault := why_unfit(student, teacher):
+        faults.append(f"The student {fault}. {_advice(config)}")
     return " ".join(faults) or None
 
 

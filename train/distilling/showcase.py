@@ -19,6 +19,7 @@ TIMED_TOKENS = 8
 OPENING_TOKENS = 8  # of plain text
 PROMPT_TOKENS = 96  # the most of a conversation, if there are enough that short
 LOOP_SHARE = 0.5  # of an answer's runs of three tokens that it has had before
+MOST_KL = 2.0  # past this a student babbles, though a short answer may not yet repeat itself
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,14 @@ def is_loop(answer: Sequence[int]) -> bool:
     return len(set(triples)) < (1 - LOOP_SHARE) * len(triples)
 
 
-def new_loops(student: Showcase, teacher: Showcase) -> str | None:
-    """Say so if most of the student's answers loop where the teacher's do not."""
+def why_unfit(student: Showcase, teacher: Showcase) -> str | None:
+    """Say so if most of the student's answers loop where the teacher's do not, or if it is far from the teacher."""
     loops = [ours for ours, theirs in zip(student.loops, teacher.loops, strict=True) if not theirs]
-    if len(loops) < PROMPTS // 2 or 2 * sum(loops) <= len(loops):
-        return None
-    return f"loops in {sum(loops)} of the {len(loops)} sample answers in which its teacher does not"
+    if len(loops) >= PROMPTS // 2 and 2 * sum(loops) > len(loops):
+        return f"loops in {sum(loops)} of the {len(loops)} sample answers in which its teacher does not"
+    if student.kl > MOST_KL:
+        return f"is too far from its teacher to be of use: its KL is {student.kl:.2f}, and the limit is {MOST_KL:g}"
+    return None
 
 
 def _continue(model: PreTrainedModel, prompts: list[list[int]], tokens: int, stops: list[int]) -> list[list[int]]:

@@ -139,6 +139,17 @@ def test_a_student_that_loops_where_its_teacher_does_not_is_a_failure(teacher, c
     assert result.failure in ModelCard.load("student/README.md").text
 
 
+def test_a_student_that_stays_far_from_its_teacher_is_a_failure(capsys):
+    sharp = tiny.save("sharp", initializer_range=1.0)
+    config = DistilConfig(student=str(tiny.save("other", seed=1)))
+    result = distil(sharp, tiny.write_lines(Path("text.txt"), tiny.LINES), "student", config)
+    said = capsys.readouterr().err
+    assert said.index("the job will fail") < said.index("[3/4]")
+    assert result.student.kl > 2
+    assert "too far from its teacher" in result.failure
+    assert result.failure in ModelCard.load("student/README.md").text
+
+
 def test_samples_end_with_their_line_only_where_every_row_is_one(teacher, corpus):
     Path("pages.jsonl").write_text("".join(json.dumps({"text": f"page {i}\nand more"}) + "\n" for i in range(9)))
     for text, stops_at_a_break in [(corpus, True), ("pages.jsonl", False)]:
