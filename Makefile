@@ -7,7 +7,7 @@ EXTRAS := bitsandbytes,mlflow,peft,s3,tensorboard,wandb
 QUICK := --numprocesses 2 --dist worksteal --ignore tests/faults --ignore tests/test_gpt2.py
 QUICK += --ignore tests/train/test_trainer_mixin.py  # TRL would raise the versions
 
-.PHONY: install tagger minio demo test stress lowest lint reference bench bench-generation bench-epochs bench-targets bench-scoring bench-attribution
+.PHONY: install tagger minio demo test test-slow gpu stress lowest lint reference bench bench-generation bench-epochs bench-targets bench-scoring bench-attribution
 
 install: .venv/installed
 
@@ -21,6 +21,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-slow: install
+	$(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
 
 stress: install
 	$(BIN)/pytest tests/faults --kills $(KILLS) --hypothesis-profile thorough --numprocesses 2

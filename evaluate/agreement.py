@@ -19,6 +19,7 @@ from teachercache.evaluate.subject import Subject
 from teachercache.model.head import Head
 from teachercache.model.loading import check_fit, check_same_tokens
 from teachercache.model.packed import PackedModel
+from teachercache.model.prefixes import SAMPLE_ROWS, Prefix
 from teachercache.model.weights.placement import pass_tokens
 from teachercache.runtime.devices import autocast, token_budget
 from teachercache.runtime.hashes import fingerprint
@@ -60,12 +61,17 @@ def measure_agreement(
     budget = pass_tokens(model.model) if model else token_budget(device)
     size = PassSize(budget, device, "Use a lower --max-memory, or a cache of shorter rows.")
 
+    with autocast(device, precision):
+        prefix = model and Prefix.of_batch(model, next(iter(cache.loader(SAMPLE_ROWS, logits=False, attention=False))))
+
     def score(batch: Batch, max_tokens: int) -> np.ndarray:
         rows = []
         for piece in batch.split(max_tokens):
-            piece = piece.to(device)
             with autocast(device, precision):
-                hidden = model(piece).hidden if model else piece.hidden
+                hidden = prefix.hidden(piece) if prefix else None
+                piece = piece.to(device)
+                if not prefix:
+                    hidden = model(piece).hidden if model else piece.hidden
             assert hidden is not None and piece.top_ids is not None
             cross_entropy, kl, predicted = compare_with_teacher(hidden[0], head, piece)
             agreed = predicted == piece.top_ids[piece.labels != NO_TARGET][:, 0]

@@ -14,9 +14,11 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from teachercache.errors import TeacherCacheError
+from teachercache.model.attention import Pass
 from teachercache.model.layouts import Layout
 from teachercache.model.loading import context_length
 from teachercache.model.packed import PackedModel
+from teachercache.model.prefixes import Prefix
 from teachercache.model.teacher import freeze
 from teachercache.model.weights.placement import Placement, pass_tokens
 from teachercache.runtime.devices import autocast
@@ -35,36 +37,42 @@ class _Trie:
     """A prefix tree of spans. Each node is a prefix with a next token, so a span's last token needs no node."""
 
     spans: list[Span] = field(default_factory=list)
+    skipped: list[int] = field(default_factory=list)  # each span's tokens that a `Prefix` holds, and that need no node
     tokens: list[int] = field(default_factory=list)  # the last of each node
     depths: list[int] = field(default_factory=list)
     paths: list[list[int]] = field(default_factory=list)  # each span's nodes
     positions: int = 0
 
-    def shared(self, span: Span) -> int:
-        """Count a span's nodes that exist already. Spans come sorted, so only the previous one needs checking."""
-        before = self.spans[-1].ids[:-1] if self.spans else ()
+    def shared(self, span: Span, skipped: int) -> int:
+        """Count a span's tokens that need no new node. Spans come sorted, so only the previous one needs checking."""
+        if not self.spans or self.skipped[-1] != skipped:
+            return skipped
+        before = self.spans[-1].ids[:-1]
         depth = min(len(before), len(span.ids) - 1)
-        return next((i for i in range(depth) if before[i] != span.ids[i]), depth)
+        return next((i for i in range(skipped, depth) if before[i] != span.ids[i]), depth)
 
-    def add(self, span: Span) -> None:
-        shared = self.shared(span)
+    def add(self, span: Span, skipped: int) -> None:
+        shared = self.shared(span, skipped)
         first = len(self.tokens)
         self.tokens += span.ids[shared:-1]
         self.depths += range(shared, len(span.ids) - 1)
-        self.paths.append([*(self.paths[-1][:shared] if shared else ()), *range(first, len(self.tokens))])
+        known = self.paths[-1][: shared - skipped] if self.paths else []
+        self.paths.append([*known, *range(first, len(self.tokens))])
         self.spans.append(span)
-        self.positions += len(span.ids) - 1
+        self.skipped.append(skipped)
+        self.positions += len(self.paths[-1])
 
 
-def _tries(spans: Sequence[Span], budget: int) -> Iterator[_Trie]:
+def _tries(spans: Sequence[Span], budget: int, prefix: Prefix | None = None) -> Iterator[_Trie]:
     trie = _Trie()
     for span in spans:
         length = len(span.ids) - 1
-        full = len(trie.tokens) + length - trie.shared(span) > budget or trie.positions + length > MAX_SHARING * budget
-        if full and trie.spans:
+        skipped = prefix.shared(span.ids[: span.start - 1]) if prefix else 0
+        nodes = len(trie.tokens) + length - trie.shared(span, skipped)
+        if trie.spans and (nodes > budget or trie.positions + length - skipped > MAX_SHARING * budget):
             yield trie
             trie = _Trie()
-        trie.add(span)
+        trie.add(span, skipped)
     if trie.spans:
         yield trie
 
@@ -110,24 +118,28 @@ class Scorer:
                 f"The tokenizer gives the id {largest:,}, but the model has only {len(self.head.weight):,} tokens. "
                 "Save it with the tokenizer that it was trained with."
             )
+        with autocast(self.device, self.precision):
+            contexts = [span.ids[: span.start - 1] for span in distinct]
+            prefix = Prefix.of(self.model, contexts, sum(len(span.ids) for span in distinct))
         done = 0
         while done < len(distinct):
-            for trie in _tries(distinct[done:], self.size.tokens):
-                found = self.size.once(partial(self._predict, trie, tokens), len(trie.tokens), len(trie.spans))
+            for trie in _tries(distinct[done:], self.size.tokens, prefix):
+                found = self.size.once(partial(self._predict, trie, tokens, prefix), len(trie.tokens), len(trie.spans))
                 if found is None:  # memory ran out, so the rest goes into smaller tries
                     break
                 yield from zip(trie.spans, found, strict=True)
                 done += len(trie.spans)
                 advance(len(trie.spans) / len(distinct))
 
-    def _predict(self, trie: _Trie, tokens: Sequence[int]) -> list[np.ndarray]:
+    def _predict(self, trie: _Trie, tokens: Sequence[int], prefix: Prefix | None) -> list[np.ndarray]:
         layout = Layout(np.array([len(path) for path in trie.paths]), self.device, np.concatenate(trie.paths))
+        state = Pass(layout, prefix=prefix.stored if prefix else None)
         with autocast(self.device, self.precision):
-            hidden, _ = self.model.run(self._tensor(trie.tokens), self._tensor(trie.depths), layout)
+            hidden = self.model.run(self._tensor(trie.tokens), self._tensor(trie.depths), state)
 
         # An edge leads from a node to a token that is scored after it.
         targets = np.concatenate([span.ids[span.start :] for span in trie.spans])
-        sources = [path[span.start - 1 :] for span, path in zip(trie.spans, trie.paths, strict=True)]
+        sources = [path[span.start - len(span.ids) :] for span, path in zip(trie.spans, trie.paths, strict=True)]
         nodes, node_of_edge = np.unique(np.concatenate(sources), return_inverse=True)
         edges = np.empty((len(targets), 1 + len(tokens)))
         for chunk in self.head.chunks(len(nodes)):

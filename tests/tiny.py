@@ -21,6 +21,10 @@ _SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "
 ARCHITECTURES = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
     "llama": _SHAPE | {"num_key_value_heads": 2},
+    "mistral": _SHAPE | {"num_key_value_heads": 2, "sliding_window": 6},
+    "qwen2": _SHAPE | {"num_key_value_heads": 2},  # biases in Q, K and V
+    "qwen3": _SHAPE | {"num_key_value_heads": 2, "head_dim": 16},  # norms on Q and K
+    "smollm3": _SHAPE | {"num_key_value_heads": 2, "no_rope_layer_interval": 2, "pad_token_id": None},
     "gpt_neox": _SHAPE,
     "gemma2": _SHAPE
     | {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 6, "pad_token_id": None}

@@ -20,6 +20,7 @@ from teachercache.losses.fused import FUSED_LOSS, check_fused_loss
 from teachercache.model.attention import VARLEN, check_varlen, offers_varlen
 from teachercache.model.cpu.attention_gradient import MATMUL_GRADIENT, check_gradient
 from teachercache.model.cpu.matmul import linear
+from teachercache.model.flat import COMPILED_BLOCKS, FLAT_BLOCKS
 from teachercache.model.loading import fresh_model
 from teachercache.model.packed import PackedModel
 from teachercache.runtime.devices import DTYPES, autocast, choose_device, describe_hardware, has_fast_bf16
@@ -42,13 +43,17 @@ def examine(device_name: str = "auto") -> dict[str, dict[str, Any]]:
     batch = _random_batch([90, 1, 30])
 
     def check_graphs() -> bool:
-        return Graphs(learn, device, cuda_recorder(device), maps=False).matches(student, batch, Counts.of(batch))
+        return Graphs(learn, device, cuda_recorder(torch.cuda.Stream(device)), maps=False).matches(
+            student, batch, Counts.of(batch)
+        )
 
-    checks = {
+    checks: dict[str, Callable[[], bool] | None] = {
+        FLAT_BLOCKS: lambda: student.flat is not None,
         SAMPLER: partial(check_sampler, device),
         FUSED_LOSS: partial(check_fused_loss, device, dtype),
         MATMUL_GRADIENT: check_gradient if device.type == "cpu" else None,
         VARLEN: partial(check_varlen, device, dtype, 64) if offers_varlen(device, dtype, 64) else None,
+        COMPILED_BLOCKS: partial(student.flat.compile, dtype) if student.flat and device.type == "cuda" else None,
         GRAPHS: check_graphs if device.type == "cuda" else None,
     }
     verdicts = {name: _verdict(device, check) for name, check in checks.items()}

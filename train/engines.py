@@ -6,6 +6,7 @@ average them, which the trainer undoes with a factor on the loss.
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from inspect import signature
 from typing import Any, TypeVar
 
 import torch
@@ -23,8 +24,12 @@ _NO_RETRY = (
 )
 
 
-class TrainableModules(nn.ModuleList):
+class TrainableModules(nn.Module):
     """All that a run trains, as the one module that an engine wraps. Calling it does some work with those modules."""
+
+    def __init__(self, parts: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(parts)
 
     def forward(self, work: Callable[[], _T]) -> _T:
         return work()
@@ -53,9 +58,11 @@ class Replicated(Engine):
         self._device = ranks.device
         self._synced = False
         self._parameters = [parameter for parameter in modules.parameters() if parameter.requires_grad]
-        self._ddp = DistributedDataParallel(
-            modules, forward_sync_buffers=False, gradient_as_bucket_view=not fixed_gradients
-        )
+        # torch 2.11 has only the name that later releases deprecate.
+        known = signature(DistributedDataParallel).parameters
+        name = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
+        buffers: dict[str, Any] = {name: False}
+        self._ddp = DistributedDataParallel(modules, gradient_as_bucket_view=not fixed_gradients, **buffers)
 
     def forward(self, work: Callable[[], Any], sync: bool = False) -> Any:
         if not sync:
@@ -91,10 +98,18 @@ class Sharded(Engine):
         for block in reversed(student.blocks):  # inner ones first
             fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
         self._root: Any = fully_shard(modules, mesh=mesh, reshard_after_forward=False)
-        self._root.set_reduce_scatter_unused_params(True)
+        self._head = student.model.get_output_embeddings()
+        self._others = modules.parts[1:]
 
-    def forward(self, work: Callable[[], _T], sync: bool = False) -> _T:
-        result: _T = self._root(work)
+    def forward(self, work: Callable[[], Any], sync: bool = False) -> Any:
+        def work_with_every_gradient() -> Any:
+            """Ranks sum the same list of gradients, and a pass with no rows or no targets does not reach these."""
+            values = work()
+            if not torch.is_grad_enabled():
+                return values
+            return values + 0 * sum(x.sum() for x in (*self._head.parameters(), *self._others.parameters()))
+
+        result = self._root(work_with_every_gradient)
         if not torch.is_grad_enabled():  # otherwise the backward pass does it
             self._root.reshard()
         return result

@@ -14,7 +14,6 @@ from transformers import PreTrainedModel
 from teachercache.attribution.attribute_options import MethodOptions
 from teachercache.evaluate.perplexity import DEFAULT_WINDOW, windows
 from teachercache.evaluate.scorer import Scorer
-from teachercache.model.cpu.kernels import fast_kernels
 from teachercache.model.finding import find_model
 from teachercache.model.loading import load_encoder, load_tokenizer
 from teachercache.runtime.devices import autocast, choose_device, has_fast_bf16
@@ -50,7 +49,7 @@ def by_bert(config: MethodOptions, train: Sequence[str], labels: np.ndarray, tes
     balance = torch.tensor(1 / np.bincount(labels), dtype=torch.float32, device=device)
 
     def logits(texts: Sequence[str]) -> Tensor:
-        with autocast(device, "bf16" if has_fast_bf16(device) else "fp32"), fast_kernels(device):
+        with autocast(device, "bf16" if has_fast_bf16(device) else "fp32"):
             return model(**encoder.encode(texts)).logits.float()
 
     model.train()
@@ -78,7 +77,7 @@ def bertscores(config: MethodOptions, groups: Sequence[tuple[Sequence[str], Sequ
     encoder = _Encoder(config)
     scores = []
     layer = math.ceil(0.75 * encoder.model.config.num_hidden_layers)
-    with progress("BERTScore", len(groups), "prompts") as advance, fast_kernels(encoder.device):
+    with progress("BERTScore", len(groups), "prompts") as advance:
         for ours, theirs in groups:
             batch = encoder.encode([*ours, *theirs])
             hidden = F.normalize(encoder.model(**batch, output_hidden_states=True).hidden_states[layer], dim=-1)

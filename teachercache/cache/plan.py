@@ -22,6 +22,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint
 from teachercache.model.loading import check_fit, hub_commit, public_name
+from teachercache.model.prefixes import SAMPLE_ROWS
 from teachercache.model.teacher import LocalTeacher, Teacher
 from teachercache.model.text_settings import layout_of
 from teachercache.runtime.devices import choose_device, token_budget
@@ -113,11 +114,12 @@ def plan_with(teacher: Teacher, source: ModelSource, corpus: Sequences, config: 
         "precision": teacher.precision,
     }
     config = config.model_copy(update=resolved)
-    teacher_pass = TeacherPass(teacher, config)
+    teacher_pass = TeacherPass(teacher, corpus, config)
     row_shapes = teacher_pass.row_shapes() | ({"target_mask": ()} if corpus.has_mask else {})
-    # A pass ends with its part, so the large passes of a streamed teacher need large parts.
+    # A pass ends with its part, and one of a streamed teacher, or after a prefix, has many rows.
     streamed = isinstance(teacher, LocalTeacher) and teacher.budget > token_budget(teacher.device)
-    least_records = int(PART_PASSES * teacher.budget / corpus.lengths.mean()) if streamed else 0
+    cost = np.mean([teacher_pass.cost(row) for row in corpus.read(0, SAMPLE_ROWS)])
+    least_records = int(PART_PASSES * teacher.budget / cost) if streamed or teacher.prefix else 0
     manifest = Manifest(
         written_by=f"teachercache {__version__}",
         options=config.identity(),

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Record:
     input_ids: Tensor  # (n + 1,) position i predicts input_ids[i + 1]
-    top_ids: Tensor  # (n, k) the teacher's true top k, most likely first
+    top_ids: Tensor  # (n, k) the teacher's true top k, most likely first; zeros where there is no target
     top_logprobs: Tensor  # (n, k)
     source_row: int  # its row in the corpus, from 0, counting empty rows and running on across files
     target_start: int  # the first position that has a target
@@ -167,7 +167,9 @@ class TeacherCache(StoredCache):
                 "token": decode([ids[i]]),
                 "next": decode([ids[i + 1]]),
                 "target": targets[i],
-                "predictions": [{"token": decode([token]), "probability": p} for token, p in zip(*guess, strict=True)],
+                "predictions": [
+                    {"token": decode([token]), "probability": p} for token, p in zip(*guess, strict=True) if targets[i]
+                ],
             }
             for i, guess in enumerate(guesses)
         ]

@@ -5,14 +5,13 @@ With τ the next largest, max(p, τ) for a kept token and 0 for the others is an
 """
 
 from functools import lru_cache, partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from teachercache.batches.batch import Batch, collate
-from teachercache.batches.ragged import TokenSequence, position_ids
+from teachercache.batches.batch import Batch
+from teachercache.batches.ragged import position_ids
 from teachercache.model.cpu.matmul import aligned
 from teachercache.model.head import Head
 from teachercache.runtime.devices import send
@@ -41,13 +40,12 @@ class Sampler:
         self._fast = trusted(SAMPLER, device, partial(check_sampler, device)) if fast is None else fast
         self._noise = _noise_table(seed, WINDOWS + max(aligned(len(head.weight)), 2**18)).to(device)
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> dict[str, Any]:
-        """The top k and the tail for a batch's (T, d) hidden states, by their names in a `Batch`."""
+    def __call__(self, hidden: Tensor, windows: Tensor) -> dict[str, Tensor]:
+        """The top k and the tail for (T, d) hidden states and their `windows`, by their names in a `Batch`."""
         head = self._head
-        windows = self.windows(batch)
         logits = head.aligned_logits if self._fast else head.logits
         chunks = [self.choose(logits(hidden[run]), windows[run]) for run in head.chunks(len(hidden))]
-        return {name: torch.cat([chunk[name] for chunk in chunks])[None] for name in chunks[0]}
+        return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
     def windows(self, batch: Batch) -> Tensor:
         """(T,) where each position's draws start."""
@@ -102,8 +100,8 @@ def check_sampler(device: torch.device) -> bool:
     # Multiples of 1/8 multiply exactly, even in TF32, so rounding cannot reorder the tokens. The bias breaks ties.
     weight, hidden = (noise(n, 16, device=device, seed=n).mul(4).round() / 8 for n in (vocab_size, tokens))
     head = Head(weight, noise(vocab_size, device=device))
-    batch = collate([TokenSequence(0, 0, 0, {"input_ids": np.arange(tokens + 1)})])
-    fast, plain = (Sampler(head, 8, 8, 0, fast)(hidden, batch) for fast in (True, False))
+    windows = torch.arange(tokens, device=device) * vocab_size
+    fast, plain = (Sampler(head, 8, 8, 0, fast)(hidden, windows) for fast in (True, False))
     return all(torch.allclose(fast[name].float(), plain[name].float(), rtol=0, atol=1e-3) for name in plain)
 
 

@@ -65,7 +65,8 @@ def _trial(plan: Plan) -> tuple[float, float]:
     # A GPU, a server and a streamed teacher reach their speed only on a whole pass.
     resident = teacher.device.type == "cpu" and teacher.budget <= token_budget(teacher.device)
     ends = plan.corpus.lengths[: plan.manifest.part_size].cumsum()
-    last = min(int(np.searchsorted(ends, TRIAL_TOKENS if resident else teacher.budget)), len(ends) - 1)
+    costs = np.cumsum([plan.teacher_pass.cost(row) for row in plan.corpus.read(0, min(len(ends), teacher.budget))])
+    last = min(int(np.searchsorted(costs, TRIAL_TOKENS if resident else teacher.budget)), len(costs) - 1)
     with tempfile.TemporaryDirectory() as scratch:
         started = time.monotonic()
         part = plan.teacher_pass.write_part(Path(scratch, "trial"), plan.manifest, 0, plan.corpus, range(last + 1))

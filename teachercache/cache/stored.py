@@ -88,6 +88,7 @@ class StoredCache:
         missing = missing_parts(self._folder, manifest)
         parts = [self._part(number).manifest for number in sorted(set(range(manifest.parts)) - set(missing))]
         tokens = sum(part.arrays["tail"].rows for part in parts)
+        targets = sum(part.targets or part.arrays["tail"].rows for part in parts)
         sizes = {name: sum(part.arrays[name].bytes for part in parts) for name in manifest.arrays}
         fixed = sum(self._folder.size(file) for file in manifest.files)
         return {
@@ -101,7 +102,7 @@ class StoredCache:
             "tokens": manifest.tokens,
             "bytes": sum(sizes.values()) + fixed,
             "bytes_per_token": sum(sizes.values()) / tokens if tokens else None,
-            "top_k_mass": sum(part.top_mass for part in parts) / tokens if tokens else None,
+            "top_k_mass": sum(part.top_mass for part in parts) / targets if tokens else None,
             "arrays": {name: {"bytes": size, "bytes_per_token": size / (tokens or 1)} for name, size in sizes.items()},
             **manifest.model_dump(mode="json", include={"teacher", "options", "rows", "sources", "fingerprints"}),
             "served": manifest.served and manifest.served.model_dump(exclude={"signature"}),

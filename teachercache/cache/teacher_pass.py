@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -13,9 +12,9 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor
 
-from teachercache.batches.batch import collate
+from teachercache.batches.batch import NO_TARGET, collate
 from teachercache.batches.hidden_codes import pack
-from teachercache.batches.ragged import TokenSequence, runs_within, triangle
+from teachercache.batches.ragged import TokenSequence, triangle
 from teachercache.batches.token_arrays import IDS, STORAGE, join_columns
 from teachercache.cache.build_options import CacheConfig
 from teachercache.cache.sampling import Sampler
@@ -24,13 +23,15 @@ from teachercache.cache.store.parts import PartWriter
 from teachercache.cache.whitening import Whitening
 from teachercache.errors import TeacherCacheError
 from teachercache.model.head import Head
+from teachercache.model.prefixes import SAMPLE_ROWS
 from teachercache.model.teacher import Teacher
-from teachercache.runtime.devices import fetch
-from teachercache.runtime.memory import PassSize, free_bytes
+from teachercache.runtime.devices import fetch, send
+from teachercache.runtime.memory import PassSize, free_bytes, out_of_memory_as
 from teachercache.text.sequences import Sequences
 
 COMPRESSORS = min(os.cpu_count() or 1, 8)  # threads; a GPU makes attention maps faster than one core compresses them
 MAP_COPIES = 5  # a pass holds its attention maps twice in fp32 and once in fp16, which is how they are stored
+MOST_SHARING = 32  # positions of a pass for each that runs. Those that share a prefix still take memory, as zeros
 LARGEST_MAPS = 4 * 10**9  # bytes, of one row. A reader holds at least 16 rows
 
 _Fetched = Callable[[], dict[str, Tensor]]
@@ -39,7 +40,7 @@ _whitenings: WeakKeyDictionary[Teacher, Whitening] = WeakKeyDictionary()
 
 
 class TeacherPass:
-    def __init__(self, teacher: Teacher, config: CacheConfig) -> None:
+    def __init__(self, teacher: Teacher, corpus: Sequences, config: CacheConfig) -> None:
         self.teacher = teacher
         self._config = config
         if teacher.head and config.hidden_bits and teacher not in _whitenings:
@@ -48,6 +49,8 @@ class TeacherPass:
         self._sampler = teacher.head and Sampler(teacher.head, config.top_k, config.samples, config.seed)
         fix = "Hold less of the teacher there with --max-memory, or build with a lower --max-length or --no-attention."
         self._size = PassSize(teacher.budget, teacher.device, fix)
+        with out_of_memory_as(f"{teacher.device} ran out of memory on a single row. {fix}"):
+            teacher.find_prefix(collate(corpus.read(0, SAMPLE_ROWS)))
 
     def stored_head(self) -> Head | None:
         """The head that reads the hidden states which are kept, if any are."""
@@ -86,29 +89,47 @@ class TeacherPass:
         """Each pass's sequences and targets. A pass that runs out of memory is made again with fewer."""
         first = records.start
         while first < records.stop:
-            lengths = corpus.lengths[first : min(records.stop, first + self._size.tokens)]
-            run = next(runs_within(lengths, self._size.tokens))
-            sequences = corpus.read(first, first + run.stop)
-            targets = self._size.once(partial(self._targets, sequences), int(lengths[run].sum()), run.stop)
+            sequences: list[TokenSequence] = []
+            tokens = 0
+            for record in range(first, records.stop):
+                [row] = corpus.read(record, record + 1)
+                if sequences and tokens + self.cost(row) > self._size.tokens:
+                    break
+                sequences.append(row)
+                tokens += self.cost(row)
+            targets = self._size.once(partial(self._targets, sequences), tokens, len(sequences))
             if targets:
                 fetched = fetch(targets)
                 del targets  # or they stay on the device through the next pass
                 yield sequences, fetched
-                first += run.stop
+                first += len(sequences)
+
+    def cost(self, row: TokenSequence) -> int:
+        """How many tokens of a pass a row takes."""
+        prefix = self.teacher.prefix
+        shared = prefix.shared(row.arrays["input_ids"][: row.target_start]) if prefix else 0
+        return max(row.length - shared, row.length // MOST_SHARING)
 
     def _targets(self, sequences: list[TokenSequence]) -> dict[str, Tensor]:
-        """The targets to store, cut down and narrowed while they are still on the device."""
-        batch = self.teacher.targets(collate(sequences))
-        if self._sampler and batch.hidden is not None:
-            hidden = batch.hidden[0]
-            kept = self._sampler(hidden, batch)
+        """The targets to store, cut down and narrowed on the device. A position without one gets zeros."""
+        rows = collate(sequences)
+        places = (rows.labels[0] != NO_TARGET).nonzero()[:, 0]
+        batch = self.teacher.targets(rows)
+        wanted = send(places, batch.input_ids.device)
+        kept = {name: x[0, wanted] for name, x in batch.tensors().items() if name in STORAGE}
+        if self._sampler and "hidden" in kept:
+            hidden = kept["hidden"] if self._config.exact else kept.pop("hidden")
+            kept |= self._sampler(hidden, self._sampler.windows(rows)[wanted])
             if self._whitening:
-                kept["hidden_codes"] = pack(self._whitening(hidden), self._config.hidden_bits or 0)[None]
-            batch = replace(batch, hidden=batch.hidden if self._config.exact else None, **kept)
-        dtypes = {name: "int32" if each.dtype == IDS else each.dtype for name, each in STORAGE.items()}
-        if self._config.attention is not False:
-            dtypes["attention"] = "float16"
-        return {name: x.to(getattr(torch, dtypes[name])) for name, x in batch.tensors().items() if name in dtypes}
+                kept["hidden_codes"] = pack(self._whitening(hidden), self._config.hidden_bits or 0)
+        targets = {}
+        for name, values in kept.items():
+            values = values.to(getattr(torch, "int32" if STORAGE[name].dtype == IDS else STORAGE[name].dtype))
+            zeros = values.new_zeros(rows.labels.numel(), *values.shape[1:])
+            targets[name] = zeros.index_copy_(0, wanted, values)[None]
+        if batch.attention is not None and self._config.attention is not False:
+            targets["attention"] = batch.attention.half()
+        return targets
 
 
 def check_maps_fit(longest: int, maps: int, device: torch.device) -> None:

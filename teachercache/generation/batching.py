@@ -8,23 +8,22 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
 from teachercache.batches.ragged import position_ids
 from teachercache.errors import TeacherCacheError
-from teachercache.model.attention import Pass, attention_map, packed_attention
+from teachercache.model.attention import Pass, attend_after
 from teachercache.model.layouts import Layout
 from teachercache.model.packed import PackedModel
+from teachercache.model.prefixes import Prefix
 from teachercache.runtime.devices import token_budget
 from teachercache.runtime.fast_paths import agree, passes
 
-IMPLEMENTATION = "teachercache_slots"
 GROWTH = 64  # the fewest positions by which the slots grow
 LOOP_TOKENS = 1024  # an answer loops if its last so many tokens hold no more than a quarter as many distinct 16-grams
 LOOP_CHECK = 256  # tokens between two looks for a loop
@@ -56,97 +55,111 @@ class Draft:
             self.finish_reason = "loop" if len(grams) <= LOOP_TOKENS // 4 else None
 
 
-class Slots:
-    """The keys and values of the running sequences, which always fill the first slots. They grow as they are needed."""
+class Slots(Pass):
+    """The keys and values of the running sequences, which always fill the first slots. They grow as they are needed.
 
-    def __init__(self, model: PackedModel) -> None:
+    A slot holds only what follows the sequence's share of the prefix.
+    """
+
+    def __init__(self, model: PackedModel, prefix: Prefix | None = None) -> None:
+        super().__init__(Layout(np.array([1]), model.model.device), prefix=prefix.stored if prefix else None)
         self._model = model
+        self._shared_of = prefix.shared if prefix else lambda _: 0
         self._size = (0, 0)  # slots and positions
         self._stored: dict[nn.Module, list[Tensor]] = {}  # each layer's keys and values, (slots, heads, positions, d)
         self._lengths: list[int] = []
+        self._shared: list[int] = []
+
+    def cost(self, prompt: Sequence[int]) -> int:
+        """How many of a prompt's tokens have to run."""
+        return len(prompt) - self._shared_of(prompt[:-1])
 
     def advance(self, tokens: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
         """Add a token to each running sequence, and start the prompts. Gives the last hidden state of each."""
         device = self._model.model.device
         running = len(self._lengths)
-        lengths = np.array([len(prompt) for prompt in prompts], np.int64)
+        lengths = np.array([self.cost(prompt) for prompt in prompts], np.int64)
+        self._shared += [len(prompt) - length for prompt, length in zip(prompts, lengths, strict=True)]
         slots = np.concatenate([np.arange(running), np.repeat(running + np.arange(len(prompts)), lengths)])
-        positions = np.concatenate([np.array(self._lengths, np.int64), position_ids(lengths)])
-        longest = int(positions.max()) + 1
+        places = np.concatenate([np.array(self._lengths, np.int64), position_ids(lengths)])
+        longest = int(places.max()) + 1
         if running + len(prompts) > self._size[0] or longest > self._size[1]:  # slots that have emptied go now
             self._size = (running + len(prompts), longest + max(longest // 4, GROWTH))
-        self._places = [torch.from_numpy(x).to(device) for x in (slots, positions)]
-        self._back = self._places[1][:running, None] - torch.arange(max(self._lengths, default=0) + 1, device=device)
-        self._prompts = Pass(Layout(lengths, device), ()) if prompts else None
-        ids = torch.tensor([*tokens, *(token for prompt in prompts for token in prompt)], device=device)
-        hidden = self._model.run_with(IMPLEMENTATION, ids, self._places[1], self)
+        ids = [*tokens, *(x for prompt, length in zip(prompts, lengths, strict=True) for x in prompt[-length:])]
+        table = np.stack([ids, places + np.array(self._shared)[slots], slots, places])
+        input_ids, positions, self._slots, self._places = torch.from_numpy(table).to(device)
+        self._back = self._places[:running, None] - torch.arange(max(self._lengths, default=0) + 1, device=device)
+        self._prompts = Pass(Layout(lengths, device), prefix=self.prefix) if prompts else None
+        if self._prompts:
+            self._prompts.position_ids = positions[running:]
+        hidden = self._model.run(input_ids, positions, self)
         self._lengths = [length + 1 for length in self._lengths] + lengths.tolist()
-        return hidden[[*range(running), *(running + lengths.cumsum() - 1).tolist()]]
+        return hidden[[*range(running), *(running + lengths.cumsum() - 1).tolist()]] if prompts else hidden
 
     def free(self, slot: int) -> None:
         """End a sequence. The last one moves into its slot."""
         length = self._lengths.pop()
+        shared = self._shared.pop()
         last = len(self._lengths)
         if slot < last:
             self._lengths[slot] = length
+            self._shared[slot] = shared
             for stored in (x for pair in self._stored.values() for x in pair):
                 stored[slot, :, :length] = stored[last, :, :length]
 
-    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """Attention on (1, heads, T, d) tensors, to (1, T, heads, d)."""
+    def attend(
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scaling: float,
+        dropout: float = 0.0,
+        window: int | None = None,
+        softcap: float | None = None,
+    ) -> Tensor:
         running = len(self._lengths)
         count, width = self._size
         if module not in self._stored:
-            self._stored[module] = [x.new_zeros(count, x.shape[1], width, x.shape[3]) for x in (key, value)]
+            self._stored[module] = [x.new_zeros(count, x.shape[1], width, x.shape[2]) for x in (key, value)]
         held_count, _, held_width, _ = self._stored[module][0].shape
         if (held_count, held_width) != self._size:  # a negative pad cuts
             padding = (0, 0, 0, width - held_width, 0, 0, 0, count - held_count)
             self._stored[module] = [F.pad(x, padding) for x in self._stored[module]]
-        slots, positions = (x.to(key.device) for x in self._places)
         for stored, new in zip(self._stored[module], (key, value), strict=True):
-            stored[slots, :, positions] = new[0].transpose(0, 1)
-        outputs = [self._attend_to_stored(module, query[0, :, :running], **options)] if running else []
+            stored[self._slots.to(key.device), :, self._places.to(key.device)] = new
+        outputs = [self._attend_to_stored(module, query[:running], scaling, window, softcap)] if running else []
         if self._prompts:
-            q, k, v = (x[:, :, running:] for x in (query, key, value))
-            outputs.append(packed_attention(module, q, k, v, None, packed=self._prompts, **options)[0])
-        return torch.cat(outputs, 1)
+            q, k, v = (x[running:] for x in (query, key, value))
+            outputs.append(self._prompts.attend(module, q, k, v, scaling, 0.0, window, softcap))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _attend_to_stored(
-        self,
-        module: nn.Module,
-        query: Tensor,
-        scaling: float | None = None,
-        softcap: float | None = None,
-        sliding_window: int | None = None,
-        **_: Any,
+        self, module: nn.Module, query: Tensor, scaling: float, window: int | None, softcap: float | None
     ) -> Tensor:
         back = self._back.to(query.device)[:, None, None]  # how far each key lies behind its sequence's query
-        visible = (back >= 0) & (back < sliding_window) if sliding_window else back >= 0
         keys, values = (x[: len(back), :, : back.shape[-1]] for x in self._stored[module])
+        if self.prefix or softcap:
+            prefix = self.prefix[module] if self.prefix else (keys[0, :, :0], values[0, :, :0])
+            places = back[:, 0, 0, :1]
+            shared = self.position_ids[: len(back)].to(query.device) - places[:, 0]
+            output = attend_after(prefix, shared, keys, values, scaling, window, softcap, query[:, :, None], places)
+            return output[:, :, 0]
+        visible = (back >= 0) & (back < window) if window else back >= 0
         # The heads that share a key head stand where a row's queries would, so that no key is repeated.
-        queries = query.transpose(0, 1).unflatten(1, (keys.shape[1], -1))
-        scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
-        if softcap:
-            output = attention_map(queries, keys, scaling, softcap, None, visible).to(values.dtype) @ values
-        else:
-            output = F.scaled_dot_product_attention(queries, keys, values, visible, scale=scaling)
-        return output.flatten(1, 2)[None]
-
-
-def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _: None, *, packed: Slots, **options: Any
-) -> tuple[Tensor, None]:
-    return packed.attend(module, query, key, value, **options), None
-
-
-AttentionInterface.register(IMPLEMENTATION, _attention)
+        queries = query.unflatten(1, (keys.shape[1], -1))
+        return F.scaled_dot_product_attention(queries, keys, values, visible, scale=scaling).flatten(1, 2)
 
 
 def continue_in_slots(
-    model: PackedModel, drafts: Sequence[Draft], count: int, sample: Callable[[Tensor, list[Draft]], Tensor]
+    model: PackedModel,
+    prefix: Prefix | None,
+    drafts: Sequence[Draft],
+    count: int,
+    sample: Callable[[Tensor, list[Draft]], Tensor],
 ) -> Iterator[list[Draft]]:
     """Finish the drafts, `count` at a time, and yield them as they end. `sample` draws their tokens from logits."""
-    slots = Slots(model)
+    slots = Slots(model, prefix)
     waiting = deque(drafts)
     running: list[Draft] = []
     while waiting or running:
@@ -156,7 +169,7 @@ def continue_in_slots(
         while waiting and len(running) < count and budget > 0:
             running.append(waiting.popleft())
             starting.append(running[-1].prompt + running[-1].tokens)
-            budget -= len(starting[-1])
+            budget -= slots.cost(starting[-1])
         with torch.no_grad():
             chosen = sample(model.head.logits(slots.advance(tokens, starting)), running).tolist()
         ended = []
@@ -177,10 +190,11 @@ def with_slots(model: PreTrainedModel) -> PackedModel | None:
         packed = PackedModel(model)
     except TeacherCacheError:
         return None
-    # These rescale every position once any row is long, which would not match the keys that are stored.
-    rope = str(getattr(model.config.get_text_config(), "rope_parameters", None))
-    suits = packed.packs and "longrope" not in rope and "dynamic" not in rope
-    return packed if suits and passes("continuous batching", model.device, partial(_check_slots, packed)) else None
+    if not (packed.is_uniform and passes("continuous batching", model.device, partial(_check_slots, packed))):
+        return None
+    packed.hold_weights(few_rows=True)
+    packed.compile_on_gpu(model.dtype)
+    return packed
 
 
 @torch.no_grad()
@@ -193,5 +207,5 @@ def _check_slots(model: PackedModel) -> bool:
     slots.free(0)
     slots.advance(ids[3:4], [ids[:1]])
     layout = Layout(np.array([5]), device)
-    whole, _ = model.run(torch.tensor(ids, device=device), torch.arange(5, device=device), layout)
+    whole = model.run(torch.tensor(ids, device=device), torch.arange(5, device=device), Pass(layout))
     return agree(slots.advance([ids[4], ids[1]], []), whole[[4, 1]], model.model.dtype)

@@ -38,7 +38,9 @@ class _Local(TeacherMemoryOptions, DeviceOptions):
     """Loading and running models"""
 
     revision: str | None = option(None, "The model's branch, tag or commit on the Hub.", Role.READING)
-    batch_size: int = option(32, "Prompts that are answered together. Lower it to save memory.", Role.RUNTIME, ge=1)
+    batch_size: int | None = option(
+        None, "Prompts that are answered together. Default: 64; 256 on CUDA.", Role.RUNTIME, ge=1
+    )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "auto", "The model's precision. auto is fp32 on a CPU, else the checkpoint's.", Role.READING
     )

@@ -12,10 +12,10 @@ from teachercache.errors import TeacherCacheError
 from teachercache.generation.batching import LOOP_CHECK, Draft, continue_in_slots, with_slots
 from teachercache.generation.generate_options import GenerateConfig
 from teachercache.generation.prompts import REFUSED, Prompt, Reply
-from teachercache.model.cpu.kernels import fast_kernels
 from teachercache.model.finding import find_model
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint, weights_fingerprint
 from teachercache.model.loading import check_fit
+from teachercache.model.prefixes import SAMPLE_ROWS, Prefix
 from teachercache.model.teacher import load_to_generate
 from teachercache.model.text_settings import layout_of, trained_options
 from teachercache.model.weights.placement import Placement
@@ -24,6 +24,8 @@ from teachercache.runtime.memory import PassSize, out_of_memory_as
 from teachercache.text.chat.messages import MalformedError, split_reasoning
 
 SAVE_MEMORY = "Lower --max-new-tokens, shorten the prompt, or hold less of the model there with --max-memory."
+SLOTS = 64  # answers at a time. Each step reads all of the weights, however few there are
+GPU_SLOTS = 256
 GROUP = 8  # batches of prompts that refill one another's slots. All slots are as wide as the longest answer
 NO_CONTEXT_TOKENS = 4096  # the most in an answer of a model that states no context, such as Mamba
 CANDIDATES = 1024  # which nearly always hold the top p, so that the vocabulary need not be sorted
@@ -53,8 +55,11 @@ class LocalModel:
         device = self._model.device
         with out_of_memory_as(f"{device} ran out of memory on a single row. {SAVE_MEMORY}"):
             packed = with_slots(self._model)
-        size = PassSize(self._config.batch_size, device, SAVE_MEMORY)  # a pass has one token of each answer
-        group = self._config.batch_size * (GROUP if packed else 1)
+            sample = [self._draft(key, prompts[key]).prompt[:-1] for key in order[:: len(order) // SAMPLE_ROWS + 1]]
+            prefix = Prefix.of(packed, sample, sum(map(len, sample))) if packed else None
+        slots = self._config.batch_size or (GPU_SLOTS if device.type == "cuda" else SLOTS)
+        size = PassSize(slots, device, SAVE_MEMORY)  # a pass has one token of each answer
+        group = slots * (GROUP if packed else 1)
         for start in range(0, len(order), group):
             left = {}
             for key in order[start : start + group]:
@@ -69,7 +74,9 @@ class LocalModel:
                 drafts = list(left.values())
                 count = min(size.tokens, len(drafts))
                 ended = (
-                    continue_in_slots(packed, drafts, count, self._sample) if packed else self._padded(drafts, count)
+                    continue_in_slots(packed, prefix, drafts, count, self._sample)
+                    if packed
+                    else self._padded(drafts, count)
                 )
                 while left and (finished := size.once(ended.__next__, count, count)):
                     for draft in finished:
@@ -105,9 +112,8 @@ class LocalModel:
                 chosen = self._sample(logits, batch, so_far.shape[1] - width)
                 return logits.fill_(-torch.inf).scatter_(1, chosen[:, None], 0)
 
-            with fast_kernels(device):
-                forced = LogitsProcessorList([force])
-                output = self._model.generate(ids, attention_mask=mask, max_new_tokens=steps, logits_processor=forced)
+            forced = LogitsProcessorList([force])
+            output = self._model.generate(ids, attention_mask=mask, max_new_tokens=steps, logits_processor=forced)
             for draft, tokens in zip(batch, output[:, width:].tolist(), strict=True):
                 for token in tokens:
                     draft.add(token)

@@ -161,6 +161,7 @@ class HiddenLoss(nn.Module):
         super().__init__()
         block = cache.read(0, min(cache.block_size, len(cache)), ["hidden"])
         states = torch.from_numpy(np.concatenate([sequence.arrays["hidden"] for sequence in block])).float()
+        states = states[states.any(1)]  # a position without a target has zeros
         self.register_buffer("mean", states.mean(0), persistent=False)
         self.register_buffer("scale", states.std(0, correction=0).clamp_min(1e-3), persistent=False)
         self.map = nn.Linear(width, states.shape[1])

@@ -9,6 +9,7 @@ from torch import Tensor
 from teachercache.model.cpu.matmul import aligned_linear, bf16_operands, linear
 
 CHUNK_LOGITS = 2**25  # 128 MB in fp32: 667 tokens of GPT-2. Smaller chunks read the head's weights more often.
+GPU_CHUNKS = 8  # times as large, since a GPU's kernels need a thousand tokens to reach their speed
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The (T, V) fp32 logits of (T, d) states. The matmul is in the weight's precision, whatever autocast says."""
-        with torch.autocast(hidden.device.type, enabled=False), bf16_operands(self.bf16_values):
+        with torch.autocast(hidden.device.type, enabled=False), bf16_operands(self.bf16_values, hidden.device):
             logits = linear(hidden.to(self.weight.dtype), self.weight, self.bias)
         return self.finish(logits.float())
 
@@ -34,7 +35,7 @@ class Head:
         """
         matrix = self.weight if matrix is None else matrix
         size = len(self.weight)
-        with bf16_operands(self.bf16_values):
+        with bf16_operands(self.bf16_values, hidden.device):
             logits = aligned_linear(hidden.to(matrix.dtype), matrix).float()
         if self.bias is not None:
             logits[:, :size] += self.bias
@@ -50,7 +51,8 @@ class Head:
 
     def chunks(self, tokens: int) -> Iterator[slice]:
         """Split the tokens into equal chunks whose logits fit in CHUNK_LOGITS."""
-        number = -(-tokens // max(CHUNK_LOGITS // len(self.weight), 1))
+        logits = CHUNK_LOGITS * (GPU_CHUNKS if self.weight.is_cuda else 1)
+        number = -(-tokens // max(logits // len(self.weight), 1))
         return (slice(tokens * i // number, tokens * (i + 1) // number) for i in range(number))
 
     def mean_kls(self, teacher: Tensor, students: Sequence[Tensor]) -> list[float]:

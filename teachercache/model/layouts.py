@@ -15,18 +15,23 @@ from teachercache.batches.ragged import offsets, position_ids
 from teachercache.runtime.devices import send
 
 MIN_WIDTH = 8  # shorter sequences share one rectangle: padding them costs less than more calls
+ALONE = 128  # on a CPU, a longer sequence shares its rectangle only with equals: a call costs less than padding
 
 
 class Layout:
     """Groups a packed row into rectangles, padded on the right where the causal mask hides it.
 
     A slot is a place in a rectangle, real or padding. For a row in which sequences share prefixes, `tokens` gives the
-    row's token at each position of each sequence.
+    row's token at each position of each sequence. No rectangle has sequences on both sides of the length `divide`.
     """
 
     mask = None  # causal is enough
 
-    def __init__(self, lengths: np.ndarray, device: torch.device, tokens: np.ndarray | None = None) -> None:
+    def __init__(
+        self, lengths: np.ndarray, device: torch.device, tokens: np.ndarray | None = None, divide: float = np.inf
+    ) -> None:
+        self.longest = int(lengths.max())
+        self._tokens = tokens
         self._lengths = lengths
         self._device = device
         self.end_to_end = tokens is None
@@ -35,6 +40,9 @@ class Layout:
         self._widths, first_slot, self._first_cell = (np.empty_like(lengths) for _ in range(3))
         slots = cells = 0
         sizes = np.ceil(np.log2(np.maximum(lengths, MIN_WIDTH)))
+        if device.type == "cpu":
+            sizes = np.where(lengths > ALONE, lengths, sizes)
+        sizes = sizes + (lengths > divide) / 2
         for size in np.unique(sizes):
             members = np.flatnonzero(sizes == size)
             width = int(lengths[members].max())
@@ -51,6 +59,9 @@ class Layout:
         slot_of_token = np.empty(tokens.max() + 1, np.int64)
         slot_of_token[tokens] = real
         self._slot_of_token = self._send(slot_of_token)
+
+    def divided(self, length: float) -> "Layout":
+        return Layout(self._lengths, self._device, self._tokens, length)
 
     def gather(self, row: Tensor) -> Iterator[Tensor]:
         """Split a (T, ...) row into a (sequences, width, ...) tensor for each rectangle."""

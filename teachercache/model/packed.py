@@ -1,5 +1,7 @@
 """Runs any Hugging Face causal model on a packed batch, and stops short of its head."""
 
+import copy
+import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -18,15 +20,17 @@ from teachercache.batches.batch import Batch
 from teachercache.batches.ragged import position_ids
 from teachercache.errors import TeacherCacheError
 from teachercache.model.attention import Pass, packed_attention
-from teachercache.model.cpu.kernels import fast_kernels, fuse_norms
+from teachercache.model.flat import FLAT_BLOCKS, FlatBlocks
 from teachercache.model.head import Head
 from teachercache.model.layouts import Layout, MaskedRow
 from teachercache.model.loading import quietly
+from teachercache.runtime.fast_paths import passes
 
 IMPLEMENTATION = "teachercache_packed"
 AttentionInterface.register(IMPLEMENTATION, packed_attention)
 # Not cuDNN's, which torch prefers on an H100: it plans each new shape for about a second, and a run has a thousand.
 SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+COMPILED_WIDTH = 512  # a narrower model's job is over before the compiler would have paid
 _CHECKPOINT = "_gradient_checkpointing_func"
 
 
@@ -62,6 +66,7 @@ class PackedModel(nn.Module):
 
     Architectures differ too much to trust a list, so each is probed once against its own eager forward pass. One that
     cannot take a packed row (ALiBi, state-space layers, attention sinks) runs on padded rectangles of similar length.
+    The commonest families run as `FlatBlocks`, and all others through their own modules.
     """
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -72,14 +77,24 @@ class PackedModel(nn.Module):
             raise TeacherCacheError(f"{type(model).__name__} has no linear head. Choose a causal language model.")
         self.blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         self.router_weight: float = getattr(model.config.get_text_config(), "router_aux_loss_coef", None) or 0.0
+        rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+        # Past this length, longrope gives a row other rotations at all of its positions.
+        is_long = rope.get("rope_type") == "longrope"
+        self.short_context: float = rope["original_max_position_embeddings"] if is_long else math.inf
+        self.flat: FlatBlocks | None = None
+        _autocast_experts(model)
         was_training = model.training
         model.eval()
         with torch.no_grad(), quietly():
-            self._configs = _attention_configs(model)
-            fuse_norms(model)
+            self._configs = _attention_configs(model, IMPLEMENTATION)
+            self._padded_attention = "eager"
             self._scale, self._softcap = self._probe_head()
             self.packs = self._probe_packing()
             first, _, second, _ = self._probe([1, 2], [1, 3], packs=False)[0]
+            if _attention_configs(model, "sdpa"):  # whose memory does not grow with the square of a row
+                self._padded_attention = "sdpa"
+            if self.packs and (flat := FlatBlocks.of(model)) and flat.is_usable():
+                self.flat = flat if passes(FLAT_BLOCKS, model.device, partial(self._probe_flat, flat)) else None
         model.train(was_training)
         # transformers also loads encoders such as BERT as causal models.
         if not _close(first, second, 1e-4 if model.dtype == torch.float32 else 2e-2):
@@ -90,49 +105,69 @@ class PackedModel(nn.Module):
         linear = self.model.get_output_embeddings()
         return Head(linear.weight, linear.bias, self._scale, self._softcap)
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether it packs, and a token's state never depends on how long its row will be."""
+        return self.packs and self.short_context == math.inf
+
     def forward(self, batch: Batch, attention: bool | Collection[int] = False) -> Output:
         """Run the model up to its head. `attention` asks for the attention maps of all layers, or of those listed."""
         keep = range(self.layers if attention else 0) if isinstance(attention, bool) else attention
         layout: Layout | MaskedRow
-        if batch.padded_cells is not None and self.packs:
+        if batch.padded_cells is not None and self.is_uniform:
             layout = MaskedRow(batch.position_ids[0], batch.padded_cells)
         else:
             layout = Layout(batch.lengths.numpy(), batch.input_ids.device)
         state = Pass(layout, keep)
-        hidden = self._hidden(batch.input_ids[0], batch.position_ids[0], state, self.packs)
-        kind = hidden.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.head.weight.dtype
-        return Output(hidden[None], self.head, state.maps, self.layers, dtype, state.router_loss)
+        hidden = self.run(batch.input_ids[0], batch.position_ids[0], state)
+        return Output(hidden[None], self.head, state.maps, self.layers, self._dtype(hidden.device), state.router_loss)
 
-    def run(
-        self, input_ids: Tensor, position_ids: Tensor, layout: Layout | MaskedRow, keep: Collection[int] = ()
-    ) -> tuple[Tensor, dict[int, Tensor]]:
-        """Give the (T, d) hidden states of a row of T tokens, and the attention maps of the layers in `keep`."""
-        state = Pass(layout, keep)
-        return self._hidden(input_ids, position_ids, state, self.packs), state.maps
+    def run(self, input_ids: Tensor, position_ids: Tensor, state: Pass) -> Tensor:
+        """Give the (T, d) hidden states of a row of T tokens. `state` gets the attention maps and the router's loss."""
+        state.position_ids = position_ids
+        if isinstance(state.layout, Layout) and state.layout.longest > self.short_context:
+            state.layout = state.layout.divided(self.short_context)
+            return self._hidden(input_ids, position_ids, state, packed=False)
+        if self.flat and self.flat.is_usable():
+            dtype = self._dtype(input_ids.device)
+            with torch.autocast(input_ids.device.type, enabled=False), sdpa_kernel(SDPA_BACKENDS):
+                return self.flat(input_ids, position_ids, state, dtype)
+        return self._hidden(input_ids, position_ids, state, self.packs)
 
-    def run_with(self, implementation: str, input_ids: Tensor, position_ids: Tensor, state: object) -> Tensor:
-        """Give the (T, d) hidden states of a row under another attention function, which gets `state` as `packed`."""
-        return self._body(implementation, input_ids[None], position_ids=position_ids[None], packed=state)[0][0]
+    def hold_weights(self, holding: bool = True, few_rows: bool = False) -> None:
+        """Promise that the weights will not change until the next call, so that passes can share their casts."""
+        if self.flat:
+            self.flat.hold(holding, few_rows)
+
+    def compile_on_gpu(self, dtype: torch.dtype) -> None:
+        """Fuse the blocks for a long job whose matmuls are in `dtype`. On a CPU the compiler's code is slower."""
+        weight = self.head.weight
+        if self.flat and self.flat.is_usable() and weight.is_cuda and weight.shape[1] >= COMPILED_WIDTH:
+            self.flat.compile(dtype)
 
     def idle_loss(self, device: torch.device) -> Tensor:
         """A loss of 0 that passes through every layer, for a rank with no rows that must keep in step with others."""
         zero = torch.zeros(1, dtype=torch.int64, device=device)
-        return self.run(zero, zero, Layout(np.array([1]), device))[0].float().sum() * 0
+        return self.run(zero, zero, Pass(Layout(np.array([1]), device))).float().sum() * 0
 
     @torch.no_grad()
     def gives_maps(self) -> bool:
         ids = torch.ones(1, 2, dtype=torch.int64, device=self.model.device)
         return self.packs or _has_maps(self._body("eager", ids, output_attentions=True)[1], self.layers)
 
+    def _dtype(self, device: torch.device) -> torch.dtype:
+        kind = device.type
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.head.weight.dtype
+
     def _hidden(self, input_ids: Tensor, position_ids: Tensor, state: Pass, packed: bool) -> Tensor:
-        """Run one packed row, or else padded rectangles. `state` gets the attention maps and the router's loss."""
+        """Run the model's own modules on one packed row, or else on padded rectangles."""
         if packed:
-            passes = [self._body(IMPLEMENTATION, input_ids[None], position_ids=position_ids[None], packed=state)]
+            results = [self._body(IMPLEMENTATION, input_ids[None], position_ids=position_ids[None], packed=state)]
         else:
             options = {"output_attentions": True} if state.keep else {}
-            passes = [self._body("eager", ids, **options) for ids in state.layout.gather(input_ids)]
-        hidden, outputs = zip(*passes, strict=True)
+            attention = "eager" if state.keep else self._padded_attention
+            results = [self._body(attention, ids, **options) for ids in state.layout.gather(input_ids)]
+        hidden, outputs = zip(*results, strict=True)
         losses = [output.aux_loss for output in outputs if isinstance(getattr(output, "aux_loss", None), Tensor)]
         if losses and self.model.training:
             state.router_loss = self.router_weight * torch.stack(losses).mean()
@@ -155,9 +190,9 @@ class PackedModel(nn.Module):
             head.register_forward_pre_hook(head.packed_input)
         if self.router_weight and self.model.training:
             inputs["output_router_logits"] = True
-        # Gradient checkpointing, whoever turned it on, must repeat a layer with this pass's attention and kernels.
+        # Gradient checkpointing, whoever turned it on, must repeat a layer with this pass's attention.
         # It is never the reentrant kind, under which the attention maps would have no gradient.
-        running = partial(self._running, implementation, input_ids.device)
+        running = partial(self._running, implementation)
         plain = partial(checkpoint, use_reentrant=False)
         checkpointed = {x: getattr(x, _CHECKPOINT, plain) for x in self.blocks if x.gradient_checkpointing}
         for block in checkpointed:
@@ -173,13 +208,13 @@ class PackedModel(nn.Module):
                 setattr(block, _CHECKPOINT, own)
 
     @contextmanager
-    def _running(self, implementation: str, device: torch.device) -> Iterator[None]:
-        """Name the attention function and choose the kernels. Between our passes the model has its own again."""
+    def _running(self, implementation: str) -> Iterator[None]:
+        """Name the attention function. Between our passes the model has its own again."""
         before = [config._attn_implementation for config in self._configs]
         for config in self._configs:
             config._attn_implementation = {"": implementation}  # as a dict, it leaves nested configs alone
         try:
-            with fast_kernels(device), sdpa_kernel(SDPA_BACKENDS):
+            with sdpa_kernel(SDPA_BACKENDS):
                 yield
         finally:
             for config, own in zip(self._configs, before, strict=True):
@@ -190,7 +225,7 @@ class PackedModel(nn.Module):
         inputs = torch.tensor([2.0**-12, 2.0**30, -40, -3, 7], device=self.model.device)
         linear = self.model.get_output_embeddings()
         hook = linear.register_forward_hook(lambda _, __, output: inputs[None, :, None].expand(output.shape).clone())
-        with hook, self._running("eager", inputs.device):
+        with hook, self._running("eager"):
             ids = torch.ones(1, len(inputs), dtype=torch.int64, device=inputs.device)
             logits = self.model(input_ids=ids, use_cache=False).logits[0].float()
         scale = (logits[0, 0] / inputs[0]).item()
@@ -223,6 +258,13 @@ class PackedModel(nn.Module):
             and _close(changed[6:], packed[6:], 1e-5)
         )
 
+    @torch.no_grad()
+    def _probe_flat(self, flat: FlatBlocks) -> bool:
+        ids = torch.arange(1, 9, device=self.model.device) % len(self.head.weight)
+        own, _ = self._body("eager", ids[None])
+        ours = flat(ids, torch.arange(8, device=ids.device), Pass(Layout(np.array([8]), ids.device)), own.dtype)
+        return _close(ours, own[0], 1e-4 if own.dtype == torch.float32 else 5e-2)
+
     def _probe(self, *rows: Sequence[int], packs: bool = True) -> tuple[Tensor, Pass]:
         lengths = np.array([len(row) for row in rows])
         ids = torch.tensor([token for row in rows for token in row], device=self.model.device) % len(self.head.weight)
@@ -231,15 +273,30 @@ class PackedModel(nn.Module):
         return self._hidden(ids, positions, state, packs), state
 
 
-def _attention_configs(model: PreTrainedModel) -> list[PreTrainedConfig]:
-    """The configs in which transformers lets us name another attention function. Its setter walks the whole model."""
+def _attention_configs(model: PreTrainedModel, name: str) -> list[PreTrainedConfig]:
+    """The configs in which transformers lets us name this attention function. Its setter walks the whole model."""
     configs = [model.config.get_text_config(), *(x.config for x in model.modules() if isinstance(x, PreTrainedModel))]
     before = model.config._attn_implementation  # which has no public getter
     with suppress(ValueError):  # a model that takes only its own
-        model.set_attn_implementation(IMPLEMENTATION)
-    switched = {id(config): config for config in configs if config._attn_implementation == IMPLEMENTATION}
+        model.set_attn_implementation(name)
+    switched = {id(config): config for config in configs if config._attn_implementation == name}
     model.set_attn_implementation(before)
     return list(switched.values())
+
+
+def _autocast_experts(model: PreTrainedModel) -> None:
+    """Autocast does not reach the grouped matmuls of a mixture of experts, which would so stay in fp32."""
+    for module in model.modules():
+        if hasattr(module, "has_gate") and "forward" not in vars(module):
+            module.forward = partial(_run_experts, module)
+
+
+def _run_experts(module: nn.Module, hidden: Tensor, *routing: Any, **options: Any) -> Tensor:
+    if torch.is_autocast_enabled(hidden.device.type):
+        dtype = torch.get_autocast_dtype(hidden.device.type)
+        module = copy.copy(module)
+        vars(module).update({name: x.to(dtype) for name, x in module.named_parameters(recurse=False)})
+    return type(module).forward(module, hidden, *routing, **options)
 
 
 def _close(a: Tensor, b: Tensor, tolerance: float) -> bool:

@@ -13,6 +13,7 @@ from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import weights_fingerprint
 from teachercache.model.head import Head
 from teachercache.model.packed import PackedModel
+from teachercache.model.prefixes import Prefix
 from teachercache.model.weights.placement import Placement, is_spread, pass_tokens
 from teachercache.model.weights.quantised import cast_plain_weights, is_quantised
 from teachercache.runtime.devices import DTYPES, autocast, has_fast_bf16, token_budget
@@ -28,6 +29,10 @@ class Teacher(Protocol):
     fingerprint: str  # of its weights
     budget: int  # tokens in a pass that keep it busy
     replayable: bool  # whether `targets` can be recorded in a CUDA graph
+    prefix: Prefix | None  # that it need not run again
+
+    def find_prefix(self, sample: Batch) -> None:
+        """Look for a start that rows like these share."""
 
     @property
     def head(self) -> Head | None:
@@ -39,6 +44,9 @@ class Teacher(Protocol):
 
 class LocalTeacher:
     """A model on this machine, loaded and hashed once. Its targets are exact, with the attention maps of `layers`."""
+
+    head: Head
+    prefix: Prefix | None
 
     def __init__(
         self,
@@ -55,19 +63,27 @@ class LocalTeacher:
         self.fingerprint = weights_fingerprint(weights)
         self.model, precision, _ = freeze(weights, self._placement)
         self.use_precision(precision)
-        self.replayable = self.model.packs and not (is_spread(weights) or is_quantised(weights))
+        self.replayable = self.model.is_uniform and not (is_spread(weights) or is_quantised(weights))
         # Attention maps take far more memory than a pass's activations, and only a GPU says when it runs out.
         self.budget = token_budget(self.device) if layers and self.device.type != "cuda" else pass_tokens(weights)
         self.shape = TeacherShape(len(self.head.weight), self.model.layers, layers)
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Batch:
-        batch = batch.to(self.device, non_blocking=True)
         layers = self.shape.attention_layers
+        if self.prefix and not layers:
+            with autocast(self.device, self._autocast):
+                hidden = self.prefix.hidden(batch)
+            return replace(batch.to(self.device, non_blocking=True), hidden=hidden, head=self.head, teacher=self.shape)
+        batch = batch.to(self.device, non_blocking=True)
         with autocast(self.device, self._autocast):
             output = self.model(batch, layers)
         attention = torch.stack([output.maps[layer].to(self.device) for layer in layers], 1) if layers else None
         return replace(batch, hidden=output.hidden, head=self.head, attention=attention, teacher=self.shape)
+
+    def find_prefix(self, sample: Batch) -> None:
+        with autocast(self.device, self._autocast):
+            self.prefix = None if self.shape.attention_layers else Prefix.of_batch(self.model, sample)
 
     def weights(self) -> PreTrainedModel:
         """A separate, plain fp32 model on the CPU. Only a quantised, adapted or streamed teacher is loaded again."""
@@ -82,6 +98,9 @@ class LocalTeacher:
         """Compute in fp32, bf16 or fp16 from now on."""
         self._autocast = _cast(self.model.model, name)
         self.precision = name
+        self.prefix = None
+        self.model.hold_weights()
+        self.model.compile_on_gpu(DTYPES[name])
         self.weights_dtype = self.model.head.weight.dtype
         self.head = replace(self.model.head.to(torch.float32), bf16_values=self.weights_dtype == torch.bfloat16)
 

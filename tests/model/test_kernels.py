@@ -1,7 +1,5 @@
 """Each fast kernel against the plain one."""
 
-import copy
-
 import pytest
 import torch
 from hypothesis import given
@@ -11,7 +9,7 @@ from torch.nn import functional as F
 import tiny
 from teachercache import PackedModel
 from teachercache.cache.sampling import largest
-from teachercache.model import attention
+from teachercache.model import attention, flat
 from teachercache.model.cpu import attention_gradient, kernels, matmul
 from teachercache.model.cpu.kernels import add_tied_rows_in_place
 from teachercache.model.head import Head
@@ -28,7 +26,7 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(p):
     torch.testing.assert_close(dropped.T.corrcoef(), torch.eye(4), atol=0.01, rtol=0)
     assert y.max().item() == pytest.approx(1 / (1 - p), rel=1e-3)
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
-    assert torch.equal(kernels.dropout(x, p, training=False), x)
+    assert torch.equal(kernels.dropout(x, 0), x)
 
 
 def test_a_packed_model_drops_where_the_plain_one_does(monkeypatch):
@@ -36,15 +34,15 @@ def test_a_packed_model_drops_where_the_plain_one_does(monkeypatch):
     batch = tiny.batch([5])
     rates = []
     packed = PackedModel(model).train()
-    monkeypatch.setattr(kernels, "dropout", lambda x, p, training, inplace: rates.append(p * training) or x)
+    for module in (kernels, flat):
+        monkeypatch.setattr(module, "dropout", lambda x, p: rates.append(p) or x)
     packed(batch)
     assert rates == [0.3, *[0.2, 0.4, 0.4] * 2]
 
 
 def test_gelu_has_torchs_values_and_slopes():
     x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e6, 1e6])]).requires_grad_()
-    with kernels.fast_kernels(x.device):
-        ours = F.gelu(x, approximate="tanh")
+    ours = kernels.gelu(x)
     expected = F.gelu(x, approximate="tanh")
     assert type(ours.grad_fn) is not type(expected.grad_fn)
     torch.testing.assert_close(ours, expected)
@@ -137,19 +135,6 @@ def test_attention_scores_as_large_as_pythias_keep_their_gradient():
     plain = F.scaled_dot_product_attention(*(x.float() for x in inputs), is_causal=True)
     assert all(x.isfinite().all() for x in ours)
     assert tiny.distance(ours[2].float(), torch.autograd.grad(plain, inputs[2], pull.float())[0].float()) < 0.02
-
-
-@pytest.mark.parametrize(("kind", "fused"), [("llama", 5), ("gemma2", 0)])
-def test_fused_norms_give_the_plain_gradient(kind, fused):
-    plain = tiny.model(kind)
-    for weight in (x for x in plain.parameters() if x.ndim == 1):
-        torch.nn.init.normal_(weight)
-    model = copy.deepcopy(plain)
-    kernels.fuse_norms(model)
-    assert sum("forward" in vars(x) for x in model.modules()) == fused
-    ids = tiny.batch([7]).input_ids
-    gradients = [tiny.gradient(x, x(ids).logits.logsumexp(-1).sum()) for x in (model, plain)]
-    assert tiny.distance(*gradients) < 1e-5
 
 
 def test_operands_that_bf16_holds_multiply_as_in_fp32():

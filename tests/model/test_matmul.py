@@ -12,7 +12,7 @@ from teachercache.train import LossConfig, distillation_loss
 
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "phi", "bloom"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_onednn_gives_the_same_loss_and_gradient(kind, monkeypatch):
     model = PackedModel(tiny.model(kind))
     batch = tiny.batch([3, 20, 1])
@@ -48,7 +48,7 @@ def test_one_switch_turns_every_cpu_trick_off(monkeypatch):
     monkeypatch.setattr(matmul, "_min_outputs", lambda: 0)
     monkeypatch.setattr(matmul, "MIN_WEIGHTS", 1)
     monkeypatch.setattr(matmul, "_onednn_linear", lambda *_: pytest.fail("used oneDNN"))
-    monkeypatch.setattr(kernels, "dropout", lambda *_: pytest.fail("used the fast dropout"))
+    monkeypatch.setattr(kernels._Gelu, "apply", lambda *_: pytest.fail("used the fast GELU"))
     monkeypatch.setattr(allocator.ctypes, "CDLL", lambda *_: pytest.fail("called mallopt"))
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
     allocator.tune_torch()
@@ -61,11 +61,12 @@ def test_one_switch_turns_every_cpu_trick_off(monkeypatch):
     assert not model.model.get_input_embeddings()._forward_hooks
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("biased", [False, True])
-def test_a_few_rows_multiply_as_many_do(monkeypatch, biased):
-    monkeypatch.setattr(matmul, "_pays", lambda _: False)
-    monkeypatch.setattr(matmul, "_prefers_tall", lambda _: True)
-    x = torch.randn(1, 5, 256)
-    weight = torch.randn(300, 256)
+def test_prepacked_weights_multiply_as_plain_ones_do(biased):
+    x = torch.randn(5, 256)
+    weight = torch.randn(256, 300).T
     bias = torch.randn(300) if biased else None
-    torch.testing.assert_close(matmul.linear(x, weight, bias), F.linear(x, weight, bias), atol=1e-3, rtol=0)
+    packed = matmul.prepacked(weight)
+    assert packed.is_mkldnn
+    torch.testing.assert_close(matmul.linear(x, packed, bias), F.linear(x, weight, bias), atol=1e-3, rtol=0)

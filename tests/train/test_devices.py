@@ -22,11 +22,15 @@ def _unchecked(monkeypatch):
     monkeypatch.setattr(fast_paths, "_verdicts", {})
 
 
-def flash(q, k, v, starts, _, __, ___, *, scale, window_size, enable_gqa):
+def flash(q, k, v, starts, _, __, ___, *, scale, window_size, enable_gqa=False):
     """Stands in for torch's kernel, by its documented arguments."""
     pieces = zip(*(x.transpose(0, 1).split(starts.diff().tolist(), 1) for x in (q, k, v)), strict=True)
-    options = {"is_causal": window_size == (-1, 0), "scale": scale, "enable_gqa": enable_gqa}
-    return torch.cat([F.scaled_dot_product_attention(*piece, **options) for piece in pieces], 1).transpose(0, 1)
+    outputs = []
+    for piece in pieces:
+        back = torch.arange(piece[0].shape[1])[:, None] - torch.arange(piece[0].shape[1])
+        visible = (back >= -window_size[1]) & ((back <= window_size[0]) | (window_size[0] == -1))
+        outputs.append(F.scaled_dot_product_attention(*piece, visible, scale=scale, enable_gqa=enable_gqa))
+    return torch.cat(outputs, 1).transpose(0, 1)
 
 
 def raising(*_, **__):
@@ -73,14 +77,15 @@ def test_a_broken_fast_path_is_switched_off_with_one_line_and_the_run_goes_on(ca
         assert metric(f"broken{number}") == pytest.approx(metric("plain"), rel=1e-4), name
 
 
-def test_sound_variable_length_attention_is_used(monkeypatch, capsys):
-    student = PackedModel(tiny.model("llama"))
+@pytest.mark.parametrize("kind", ["llama", "mistral"])  # which has a sliding window
+def test_sound_variable_length_attention_is_used(monkeypatch, capsys, kind):
+    student = PackedModel(tiny.model(kind))
     batch = tiny.batch([9, 1, 4])
     calls = []
     plain = student(batch).hidden
     use_varlen(monkeypatch, lambda q, *rest, **options: calls.append(len(q)) or flash(q, *rest, **options))
     assert tiny.distance(student(batch).hidden.detach(), plain.detach()) < 1e-5
-    assert calls[1:] == [14, 14]
+    assert calls[2:] == [14, 14]
     assert not capsys.readouterr().err
 
 
@@ -89,7 +94,7 @@ def test_the_doctor_names_a_broken_path(tc, monkeypatch):
     found = tc("doctor", "--device", "cpu", "--json").json
     assert found["versions"]["torch"] == torch.__version__
     assert min(found["timing"].values()) > 0
-    assert list(found["fast_paths"].values()) == [*["ok"] * 3, *["not offered on this device"] * 2]
+    assert list(found["fast_paths"].values()) == [*["ok"] * 4, *["not offered on this device"] * 3]
     break_fused(monkeypatch, lambda _: raising)
     fast_paths._verdicts.clear()  # as in a new process
     assert "off: it failed with RuntimeError (no kernel image" in tc("doctor", "--device", "cpu").out
@@ -110,13 +115,14 @@ def test_a_step_keeps_its_tensors_on_the_device(caches, form, kind):
     assert not any("adaptive_avg_pool" in str(function) for function, _ in calls)  # MPS cannot pool 9 heads to 4
 
 
-def test_attention_never_goes_to_cudnn():
-    model = tiny.model()
+@pytest.mark.parametrize("kind", ["gpt2", "phi"])
+def test_attention_never_goes_to_cudnn(monkeypatch, kind):
     allowed = []
-    student = PackedModel(model)
-    model.transformer.h[0].register_forward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    student = PackedModel(tiny.model(kind))
+    note = lambda q, *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()) or q  # noqa: E731
+    monkeypatch.setattr(attention, "causal_attention", note)
     student(tiny.batch([3]))
-    assert allowed == [False]
+    assert allowed == [False, False]
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
@@ -139,3 +145,14 @@ def test_a_mixture_of_experts_gets_its_balancing_loss():
     plain = F.cross_entropy(output.logits[0], ids[0, 1:]) + 0.5 * output.aux_loss
     assert losses.loss > losses.ce + 0.1
     assert tiny.distance(tiny.gradient(model, losses.loss), tiny.gradient(model, plain)) < 1e-4
+
+
+def test_experts_multiply_in_autocasts_precision():
+    student = PackedModel(tiny.model("phimoe", router_jitter_noise=0.0))
+    student.model.set_experts_implementation("grouped_mm")
+    with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile(record_shapes=True) as profile:
+        hidden = student(tiny.batch([9])).hidden
+    operands = {event.input_dtypes[1] for event in profile.events() if "grouped_mm" in event.name}
+    assert operands == {"c10::BFloat16"}
+    hidden[..., 0].sum().backward()
+    assert student.model.model.layers[0].mlp.experts.down_proj.grad.any()

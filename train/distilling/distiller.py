@@ -19,6 +19,7 @@ from teachercache.model.loading import load_model
 from teachercache.model.packed import PackedModel
 from teachercache.results.jobs import Job
 from teachercache.results.run_folder import RunFolder
+from teachercache.runtime.devices import choose_device
 from teachercache.runtime.launch import launched
 from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.terminal import count, duration, say, silenced
@@ -198,7 +199,7 @@ def _training_data(
     tokens: int,
 ) -> Data:
     """The run's data and options. A run that has begun keeps the schedule that it began with."""
-    options = schedule(plan.trained_tokens, tokens, sum(map(len, caches)))
+    options = schedule(plan.trained_tokens, tokens, sum(map(len, caches)), choose_device(job.config.device))
     if begun := job.folder.record():
         options = {name: json.loads(begun["config"])[name] for name in options}
     config = TrainConfig(

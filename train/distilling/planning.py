@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from teachercache.batches.batch import collate
 from teachercache.batches.ragged import TokenSequence
@@ -27,6 +28,7 @@ from teachercache.train.students.student import Student
 RECIPE: dict[str, Any] = {"pretrained": True, "alpha_ce": 0, "alpha_logits": 1, "dropout": 0}
 
 STEP_TOKENS = 512  # in a step of a short job. A long one takes larger steps, up to MOST_STEP_TOKENS
+GPU_STEP_TOKENS = 8192  # fewer would leave it waiting for the optimiser and the host
 MOST_STEP_TOKENS = 2**17
 GOOD_STEPS = 2000
 FEWEST_STEPS = 20  # a job with no time for these is refused
@@ -131,9 +133,11 @@ def divide(seconds: float, speeds: Speeds, available: float, cached: float, cuts
     return Budget(int(cut_tokens), math.ceil(tokens), math.ceil(trained), fixed + caching + trained * speeds.training)
 
 
-def schedule(trained_tokens: float, tokens: int, rows: int) -> dict[str, int]:
+def schedule(trained_tokens: float, tokens: int, rows: int, device: torch.device) -> dict[str, int]:
     """The options that train on so many tokens of caches that hold `tokens` in `rows`."""
     step_tokens = min(max(trained_tokens / GOOD_STEPS, STEP_TOKENS), MOST_STEP_TOKENS)
+    if device.type == "cuda":
+        step_tokens = max(step_tokens, min(GPU_STEP_TOKENS, trained_tokens / (10 * FEWEST_STEPS)))
     batch_size = min(max(round(step_tokens * rows / tokens), 1), rows)
     steps = max(round(min(trained_tokens / tokens, MOST_EPOCHS) * math.ceil(rows / batch_size)), 1)
     return {"batch_size": batch_size, "steps": steps, "validate_every": math.ceil(steps / VALIDATIONS)}
@@ -147,7 +151,7 @@ def fit_schedule(student: Student, data: Data, tokens: int, deadline: float) -> 
         tails = data.train.tails(resolve(data, student.model))
         cost = seconds_a_token(student, data, min(TRIAL_SHARE * (deadline - time.monotonic()), MOST_TRIAL_SECONDS))
         affordable = (deadline - time.monotonic()) / cost - validated / TRAINING_COST
-        options = schedule(max(affordable, FEWEST_STEPS * STEP_TOKENS), tokens, data.train.size)
+        options = schedule(max(affordable, FEWEST_STEPS * STEP_TOKENS), tokens, data.train.size, data.ranks.device)
         data.config = data.config.model_copy(update=options)
         if data.train.tails(resolve(data, student.model)) == tails:
             return

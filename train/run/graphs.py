@@ -101,9 +101,9 @@ class Graphs:
         return tokens, max(1 << (cells - 1).bit_length(), MIN_CELLS) if self._maps else 0
 
 
-def cuda_recorder(device: torch.device) -> Recorder:
+def cuda_recorder(stream: torch.cuda.Stream) -> Recorder:
     """A recorder of CUDA graphs. They share memory, which is safe as each result is used before the next graph runs."""
-    stream = torch.cuda.Stream(device)
+    device = stream.device
     pool = torch.cuda.graph_pool_handle()
 
     def record(work: Work) -> tuple[Tensor, Work | None]:

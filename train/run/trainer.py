@@ -1,7 +1,6 @@
 """The trainer: a student, its optimiser and its losses. It takes batches from anywhere."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -91,10 +90,11 @@ class Trainer:
                 self._largest_pass = max(self._largest_pass, tokens) if self.optimizer.has_state else 0
             return totals
 
-        # Autocast keeps its copies of the weights until its outermost context ends, so this one lets passes share them.
-        shares_casts = device.type == "cpu" and not (self.graphs or self.engine.sharded)
-        with autocast(device, "fp32") if shares_casts else nullcontext():
+        self.student.hold_weights(self.graphs is None)  # a graph has to record the casts
+        try:
             totals = self._within_memory(accumulate, batches)
+        finally:
+            self.student.hold_weights(False)
         self.engine.finish_step()
         with out_of_memory_as(TOO_LARGE):
             self.optimizer.step(rate)
@@ -175,23 +175,32 @@ class Trainer:
         config = self._config
         ranks = self.ranks
         if config.fsdp and ranks.count > 1:
+            self.student.flat = None  # FSDP gathers a block's weights as its module is called
             return Sharded(self._modules, self.student, ranks, DTYPES[config.precision])
         with out_of_memory_as(TOO_LARGE):
             self._modules.to(ranks.device)
+        self.student.compile_on_gpu(DTYPES[config.precision])
         # A graph replays one fixed list of kernels, on batches of one form.
         varies = self.student.router_weight or config.gradient_checkpointing or config.sampled_softmax
         mixed = isinstance(config.from_cache, list)
-        replayable = self.student.packs and (self._teacher is None or self._teacher.replayable)
+        replayable = self.student.is_uniform and (self._teacher is None or self._teacher.replayable)
+        stream = None
         if ranks.device.type == "cuda" and config.graphs and replayable and not (varies or mixed):
-            self.use_graphs(cuda_recorder(ranks.device))
+            stream = torch.cuda.Stream(ranks.device)
+            self.use_graphs(cuda_recorder(stream))
         if ranks.count > 1:
-            return Replicated(self._modules, ranks, fixed_gradients=self.graphs is not None)
+            # DDP ties each gradient to the stream that it starts on, and a graph cannot record the default one.
+            with torch.cuda.stream(stream):
+                engine = Replicated(self._modules, ranks, fixed_gradients=self.graphs is not None)
+            if stream:
+                stream.synchronize()
+            return engine
         add_tied_rows_in_place(self.student.model)
         return Engine()
 
     def _micro_batches(self, batches: Sequence[Batch], max_tokens: int) -> Iterator[tuple[Batch | None, bool]]:
         """Yield each micro-batch, and whether it is the last. Sharded ranks even out their passes with idle ones."""
-        if self.engine.sharded and not self.student.packs:
+        if self.engine.sharded and not self.student.is_uniform:
             max_tokens = 1  # such a model runs once for each group of lengths, and a row alone is one group
         batches = [batch.arranged(max_tokens) for batch in batches]
         own = sum(1 for batch in batches for _ in runs_within(batch.lengths.numpy(), max_tokens))

@@ -4,6 +4,7 @@ import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean, median
 
 from teachercache.errors import TeacherCacheError
 from teachercache.losses.distillation import HiddenLoss
@@ -23,6 +24,7 @@ from teachercache.train.students.student import Student, make_student
 from teachercache.train.trackers import tracked
 from teachercache.train.train_options import ResolvedConfig, TrainConfig
 
+GPU_TRIAL_STEPS = 9
 NO_GAIN = (
     "No step beat the student's start, so its model is that start, unchanged. Give it more data, more steps or a "
     "lower --lr."
@@ -119,9 +121,12 @@ def seconds_a_token(student: Student, data: Data, seconds: float) -> float:
     first = next(batch for batch in next(steps) if len(batch.lengths))
     trainer.step(1, [next(first.split(1))], 0.0)()
     started = time.monotonic()
-    tokens = 0
-    while time.monotonic() - started < seconds or not tokens:
+    costs: list[float] = []
+    on_gpu = data.ranks.device.type == "cuda"
+    while time.monotonic() - started < seconds or len(costs) < (GPU_TRIAL_STEPS if on_gpu else 1):
+        before = time.monotonic()
         batches = next(steps)
         trainer.step(1, batches, 0.0)()
-        tokens += sum(batch.labels.numel() for batch in batches)
-    return (time.monotonic() - started) / tokens
+        costs.append((time.monotonic() - before) / sum(batch.labels.numel() for batch in batches))
+    # A GPU's few slow steps compile or record a graph. A CPU's are part of the run.
+    return median(costs) if on_gpu else mean(costs)

@@ -27,6 +27,7 @@ class LayerProbe:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.packed = PackedModel(model.eval())
+        self.packed.flat = None  # the cut patches the model's own modules, and must compare like with like
         self.layers = list(find_layers(model))
         self.precision = "bf16" if has_fast_bf16(model.device) else "fp32"
         outputs: list[Any] = []  # some architectures' layers return a tuple, which a skipped one must mimic

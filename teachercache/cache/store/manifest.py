@@ -150,7 +150,8 @@ class Manifest(BaseModel):
 class PartManifest(BaseModel):
     cache: str  # the identity of the cache that it belongs to
     part: int
-    top_mass: float  # summed over its positions
+    top_mass: float  # summed over the positions that have a target
+    targets: int | None = None  # how many do, where not all
     group_hash: str
     arrays: dict[str, StoredArray]
 

@@ -64,6 +64,7 @@ class PartWriter:
         self._tokens = 0
         self._cells = 0
         self._top_mass = 0.0
+        self._targets = 0
 
     def append(self, sequences: Sequence[TokenSequence], targets: Mapping[str, np.ndarray]) -> None:
         lengths = np.array([sequence.length for sequence in sequences])
@@ -80,12 +81,14 @@ class PartWriter:
         for name, array in self._arrays.items():
             array.append(rows[name])
         self._top_mass += float((1 - np.exp(targets["tail"][:, 0], dtype=np.float64)).sum())
+        self._targets += int(targets["tail"].any(1).sum())  # the other rows are zeros
 
     def finish(self) -> PartManifest:
         part = PartManifest(
             cache=self._manifest.identity,
             part=self._number,
             top_mass=self._top_mass,
+            targets=self._targets,
             group_hash=digest(GROUP),
             arrays={name: array.finish() for name, array in self._arrays.items()},
         )

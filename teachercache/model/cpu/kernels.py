@@ -1,39 +1,45 @@
-"""Faster CPU kernels for a model's linear layers, dropout, GELU and RMSNorm."""
+"""The elementwise parts of a block. Each has a faster form for a CPU, and elsewhere is plain torch."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from teachercache.model.cpu import tricks_enabled
-from teachercache.model.cpu.matmul import linear
-from teachercache.runtime.fast_paths import noise
 
 
-def fast_kernels(device: torch.device) -> AbstractContextManager[Any]:
-    """A context in which linear layers, dropout and GPT-2's GELU use faster kernels on a CPU.
-
-    It is a function mode, since many models call these as functions, where no module could be swapped.
-    """
-    return _Redirect() if device.type == "cpu" and tricks_enabled() else nullcontext()
+def _suits(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling() and tricks_enabled()
 
 
-def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+def dropout(x: Tensor, p: float) -> Tensor:
     """Dropout that draws 16 random bits an element where torch draws 64, and so rounds p to 1/65,536."""
+    if not (_suits(x) and 2**-16 < p < 1 - 2**-16):
+        return F.dropout(x, p) if p else x
     dropped = round(p * 2**16)
-    if inplace or not x.is_cpu or not training or not 0 < dropped < 2**16:
-        return F.dropout(x, p, training, inplace)
     bits = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
     kept = bits.view(torch.int16)[: x.numel()].view(x.shape) >= dropped - 2**15
     return x * kept.to(x.dtype).mul_(2**16 / (2**16 - dropped))
+
+
+def gelu(x: Tensor) -> Tensor:
+    return _Gelu.apply(x) if _suits(x) and x.dtype == torch.float32 else F.gelu(x, approximate="tanh")
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """silu(gate) · up, of (T, 2n) values that hold the two side by side."""
+    gate, up = x.chunk(2, -1)
+    return _Swiglu.apply(x) if _suits(x) else F.silu(gate) * up
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    if _suits(x) and weight.dtype == torch.float32:
+        return _RmsNorm.apply(x.float(), weight, epsilon)
+    return F.rms_norm(x.to(weight.dtype), weight.shape, weight, epsilon)
 
 
 class _Gelu(torch.autograd.Function):
@@ -56,38 +62,25 @@ class _Gelu(torch.autograd.Function):
         return torch.ops.aten.sigmoid_backward(slope, gate).add_(gate).mul_(d_output)
 
 
-class _Redirect(TorchFunctionMode):
-    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.dropout:
-            return dropout(*args, **kwargs or {})
-        if function is F.gelu and kwargs == {"approximate": "tanh"} and args[0].dtype == torch.float32:
-            return _Gelu.apply(args[0])
-        if function is F.linear and not kwargs and args[1].ndim == 2:
-            return linear(*args)
-        if function is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]:  # GPT-2's Conv1D
-            return linear(args[1], args[2].T, args[0])
-        return function(*args, **kwargs or {})
+class _Swiglu(torch.autograd.Function):
+    """It saves only its input, and writes both halves of the gradient in place."""
 
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        gate, up = x.chunk(2, -1)
+        return F.silu(gate).mul_(up)
 
-def fuse_norms(model: nn.Module) -> None:
-    """Give a model that trains the fused gradient of each norm that computes weight · x / rms(x), as Llama's do."""
-    if not (tricks_enabled() and any(x.requires_grad for x in model.parameters())):
-        return
-    named: list[Any] = [x for x in model.modules() if type(x).__name__.endswith("RMSNorm") and "forward" not in vars(x)]
-    for norm in named:
-        weight = getattr(norm, "weight", None)
-        plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32 and weight.ndim == 1
-        if plain and hasattr(norm, "variance_epsilon"):
-            x = noise(1, 2, len(norm.weight), device=norm.weight.device)  # others have the same name, so each is tried
-            if torch.allclose(_RmsNorm.apply(x, weight, norm.variance_epsilon), norm(x), atol=1e-5):
-                norm.forward = partial(_norm_forward, norm)
-
-
-def _norm_forward(norm: Any, x: Tensor, *others: Any, **options: Any) -> Tensor:
-    suits = torch.is_grad_enabled() and x.is_cpu and x.dtype == norm.weight.dtype == torch.float32
-    if others or options or not suits:
-        return type(norm).forward(norm, x, *others, **options)
-    return _RmsNorm.apply(x, norm.weight, norm.variance_epsilon)
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> Tensor:
+        [x] = ctx.saved_tensors
+        gate, up = x.chunk(2, -1)
+        d_x = torch.empty_like(x)
+        d_gate, d_up = d_x.chunk(2, -1)
+        torch.ops.aten.silu.out(gate, out=d_up).mul_(d_output)
+        torch.ops.aten.silu_backward.grad_input(d_output, gate, grad_input=d_gate).mul_(up)
+        return d_x
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -106,7 +99,7 @@ class _RmsNorm(torch.autograd.Function):
         d_output = d_output.contiguous()
         wanted = [True, ctx.needs_input_grad[1], False]
         d_x, d_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            d_output, x, weight.shape, torch.zeros_like(factor), factor, weight, None, wanted
+            d_output, x.contiguous(), weight.shape, torch.zeros_like(factor), factor, weight, None, wanted
         )
         # With a mean of 0, LayerNorm's gradient differs only by the term for the mean, which is added back.
         with torch.autocast("cpu", enabled=False):

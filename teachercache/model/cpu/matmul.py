@@ -16,23 +16,32 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from teachercache.model.cpu import tricks_enabled
+from teachercache.runtime.fast_paths import agree, noise, trusted
 
 MIN_WEIGHTS = 2**16  # oneDNN compiles a kernel for each new shape, which a smaller matmul does not repay
 WIDE = 2**14  # outputs
-FEW_ROWS = 64
+FEW_ROWS = 32
 ALIGNMENT = 64  # elements
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, by the faster library."""
-    suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and weight.numel() >= MIN_WEIGHTS
+    if torch.compiler.is_compiling() or not x.is_cpu:
+        return F.linear(x, weight, bias)
+    if weight.is_mkldnn:
+        return _onednn_linear(x, weight, bias)
+    suits = x.dtype == weight.dtype == torch.float32 and x.numel() and weight.numel() >= MIN_WEIGHTS
     plain = {type(x), type(weight)} <= {Tensor, nn.Parameter}  # not quantised, sharded or fake
-    if suits and plain and _pays(len(weight)):
-        return _Linear.apply(x, weight, bias)
-    if suits and plain and x.numel() <= FEW_ROWS * x.shape[-1] and _prefers_tall(weight):
-        output = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
-        return output if bias is None else output.add_(bias)
-    return F.linear(x, weight, bias)
+    return _Linear.apply(x, weight, bias) if suits and plain and _pays(len(weight)) else F.linear(x, weight, bias)
+
+
+def prepacked(weight: Tensor) -> Tensor:
+    """A copy of an fp32 weight for `linear`, in oneDNN's own order. A few rows then multiply up to twice as fast."""
+    suits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
+    enabled = tricks_enabled() and torch.backends.mkldnn.enabled
+    if suits and enabled and trusted("prepacked weights", weight.device, _check_prepacking):
+        return _prepack(weight)
+    return weight
 
 
 def aligned_linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -50,12 +59,13 @@ def aligned_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 @contextmanager
-def bf16_operands(they_are: bool) -> Iterator[None]:
-    """Give fp32 matmuls to AMX, if their operands hold only bf16 values. It sums in fp32, so nothing is lost."""
-    settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+def bf16_operands(they_are: bool, device: torch.device) -> Iterator[None]:
+    """Give fp32 matmuls to AMX or tensor cores, if the operands hold only bf16 values. Both sum in fp32."""
+    on_gpu = device.type == "cuda"
+    settings: Any = torch.backends.cuda.matmul if on_gpu else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = settings.fp32_precision
-    if they_are and tricks_enabled() and torch.cpu.get_capabilities().get("amx_bf16"):
-        settings.fp32_precision = "bf16"
+    if they_are and (on_gpu or (tricks_enabled() and torch.cpu.get_capabilities().get("amx_bf16"))):
+        settings.fp32_precision = "tf32" if on_gpu else "bf16"
     try:
         yield
     finally:
@@ -66,10 +76,13 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _prefers_tall(weight: Tensor) -> bool:
-    """For the few rows of a step of generation, MKL with AVX-512 is twice as fast at weight · xᵀ as at x · weightᵀ."""
-    plain = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not weight.is_contiguous()
-    return not plain and tricks_enabled() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+def _prepack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), FEW_ROWS)
+
+
+def _check_prepacking() -> bool:
+    x = noise(3, 40, device=torch.device("cpu"))
+    return agree(_onednn_linear(x, _prepack(x), None), F.linear(x, x), x.dtype)
 
 
 def _pays(outputs: int) -> bool:

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from teachercache.batches.batch import Batch, TeacherShape
 from teachercache.batches.ragged import runs_within
 from teachercache.model.finding import ModelSource
+from teachercache.model.prefixes import Prefix
 from teachercache.model.served.endpoint_options import ServedTeacherOptions
 from teachercache.model.served.rankings import Ranking, alike, gap
 from teachercache.model.served.server import Server
@@ -31,6 +32,7 @@ _TIDIED = re.compile(r" *([.?!,']|n't) *")  # some releases of transformers drop
 
 class ServedTeacher:
     head = None
+    prefix: Prefix | None = None
     replayable = False
     device = torch.device("cpu")
     precision = "auto"
@@ -61,6 +63,9 @@ class ServedTeacher:
             )
         if tokens > PROBE_TOKENS:
             self.server.rank([self._probe_row(tokens)])
+
+    def find_prefix(self, sample: Batch) -> None:
+        """A server has a prefix cache of its own."""
 
     def targets(self, batch: Batch) -> Batch:
         lengths = batch.lengths.numpy()
