@@ -13,8 +13,7 @@ import xxhash
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.eval_options import BenchmarkOptions
 from teachercache.evaluate.pairs.published import PUBLISHED
-from teachercache.text.readers.formats import uncompressed
-from teachercache.text.readers.lines import read_lines
+from teachercache.text.readers.formats import read_lines, uncompressed
 from teachercache.text.readers.sources import find_sources
 from teachercache.text.readers.tables import Row, Source, is_lines, read_rows
 

@@ -5,7 +5,7 @@ import pickle
 import re
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import compress, islice
 from pathlib import Path
@@ -57,9 +57,8 @@ def find_hub_set(name: str, wanted: Split) -> HubSet:
     return HubSet(parts["repo"], parts["config"], split or "train", int(rows[1] or 0), stop)
 
 
-def read_hub_set(source: HubSet, columns: Collection[str]) -> Iterator[dict[str, Any]]:
-    """Yield each row's cells; those outside `columns` are None. After one whole reading, they come from disk."""
-    wanted = frozenset(map(fold, columns))
+def read_hub_set(source: HubSet, wanted: frozenset[str]) -> Iterator[dict[str, Any]]:
+    """Yield each row's cells; those that are not `wanted` are None. After one whole reading, they come from disk."""
     if spool := _spools.get((source, wanted)):
         with Path(spool.name).open("rb") as file:
             while file.peek(1):

@@ -83,7 +83,7 @@ def test_a_lone_carriage_return_ends_a_line_where_most_end_so(content, lines):
 def test_the_size_of_a_block_changes_no_row(name, monkeypatch):
     Path(name).write_bytes(SAVINGS["bom-crlf"](FILES[name]))
     for size in range(2, 40):
-        monkeypatch.setattr("teachercache.text.readers.lines._BLOCK", size)
+        monkeypatch.setattr("teachercache.text.readers.formats._BLOCK", size)
         assert read(name) == TEXTS
 
 
@@ -133,8 +133,8 @@ def test_a_bad_file_is_named_with_its_fault(name, content, message):
 
 
 def test_an_endless_line_is_refused(monkeypatch):
-    monkeypatch.setattr("teachercache.text.readers.lines.MAX_LINE", 10)
-    monkeypatch.setattr("teachercache.text.readers.lines._BLOCK", 4)
+    monkeypatch.setattr("teachercache.text.readers.formats.MAX_LINE", 10)
+    monkeypatch.setattr("teachercache.text.readers.formats._BLOCK", 4)
     Path("a.txt").write_text("short\n" + "x" * 11)
     with pytest.raises(TeacherCacheError, match="line 2: over 10 characters"):
         read("a.txt")
@@ -201,7 +201,7 @@ def test_a_whole_file_is_one_document(monkeypatch):
     with pytest.raises(TeacherCacheError, match=r"a\.csv is a table"):
         tables.read_whole(Path("a.csv"), "utf-8")
     monkeypatch.setattr(tables, "MAX_LINE", 10)
-    monkeypatch.setattr("teachercache.text.readers.lines._BLOCK", 4)
+    monkeypatch.setattr("teachercache.text.readers.formats._BLOCK", 4)
     Path("a.md").write_bytes(b"line\n" * 3 + b"\xff")  # the reading stops before the bad byte
     with pytest.raises(TeacherCacheError, match=r"a\.md has over 10 characters"):
         tables.read_whole(Path("a.md"), "utf-8")
