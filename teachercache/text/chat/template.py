@@ -37,6 +37,19 @@ class ChatTemplate:
         self._added = tokenizer.get_added_vocab()
         self._known_stops = [token for token, index in self._added.items() if index in stop_ids]
 
+        system = {"role": "system", "content": _MARK}
+        self._shows_tools = self._keeps([_ASKED], [_TOOL])
+        self._takes_system = self._keeps([system, _ASKED])
+        self._takes_later_system = self._keeps([_ASKED, _ANSWERED, system, _ASKED])
+        self._takes_reasoning = self._keeps([_ASKED, _ANSWERED | {"reasoning_content": _MARK, "thinking": _MARK}])
+        # It may refuse two messages of the user in a row, as the results of parallel calls may be.
+        self._alternates = not self._keeps([_ASKED, {"role": "user", "content": _MARK}])
+        # It takes a tool call with its arguments as objects, as JSON strings, or only as text.
+        forms = (form for form in ("objects", "strings") if self._keeps([_ASKED, self._calling(_MARK, form)]))
+        self._call_form = next(forms, "text")
+        result = {"role": "tool", "content": _MARK, "tool_call_id": "call12345"}
+        self._takes_results = self._keeps([_ASKED, self._calling("a", self._call_form), result])
+
     @cached_property
     def stops(self) -> list[str]:
         """The tokens that end a turn: the model's own, and the template's if it uses none of those."""
@@ -45,10 +58,6 @@ class ChatTemplate:
             if not _find(self._known_stops, ending) and (own := _find(self._added, ending)):
                 return [own[0], *self._known_stops]
         return self._known_stops
-
-    @cached_property
-    def _shows_tools(self) -> bool:
-        return self._keeps([_ASKED], [_TOOL])
 
     def prompt(self, conversation: Conversation) -> str:
         """What a server would send to have this conversation answered."""
@@ -156,33 +165,6 @@ class ChatTemplate:
     def _calling(self, value: str, form: str) -> dict[str, Any]:
         call = {"id": "call12345", "type": "function", "function": {"name": "f", "arguments": {"x": value}}}
         return self._with_calls({"role": "assistant", "content": ""}, [call], form)
-
-    @cached_property
-    def _call_form(self) -> str:
-        """How the template takes a tool call: with arguments as objects, as JSON strings, or only as text."""
-        return next((x for x in ("objects", "strings") if self._keeps([_ASKED, self._calling(_MARK, x)])), "text")
-
-    @cached_property
-    def _takes_results(self) -> bool:
-        result = {"role": "tool", "content": _MARK, "tool_call_id": "call12345"}
-        return self._keeps([_ASKED, self._calling("a", self._call_form), result])
-
-    @cached_property
-    def _takes_reasoning(self) -> bool:
-        return self._keeps([_ASKED, _ANSWERED | {"reasoning_content": _MARK, "thinking": _MARK}])
-
-    @cached_property
-    def _takes_system(self) -> bool:
-        return self._keeps([{"role": "system", "content": _MARK}, _ASKED])
-
-    @cached_property
-    def _takes_later_system(self) -> bool:
-        return self._keeps([_ASKED, _ANSWERED, {"role": "system", "content": _MARK}, _ASKED])
-
-    @cached_property
-    def _alternates(self) -> bool:
-        """Whether it refuses two messages of the user in a row, as the results of parallel calls may be."""
-        return not self._keeps([_ASKED, {"role": "user", "content": _MARK}])
 
     def _next_marker(self, role: str) -> str:
         """The stop token of a template that ends no turn: the next role's marker if the model stops on it, or EOS."""
