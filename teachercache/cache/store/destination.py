@@ -1,10 +1,11 @@
 """Where a cache is written, by any number of processes at once. A reader sees each piece whole or not at all."""
 
 import re
+import shutil
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from teachercache.cache.store.folder import DamagedError, Folder
+from teachercache.cache.store.folder import DamagedError, Disk, Folder
 from teachercache.cache.store.manifest import MANIFEST, Manifest, read_manifest
 from teachercache.errors import TeacherCacheError
 from teachercache.text.readers.own_files import CACHE_MARK, LOCKS
@@ -20,8 +21,9 @@ class Destination:
     def manifest(self) -> Manifest | None:
         """The manifest of the cache that is here, or None if one has to be written. Refuses any other folder."""
         store = self._store
+        is_file = isinstance(store, Disk) and store.root.is_file()
         # A build that is stopped as it begins may leave an empty folder of locks.
-        if (set(store.list("")) - {LOCKS} or store.list(LOCKS) or store.is_file()) and not self.folder.is_ours():
+        if (set(store.list("")) - {LOCKS} or store.list(LOCKS) or is_file) and not self.folder.is_ours():
             raise TeacherCacheError(
                 f"{self.folder.location} exists and is not a cache. Choose a new or empty folder for --out."
             )
@@ -35,7 +37,10 @@ class Destination:
         self._store.touch(f"{LOCKS}/{CACHE_MARK}")
 
     def free_bytes(self) -> int | None:
-        return self._store.free_bytes()
+        if not isinstance(self._store, Disk):
+            return None  # an object store does not say
+        root = self._store.root
+        return shutil.disk_usage(next(folder for folder in (root, *root.parents) if folder.exists())).free
 
     def locked(self, name: str) -> AbstractContextManager[object]:
         """Take a lock, waiting for any other holder. A holder that dies lets go."""

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import shutil
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
@@ -63,12 +62,6 @@ class Disk:
             size = os.fstat(handle.fileno()).st_size
             handle.seek(min(start, size))
             return handle.read(max(min(size if stop is None else stop, size) - start, 0))
-
-    def is_file(self) -> bool:
-        return self.root.is_file()
-
-    def free_bytes(self) -> int | None:
-        return shutil.disk_usage(next(folder for folder in (self.root, *self.root.parents) if folder.exists())).free
 
     def whole_folders(self, parent: str, marker: str) -> set[str]:
         """The folders below `parent` that were fully written: all of them, as each is renamed into place."""

@@ -24,11 +24,7 @@ SECONDS = 120
 FIRST_WAIT = 0.5
 BEAT_SECONDS = 3.0  # of a lease
 DEAD_BEATS = 10
-_ANSWERS = (FileNotFoundError, FileExistsError)
-
-
-class _Refused(Exception):
-    """A failure that retrying would not fix."""
+_FINAL = (FileNotFoundError, FileExistsError, TeacherCacheError)  # answers that another try would not change
 
 
 class Remote:
@@ -51,12 +47,6 @@ class Remote:
         except FileNotFoundError:
             return []
         return [entry.rstrip("/").rpartition("/")[2] for entry in entries]
-
-    def is_file(self) -> bool:
-        return False
-
-    def free_bytes(self) -> int | None:
-        return None  # an object store does not say
 
     def whole_folders(self, parent: str, marker: str) -> set[str]:
         """The folders below `parent` that were fully written, which are those with a `marker` file."""
@@ -149,23 +139,21 @@ class Remote:
                 denied = isinstance(error, PermissionError) or "Credential" in type(error).__name__
                 no_bucket = writes and isinstance(error, FileNotFoundError)
                 if denied or no_bucket or isinstance(error, NotImplementedError):
-                    raise _Refused(gist(error)) from None
+                    raise TeacherCacheError(
+                        f"{self.root}/{file} was refused: {gist(error)}. Check the bucket's name and your credentials."
+                    ) from None
                 raise
 
         retrying = Retrying(
-            retry=retry_if_not_exception_type((*_ANSWERS, _Refused, KeyboardInterrupt, SystemExit)),
+            retry=retry_if_not_exception_type((*_FINAL, KeyboardInterrupt, SystemExit)),
             stop=stop_after_attempt(ATTEMPTS) | stop_after_delay(SECONDS),
             wait=wait_exponential(FIRST_WAIT),
             reraise=True,
         )
         try:
             return retrying(attempt)
-        except _ANSWERS:
+        except _FINAL:
             raise
-        except _Refused as error:
-            raise TeacherCacheError(
-                f"{self.root}/{file} was refused: {error}. Check the bucket's name and your credentials."
-            ) from None
         except Exception as error:  # each store's client has exceptions of its own
             raise TeacherCacheError(
                 f"{self.root}/{file} keeps failing: {gist(error)}. Check the endpoint and the network, then run the "
