@@ -18,8 +18,9 @@ from teachercache.attribution.methods.scores import CLASSIFIERS, SIMILARITIES, o
 from teachercache.attribution.pages import drawings
 from teachercache.errors import TeacherCacheError
 from teachercache.evaluate.intervals import interval, keyed_weights
-from teachercache.results.rendering import check_replaceable, write_image, write_page, write_table
+from teachercache.results.rendering import check_replaceable, write_page, write_table
 from teachercache.runtime.draws import Use, draw
+from teachercache.runtime.files import write_whole
 from teachercache.runtime.terminal import say
 
 SUPPORTS = (50, 200, 1000, 2000)
@@ -91,7 +92,7 @@ def study(
     for stem, table in tables.items():
         write_table(page.with_name(f"{stem}.csv"), table.header, table.rows)
     for stem, image in images.items():
-        write_image(page.with_name(f"{stem}.svg"), image)
+        write_whole(page.with_name(f"{stem}.svg"), image)
     return Study(inquiry.folder.name, tables, page)
 
 

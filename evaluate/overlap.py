@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.evaluate.subject import Subject
 from teachercache.results.run_folder import RunFolder
-from teachercache.runtime.files import staged
+from teachercache.runtime.files import write_whole
 from teachercache.runtime.ranks import Ranks
 from teachercache.storage.seals import BLANK, check_seal, seal
 
@@ -22,8 +22,7 @@ def record_sentences(run: RunFolder, rows: Iterable[np.ndarray], ranks: Ranks) -
     """Every rank calls this, with its share of the rows."""
     hashes = np.unique(np.concatenate(ranks.gather(row_hashes(rows))))
     if ranks.is_main:
-        with staged(run.path / _FILE) as draft:
-            draft.write_bytes(seal(safetensors.numpy.save({"hashes": hashes}, {"seal": BLANK}), _FILE))
+        write_whole(run.path / _FILE, seal(safetensors.numpy.save({"hashes": hashes}, {"seal": BLANK}), _FILE))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from accelerate import PartialState, tracking
 
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.results.run_folder import RunFolder
-from teachercache.runtime.files import staged
+from teachercache.runtime.files import write_whole
 from teachercache.runtime.launch import launched
 from teachercache.runtime.terminal import say
 from teachercache.train.train_options import ResolvedConfig
@@ -58,8 +58,8 @@ def _start(folder: RunFolder, config: ResolvedConfig, after_step: int) -> Any:
         tracker.start()
         if config.tracker != "tensorboard" and not known:  # MLflow refuses to change an option that it has stored
             tracker.store_init_configuration(config.identity())
-            with staged(file) as draft:
-                draft.write_text(tracker.tracker.id if config.tracker == "wandb" else tracker.tracker.info.run_id)
+            run_id = tracker.tracker.id if config.tracker == "wandb" else tracker.tracker.info.run_id
+            write_whole(file, run_id.encode())
     except Exception as error:  # the clients share no base class
         raise TeacherCacheError(
             f"--tracker {config.tracker} did not start: {gist(error)}. Check its settings, or leave out --tracker."

@@ -18,8 +18,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.generation.generate_options import GenerateConfig
 from teachercache.generation.prompts import REFUSED, Prompt, Reply, read_prompts
 from teachercache.results.jobs import Job
-from teachercache.results.run_folder import FLUSH_SECONDS, RunFolder
-from teachercache.results.table_files import read_file
+from teachercache.results.run_folder import FLUSH_SECONDS, RunFolder, read_file
 from teachercache.runtime.files import staged
 from teachercache.runtime.hashes import file_digest, fingerprint
 from teachercache.runtime.terminal import count, progress, say

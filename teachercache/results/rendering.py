@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from teachercache import __version__
 from teachercache.errors import TeacherCacheError
-from teachercache.runtime.files import staged
+from teachercache.runtime.files import staged, write_whole
 from teachercache.runtime.terminal import write_csv
 
 BLUE = "#1f5fa8"
@@ -44,18 +44,12 @@ def write_page(page: Path, package: str, template: str, **values: Any) -> None:
     loader = jinja2.ChoiceLoader([jinja2.PackageLoader(name, ".") for name in (package, "teachercache.results")])
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     pages.filters["image"] = lambda data, kind="svg+xml": f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
-    with staged(page) as draft:
-        draft.write_text(pages.get_template(template).render(version=__version__, **values), "utf-8")
+    write_whole(page, pages.get_template(template).render(version=__version__, **values).encode())
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     with staged(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         write_csv(file, header, rows)
-
-
-def write_image(path: Path, image: bytes) -> None:
-    with staged(path) as draft:
-        draft.write_bytes(image)
 
 
 @contextmanager

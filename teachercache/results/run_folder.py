@@ -13,13 +13,14 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
-from teachercache.errors import TeacherCacheError
+from teachercache.errors import TeacherCacheError, gist
 from teachercache.results.schemas import SCHEMAS, SCORES, TEXTS
-from teachercache.results.table_files import DESCRIPTIONS, START_AGAIN, check_file, read_file, write_file
-from teachercache.runtime.files import staged
-from teachercache.storage.migrations import migrate_row
+from teachercache.runtime.files import write_whole
+from teachercache.storage.migrations import WIDENED_TABLES, migrate_row
+from teachercache.storage.seals import BLANK, check_seal, is_intact, seal
 from teachercache.storage.work import DamagedWorkError, locked, read_record, write_record
 
 FORMAT_VERSION = 3
@@ -28,6 +29,11 @@ FLUSH_SECONDS = 1.0
 _MARKER = ".teachercache"  # says whose a folder is before it has any table
 _FAILURE = "failure.txt"
 _MODEL_RECORD = "model-hashes.json"
+# Each of these files says what a folder's other files were made from, so nothing can stand in for it.
+DESCRIPTIONS = {"runs": "run", "models": "model", "jobs": "job"}
+START_AGAIN = "Restore it. Or choose another --name, or move {} out of the results to start again."
+_MADE_AGAIN = "Restore it, or move it away: the command that wrote it then makes it again."
+_FIXES = {"metrics": "Restore it, or move it away: only the metrics in it are lost."}
 
 
 def check_version(results: Path) -> None:
@@ -143,7 +149,12 @@ class RunFolder:
     def write(self, table: str, stem: str, rows: Sequence[Mapping[str, Any]]) -> None:
         schema = SCHEMAS[table]
         columns = {name: [self.name if name == "run" else row.get(name) for row in rows] for name in schema.names}
-        write_file(self._file(table, stem), pa.table(columns, schema))
+        sink = pa.BufferOutputStream()
+        with pq.ParquetWriter(sink, schema, compression="zstd") as writer:
+            writer.write_table(pa.table(columns, schema))
+            writer.add_key_value_metadata({"seal": BLANK})
+        file = self._file(table, stem)
+        write_whole(file, seal(sink.getvalue().to_pybytes(), file.name))
 
     def record(self) -> dict[str, Any] | None:
         """The run's row of the `runs` view."""
@@ -203,12 +214,37 @@ class RunFolder:
     def record_failure(self, message: str | None) -> None:
         if message is None:
             (self.path / _FAILURE).unlink(missing_ok=True)
-            return
-        with staged(self.path / _FAILURE) as draft:
-            draft.write_text(message, "utf-8", "backslashreplace")
+        else:
+            write_whole(self.path / _FAILURE, message.encode(errors="backslashreplace"))
 
     def _file(self, table: str, stem: str) -> Path:
         return self.path / table / f"{stem}.parquet"
+
+
+def read_file(file: Path) -> pa.Table:
+    """One file of a table, once it matches its hash. A failure to decode it is damage too."""
+    table = file.parent.name
+    data = file.read_bytes()
+    try:
+        check_seal(data, file.name)
+        parquet = pq.ParquetFile(pa.BufferReader(data))
+        found = parquet.schema_arrow.names
+        expected = SCHEMAS[table].names
+        if not set(found) <= set(expected) or (table not in WIDENED_TABLES and found != expected):
+            raise ValueError(f"its columns are not those of {table}")
+        rows = parquet.read()
+        rows.validate(full=True)
+    except (ValueError, OSError, pa.ArrowException) as error:
+        describes = file.stem == DESCRIPTIONS.get(table)
+        fix = START_AGAIN.format(file.parents[1]) if describes else _FIXES.get(table, _MADE_AGAIN)
+        raise TeacherCacheError(f"{file} is damaged ({gist(error)}). {fix}") from None
+    return rows
+
+
+def check_file(file: Path) -> None:
+    """Like `read_file`, but a file that matches its hash is not decoded."""
+    if not is_intact(file.read_bytes(), file.name):
+        read_file(file)
 
 
 def published_step(record: Mapping[str, Any]) -> int:

@@ -13,9 +13,8 @@ import duckdb
 import pyarrow as pa
 
 from teachercache.errors import TeacherCacheError
-from teachercache.results.run_folder import RunFolder, check_version, run_folders
+from teachercache.results.run_folder import RunFolder, check_file, check_version, read_file, run_folders
 from teachercache.results.schemas import SCHEMAS
-from teachercache.results.table_files import check_file, read_file
 from teachercache.runtime.files import is_full_disk
 from teachercache.runtime.terminal import warn
 from teachercache.storage.migrations import WIDENED_TABLES
@@ -50,7 +49,7 @@ def sql(query: str, results: str | Path = "results", parameters: list[object] | 
         except duckdb.Error as error:
             if isinstance(error, duckdb.IOException) and is_full_disk(error):
                 raise
-            # A run may have replaced or dropped a file since the survey, or a file without a hash is damaged inside.
+            # A run may have replaced or dropped a file since the survey, or a file lies in another table's folder.
             if attempt == _ATTEMPTS or isinstance(error, _QUERY_FAULTS):
                 raise TeacherCacheError(
                     f"{str(error).strip()}\nThe views are {', '.join(SCHEMAS)}, scores and damage. "
@@ -71,7 +70,7 @@ class Survey:
 
 
 def survey(results: Path, decode: bool = False) -> Survey:
-    """Check every file, so that damage in one run spoils no other. `decode` finds more in files that have no hash."""
+    """Check every file, so that damage in one run spoils no other. `decode` also checks a hashed file's columns."""
     found = Survey()
     check = read_file if decode else check_file
     for name, path in run_folders(results):

@@ -54,6 +54,11 @@ def staged(path: Path) -> Iterator[Path]:
         tidy()
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    with staged(path) as draft:
+        draft.write_bytes(data)
+
+
 def is_full_disk(error: BaseException | None) -> bool:
     """Whether a full disk or quota caused this error, whichever library raised it or wrapped it."""
     if isinstance(error, TeacherCacheError):  # its words may be a row's or a server's

@@ -37,10 +37,15 @@ def is_sealed(data: bytes) -> bool:
     return data.rfind(_MARK) >= 0
 
 
+def is_intact(data: bytes, name: str) -> bool:
+    """Whether the file has a hash and matches it."""
+    start = data.rfind(_MARK) + len(_MARK)
+    return is_sealed(data) and data[start : start + _DIGITS] == _hash(data, start, name)
+
+
 def check_seal(data: bytes, name: str) -> None:
     """Raise a ValueError if the file has a hash and does not match it."""
-    start = data.rfind(_MARK) + len(_MARK)
-    if is_sealed(data) and data[start : start + _DIGITS] != _hash(data, start, name):
+    if is_sealed(data) and not is_intact(data, name):
         raise ValueError("its bytes or its name are not those that were written")
 
 

@@ -10,7 +10,7 @@ import pytest
 import tiny
 from teachercache import TeacherCacheError, sql
 from teachercache.results.run_folder import RunFolder
-from teachercache.storage.out_folder import OutFolder
+from teachercache.storage.work import OutFolder
 from teachercache.train import DistilConfig, ShrinkConfig, distil, shrink
 
 

@@ -22,8 +22,7 @@ from teachercache.results.run_folder import RunFolder
 from teachercache.runtime.launch import launched
 from teachercache.runtime.ranks import Ranks
 from teachercache.runtime.terminal import count, duration, say, silenced
-from teachercache.storage.out_folder import NEW_FOLDER, OutFolder
-from teachercache.storage.work import Inputs
+from teachercache.storage.work import NEW_FOLDER, Inputs, OutFolder
 from teachercache.text.sequences import Sequences, tokenise
 from teachercache.train.distilling.card import model_card, score_rows
 from teachercache.train.distilling.distil_options import DEFAULT_SIZE, DistilConfig

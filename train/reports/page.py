@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from teachercache.errors import TeacherCacheError
-from teachercache.results.rendering import check_replaceable, write_image, write_page, write_table
+from teachercache.results.rendering import check_replaceable, write_page, write_table
+from teachercache.runtime.files import write_whole
 from teachercache.train.reports.figures import Chart, Contrast, Need, Point, charts, contrasts, sentences_needed
 from teachercache.train.reports.plots import draw
 from teachercache.train.reports.study import MODES, StudyResults
@@ -62,7 +63,7 @@ def report(
         seeds=min((point.runs for point in every[0].points), default=0),
     )
     for stem, image in images.items():  # after the page, which says that they are ours
-        write_image(out / f"{stem}.png", image)
+        write_whole(out / f"{stem}.png", image)
     for name, table in tables.items():
         write_table(out / name, *table)
     missing = {chart.title: chart.needs for chart in every if not chart.points}

@@ -21,8 +21,7 @@ from teachercache.runtime.devices import choose_device, token_budget
 from teachercache.runtime.files import remove
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import count, say
-from teachercache.storage.out_folder import NEW_FOLDER, OutFolder
-from teachercache.storage.work import Inputs, check_same_inputs
+from teachercache.storage.work import NEW_FOLDER, Inputs, OutFolder, check_same_inputs
 from teachercache.text.sequences import read_sequences
 from teachercache.train.shrinking.layer_search import LayerProbe, choose_layers
 from teachercache.train.shrinking.refitting import Refitter, remove_cut_parts
