@@ -4,14 +4,12 @@ An epoch of a mix has as many positions as the sources have sequences. They are 
 and each source fills its own from its own shuffled epochs. So all of it follows from the seed and the step.
 """
 
-import math
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import lru_cache, partial
-from itertools import accumulate, chain, count, islice
+from itertools import chain, count, islice
 from typing import Protocol
 from weakref import WeakValueDictionary
 
@@ -25,9 +23,7 @@ from teachercache.batches.ragged import Block, TokenSequence
 from teachercache.errors import TeacherCacheError
 
 READERS = 4  # threads, so that requests to a store overlap
-
-
-Weights = Sequence[int | Fraction]
+Weights = Sequence[int]
 
 
 class SequenceSource(Protocol):
@@ -129,21 +125,12 @@ class Loader(IterableDataset[Batch]):
 
 def apportion(total: int, weights: Weights) -> list[int]:
     """Divide a total by weight into whole shares, none of which shrinks as the total grows."""
-    return _apportion(total, _whole_weights(weights))
-
-
-def _whole_weights(weights: Weights) -> list[tuple[int, int]]:
-    """Each weight as an integer, with the sum of it and all later ones. Fractions are too slow to add at every step."""
-    scale = math.lcm(*(weight.denominator for weight in weights))
-    whole = [int(weight * scale) for weight in weights]
-    return list(zip(whole, reversed([*accumulate(reversed(whole))]), strict=True))
-
-
-def _apportion(total: int, weights: list[tuple[int, int]]) -> list[int]:
     shares = []
-    for weight, rest in weights:
+    rest = sum(weights)
+    for weight in weights:
         shares.append(total * weight // rest)
         total -= shares[-1]
+        rest -= weight
     return shares
 
 
@@ -162,12 +149,12 @@ def orders(loaders: Sequence[Loader], weights: Weights | None, done: int) -> lis
     """For each source, the indices that it gives to each step."""
     batch_size = loaders[0].batch_size
     size = sum(loader.size for loader in loaders)
-    whole = _whole_weights(weights or [loader.size for loader in loaders])
+    proportions = weights or [loader.size for loader in loaders]
 
     @lru_cache(4 * STREAMS * MAX_BLOCK)  # every source asks for each step, and they read up to two rounds ahead
     def dealt_before(step: int) -> list[int]:
         epoch, batch = divmod(step, -(-size // batch_size))
-        return _apportion(epoch * size + batch * batch_size, whole)
+        return apportion(epoch * size + batch * batch_size, proportions)
 
     def order(number: int, loader: Loader) -> Iterator[list[int]]:
         shuffled = lru_cache(2)(partial(EpochOrder, loader.size, loader.source.block_size, loader.seed))

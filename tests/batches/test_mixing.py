@@ -1,5 +1,4 @@
 from collections import Counter
-from fractions import Fraction
 from itertools import islice
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 
 import tiny
 from teachercache import CacheConfig, TeacherCacheError, build_cache, sql
-from teachercache.batches.loader import Loader, _apportion, apportion, steps
+from teachercache.batches.loader import Loader, apportion, steps
 from teachercache.batches.ragged import TokenSequence
 from teachercache.train import TrainConfig, train
 
@@ -58,7 +57,7 @@ def test_weights_set_the_shares_and_a_small_source_repeats_evenly():
     assert Counter(i for step in taken for source, i in step if source == 0) == dict.fromkeys(range(6), 10)
 
 
-@given(st.integers(0, 10**6), st.lists(st.fractions(Fraction(1, 100), 50), min_size=1, max_size=8))
+@given(st.integers(0, 10**6), st.lists(st.integers(1, 10**18), min_size=1, max_size=8))
 def test_each_share_is_its_weights_part_of_what_is_left(total, weights):
     shares = apportion(total, weights)
     for i, weight in enumerate(weights):
@@ -67,11 +66,11 @@ def test_each_share_is_its_weights_part_of_what_is_left(total, weights):
 
 def test_the_shares_of_a_step_are_worked_out_once_for_all_sources(monkeypatch):
     totals = []
-    divide = _apportion
     monkeypatch.setattr(
-        "teachercache.batches.loader._apportion", lambda total, weights: totals.append(total) or divide(total, weights)
+        "teachercache.batches.loader.apportion",
+        lambda total, weights: totals.append(total) or apportion(total, weights),
     )
-    [step] = order([8] * 30, 32, [Fraction(n, 10) for n in range(1, 31)])
+    [step] = order([8] * 30, 32, range(1, 31))
     assert len(step) == 32
     assert len(totals) <= len(set(totals)) + 1  # and once for how far each reads ahead
 

@@ -212,10 +212,10 @@ def _check_mixable(caches: Mapping[str, TeacherCache], lead: str) -> None:
             announce(f"{location} is of another teacher than {lead}. The student will learn from both.")
 
 
-def _parse_mix(mix: str, caches: int) -> list[Fraction]:
+def _parse_mix(mix: str, caches: int) -> list[int]:
     parts = [part.strip() for part in mix.split(",")]
     if len(parts) != caches or not all(re.fullmatch(r"\d{0,9}\.?\d{1,9}", x) and float(x) for x in parts):
         raise TeacherCacheError(
             f"--mix {mix}: expected a weight above 0 for each of {count(caches, 'cache')}, as in 3,1."
         )
-    return list(map(Fraction, parts))
+    return [int(Fraction(part) * 10**9) for part in parts]  # fractions are too slow to add at every step
