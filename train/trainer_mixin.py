@@ -1,7 +1,6 @@
 """Training from a cache with Hugging Face's `Trainer`, or with a subclass of it such as TRL's `SFTTrainer`."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -11,7 +10,6 @@ import torch
 from accelerate.data_loader import DataLoaderShard
 from datasets import Dataset
 from torch import Tensor, nn
-from torch.utils.data import IterableDataset
 
 from teachercache.batches.batch import Batch
 from teachercache.batches.loader import Loader
@@ -66,10 +64,10 @@ class CacheTrainerMixin(_Trainer):
             ranks=args.world_size,
         )
         loader.head = loader.head and loader.head.to(args.device)
-        return DataLoaderShard(_Epochs(loader), batch_size=None)
+        return DataLoaderShard(loader, batch_size=None, collate_fn=lambda batch: {_BATCH: batch})
 
     def num_examples(self, dataloader: Any) -> int:
-        return len(self._cache) if isinstance(dataloader.dataset, _Epochs) else super().num_examples(dataloader)
+        return len(self._cache) if isinstance(dataloader.dataset, Loader) else super().num_examples(dataloader)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[dict[str, Batch]], num_batches: int, device: torch.device
@@ -117,17 +115,3 @@ class CacheTrainerMixin(_Trainer):
             return wrapped(work)
         finally:
             model.forward = own
-
-
-class _Epochs(IterableDataset[dict[str, Batch]]):
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-
-    def set_epoch(self, epoch: int) -> None:
-        self._loader = replace(self._loader, epoch=epoch)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[dict[str, Batch]]:
-        return ({_BATCH: batch} for batch in self._loader)

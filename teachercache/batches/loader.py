@@ -62,6 +62,10 @@ class Loader(IterableDataset[Batch]):
                 "A loader needs batch_size ≥ 1, 0 ≤ rank < ranks, and a seed, epoch and start of 0 or more."
             )
 
+    def set_epoch(self, epoch: int) -> None:
+        """accelerate's data loader calls this."""
+        self.epoch = epoch
+
     def __len__(self) -> int:
         return max(-(-self.size // self.batch_size) - self.start, 0)
 

@@ -97,9 +97,13 @@ class Checkpoints:
             if is_main:
                 draft.mkdir()
             if self._sharded:
-                write_slices(self._ranks.gather(draft)[0], self._tensors() | self._optimizer.moments())
+                # torch's default writer would store pickles.
+                writer = dcp.HuggingFaceStorageWriter(str(self._ranks.gather(draft)[0]), save_distributed=True)
+                with _own_errors():
+                    dcp.save(self._tensors() | self._optimizer.moments(), storage_writer=writer)
             elif is_main:
-                write_whole(draft, self._tensors(), self._optimizer.moments())
+                safetensors.torch.save_file(self._tensors(), draft / "weights.safetensors")
+                safetensors.torch.save_file(self._optimizer.moments(), draft / "optimizer.safetensors")
             if is_main:
                 seal(draft, asdict(state))
         self._kept = [*self._kept[-1:], replace(state)]
@@ -152,9 +156,8 @@ class Checkpoints:
 
     def _check_best(self, step: int) -> None:
         folder = self._folder("best", step)
-        if (folder / STATE).exists() or not any(
-            folder.glob("*.safetensors")
-        ):  # a model with no record is taken as it is
+        unrecorded = not (folder / STATE).exists() and any(folder.glob("*.safetensors"))
+        if not unrecorded:  # a model with no record is taken as it is
             unseal(folder)
 
     def _restore_earlier(self, step: int) -> State:
@@ -222,13 +225,8 @@ def _read_state(folder: Path) -> State:
     except ValidationError:
         state = State()
     if numbers.keys() != asdict(state).keys() or state.step != int(folder.name.removeprefix("step-")):
-        raise DamagedCheckpointError(folder / STATE, "its numbers are not this checkpoint's")
+        raise DamagedWorkError(f"{folder / STATE} is damaged: its numbers are not this checkpoint's")
     return state
-
-
-class DamagedCheckpointError(DamagedWorkError):
-    def __init__(self, file: Path, fault: str) -> None:
-        super().__init__(f"{file} is damaged: {fault}")
 
 
 def seal(folder: Path, numbers: Mapping[str, Any]) -> None:
@@ -245,35 +243,24 @@ def unseal(folder: Path) -> dict[str, Any]:
     return state
 
 
-def write_whole(folder: Path, weights: dict[str, Tensor], moments: dict[str, Tensor]) -> None:
-    safetensors.torch.save_file(weights, folder / "weights.safetensors")
-    safetensors.torch.save_file(moments, folder / "optimizer.safetensors")
-
-
-def write_slices(folder: Path, tensors: dict[str, Tensor]) -> None:
-    """Every rank must call it. torch's default writer would store pickles."""
-    with _own_errors():
-        dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True))
-
-
 def read_into(folder: Path, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Fill the weights, or this rank's slices of them, and give the optimiser's moments, cut in the same way."""
     reader = dcp.HuggingFaceStorageReader(str(folder))
     try:
         stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
     except SafetensorError as error:
-        raise DamagedCheckpointError(folder, gist(error)) from None
+        raise DamagedWorkError(f"{folder} is damaged: {gist(error)}") from None
     moments = {}
     for key in stored.keys() - weights.keys():
         name, _, moment = key.rpartition("/")
         if name not in weights or moment not in ("step", "exp_avg", "exp_avg_sq", "momentum"):
-            raise DamagedCheckpointError(folder, f"its tensor {key!r} is not the student's")
+            raise DamagedWorkError(f"{folder} is damaged: its tensor {key!r} is not the student's")
         moments[key] = torch.zeros(()) if moment == "step" else torch.zeros_like(weights[name])
     tensors = weights | moments
     if wrong := [key for key, tensor in tensors.items() if key not in stored or stored[key].size != tensor.shape]:
-        raise DamagedCheckpointError(folder, f"its tensor {wrong[0]!r} is missing or misshapen")
+        raise DamagedWorkError(f"{folder} is damaged: its tensor {wrong[0]!r} is missing or misshapen")
     if not moments:
-        raise DamagedCheckpointError(folder, "it lacks the optimiser's state")
+        raise DamagedWorkError(f"{folder} is damaged: it lacks the optimiser's state")
     with _own_errors(), warnings.catch_warnings(action="ignore"):  # of reading without the other ranks
         dcp.load(tensors, storage_reader=reader, no_dist=True)
     return moments
