@@ -16,12 +16,11 @@ from teachercache.evaluate import eval_commands
 from teachercache.model.cpu.allocator import tune_torch
 from teachercache.runtime.files import is_full_disk
 from teachercache.runtime.terminal import say, warning_once
-from teachercache.train import distil_command, study_commands, train_commands
+from teachercache.train import distil_command, train_commands
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(distil_command.app)
 app.add_typer(train_commands.app)
-app.add_typer(study_commands.app)
 app.add_typer(eval_commands.app)
 app.add_typer(generate_command.app)
 app.add_typer(attribute_commands.app)
