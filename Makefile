@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KILLS ?= 300
+export PATH := $(PATH):$(CURDIR)/.venv/llama/bin
 LOWEST := .venv-lowest/bin
 UV := $(LOWEST)/uv pip install --quiet --compile-bytecode --python $(LOWEST)/python
 EXTRAS := bitsandbytes,mlflow,peft,s3,tensorboard,wandb
 QUICK := --numprocesses 2 --dist worksteal --ignore tests/faults --ignore tests/test_gpt2.py
 QUICK += --ignore tests/train/test_trainer_mixin.py  # TRL would raise the versions
 
-.PHONY: install tagger minio demo test test-slow gpu stress lowest lint reference bench bench-generation bench-epochs bench-targets bench-scoring bench-attribution
+.PHONY: install tagger minio runtimes demo test test-slow gpu stress lowest lint reference bench bench-generation bench-prefix bench-epochs bench-targets bench-scoring bench-attribution
 
 install: .venv/installed
 
@@ -25,13 +26,21 @@ test: install
 test-slow: install
 	$(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
 
+# For a GPU machine's own Python and packages, with no network. The benchmarks make up their weights and text.
+gpu:
+	rm -rf build/gpu
+	$(PYTHON) -m pip install --quiet --no-deps --no-index --no-build-isolation --target build/gpu .
+	cd build/gpu && $(PYTHON) -m pytest --quiet ../../tests/test_gpu.py
+	PYTHONPATH=build/gpu:$$PYTHONPATH $(PYTHON) benchmarks/gpu_step.py
+	PYTHONPATH=build/gpu:$$PYTHONPATH $(PYTHON) benchmarks/speed.py --only chat small
+
 stress: install
 	$(BIN)/pytest tests/faults --kills $(KILLS) --hypothesis-profile thorough --numprocesses 2
 
-# The lowest version that pyproject.toml allows of each dependency. pip installs torch, as it does for `make install`.
+# The lowest version that pyproject.toml allows of each dependency, torch included.
 lowest:
 	$(PYTHON) -m venv --clear .venv-lowest
-	$(LOWEST)/pip install --quiet --no-deps --constraint constraints.txt torch uv
+	$(LOWEST)/pip install --quiet uv
 	$(UV) --resolution lowest-direct --editable '.[$(EXTRAS)]'
 	$(UV) hypothesis pytest pytest-xdist
 	$(LOWEST)/pytest $(QUICK)
@@ -56,6 +65,9 @@ bench: install
 bench-generation: install
 	$(BIN)/python benchmarks/generating.py $(PROMPTS)
 
+bench-prefix: install
+	$(BIN)/python benchmarks/prefix.py
+
 bench-epochs: install
 	$(BIN)/python benchmarks/epochs.py $(CORPUS)
 
@@ -75,6 +87,13 @@ tagger: install
 	  micromamba create --yes --quiet --no-deps --prefix "$(CURDIR)/.venv/tagger" -c conda-forge spacy-model-en_core_web_sm && \
 	  cp -r .venv/tagger/en_core_web_sm* .venv/lib/python*/site-packages; \
 	else $(BIN)/python -m spacy download en_core_web_sm; fi
+
+# Where students are tested: llama.cpp, and transformers 4 in a folder of its own.
+runtimes: install
+	command -v convert_hf_to_gguf.py >/dev/null || test -x .venv/llama/bin/llama-server || \
+	  micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/llama" -c conda-forge 'llama.cpp=8646=cpu*'
+	test -d .venv/transformers-4 || $(BIN)/pip install --quiet --no-deps --target .venv/transformers-4 \
+	  'transformers==4.57.*' 'tokenizers==0.22.*' 'huggingface-hub<1'
 
 # The S3 server of the tests. One that is on the PATH serves as well.
 minio: install

@@ -45,9 +45,9 @@ def main() -> None:
     if options.transformers:
         return with_transformers(options.prompts, options.transformers)
     from teachercache.model.loading import load_tokenizer
-    from teachercache.text.readers.tables import read_location
+    from teachercache.text.readers.tables import read_rows
 
-    asked = [row.text("instruction", "") for row in read_location(options.prompts, ["instruction"])]
+    asked = [row.text("instruction", "") for row in read_rows(options.prompts, ["instruction"])]
     tokenizer = load_tokenizer(MODEL)
     rows = []
     with tempfile.TemporaryDirectory() as scratch:

@@ -14,7 +14,8 @@ from teachercache.batches.ragged import runs_within
 from teachercache.cache.plan import part_size
 from teachercache.cache.store.manifest import MANIFEST, write_manifest
 from teachercache.cache.store.parts import PartWriter, part_name
-from teachercache.model.loading import fresh_model, load_tokenizer, save_model
+from teachercache.model.loading import fresh_model, load_tokenizer
+from teachercache.model.model_files import save_model
 from teachercache.model.model_options import DEFAULT_TEACHER
 
 BATCH_SIZE = 32

@@ -23,7 +23,8 @@ from transformers import GPT2Config, LlamaConfig
 
 from teachercache import CacheConfig, TeacherCache, build_cache
 from teachercache.cache.plan import plan_build
-from teachercache.model.loading import load_config, load_model, load_tokenizer, save_model
+from teachercache.model.loading import load_config, load_model, load_tokenizer
+from teachercache.model.model_files import save_model
 from teachercache.runtime.devices import choose_device, has_fast_bf16, token_budget
 from teachercache.runtime.files import staged
 from teachercache.runtime.terminal import print_table, say

@@ -16,7 +16,8 @@ from teachercache import CacheConfig, TeacherCache, build_cache
 from teachercache.cache.build import build_shard, plan_for
 from teachercache.cache.store.destination import Destination
 from teachercache.evaluate import EvalConfig, evaluate
-from teachercache.model.loading import fresh_model, load_config, load_tokenizer, save_model
+from teachercache.model.loading import fresh_model, load_config, load_tokenizer
+from teachercache.model.model_files import save_model
 from teachercache.model.model_options import DEFAULT_TEACHER
 from teachercache.runtime.terminal import print_table
 

@@ -15,7 +15,6 @@ from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
 import tiny
-import writers
 from teachercache import CacheConfig, build_cache
 from teachercache.__main__ import main
 
@@ -118,11 +117,15 @@ def tc(monkeypatch, capsys):
 
 @pytest.fixture(scope="session")
 def tagger(tmp_path_factory):
+    import writers  # which needs spaCy, and a GPU machine may have none
+
     return writers.save_tagger(tmp_path_factory.mktemp("tagger"))
 
 
 @pytest.fixture(scope="session")
 def candidates(tmp_path_factory):
     """Four unrelated writers' answers to the same prompts."""
+    import writers
+
     root = tmp_path_factory.mktemp("candidates")
     return {name: writers.save(root / f"{name}.jsonl", writers.answers(name, name)) for name in "abcd"}

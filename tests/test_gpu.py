@@ -1,11 +1,15 @@
 """Each accelerator against the CPU, with random weights and no network."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 import tiny
 from teachercache import CacheConfig, PackedModel, TeacherCache, build_cache, sql
+from teachercache.generation import GenerateConfig, generate
 from teachercache.model import attention
+from teachercache.model.head import Head
 from teachercache.train import TrainConfig, train
 from teachercache.train.run.trainer import Trainer
 
@@ -71,3 +75,30 @@ def test_variable_length_attention_equals_rectangles(device, monkeypatch):
     ours = gradient()
     monkeypatch.setattr(attention, "_has_varlen", lambda *_: False)
     assert tiny.distance(ours, gradient()) < 0.1
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3", "mistral"])
+def test_compiled_blocks_give_the_plain_gradient(device, kind):
+    if device != "cuda":
+        pytest.skip("only CUDA compiles")
+    model = PackedModel(tiny.model(kind, initializer_range=0.05).to(device))
+    batch = tiny.batch([3, 70, 1]).to(device)
+    expected = tiny.gradient(model, model(batch).hidden[..., 0].sum())
+    assert model.flat.compile(torch.bfloat16)
+    with torch.autocast(device, torch.bfloat16):
+        hidden = model(batch).hidden
+    assert tiny.distance(tiny.gradient(model, hidden[..., 0].sum()), expected) < 0.05
+
+
+def test_a_teachers_head_on_tensor_cores_loses_nothing(device):
+    x, weight = (torch.randn(n, 256).bfloat16().float() for n in (64, 512))
+    ours = Head(weight.to(device), bf16_values=True).logits(x.to(device)).cpu()
+    assert tiny.distance(ours, x @ weight.T) < 1e-5
+
+
+def test_generation_after_a_shared_prefix_gives_the_same_answers(device):
+    model = tiny.save(Path("model"), "qwen3")
+    prompts = tiny.write_lines(Path("prompts.txt"), [f"{tiny.LINES[0] * 9} {line}" for line in tiny.LINES[:9]])
+    for name in ("cpu", device):
+        generate(model, prompts, f"{name}.jsonl", GenerateConfig(temperature=0, max_new_tokens=4, device=name), name)
+    assert Path(f"{device}.jsonl").read_bytes() == Path("cpu.jsonl").read_bytes()

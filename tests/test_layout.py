@@ -42,3 +42,18 @@ assert state() == before
 def test_importing_and_reading_change_no_environment_variable_and_no_global_limit(teacher):
     Path("long.csv").write_text("text\n" + "a" * 200_000)
     assert subprocess.run([sys.executable, "-c", IMPORTING, teacher]).returncode == 0
+
+
+WITHOUT = """
+import sys
+sys.modules.update(dict.fromkeys(["spacy", "datasets", "openai", "pooch", "sklearn"]))  # as if not installed
+sys.path[:0] = sys.argv[3:]
+import conftest, gpu_step, speed, test_gpu, teachercache.app
+from teachercache.train import DistilConfig, distil
+distil(sys.argv[1], sys.argv[2], "student", DistilConfig(size=0.9))
+"""
+
+
+def test_the_main_job_and_make_gpu_need_none_of_the_large_packages(teacher, corpus):
+    command = [sys.executable, "-c", WITHOUT, teacher, corpus, ROOT / "tests", ROOT / "benchmarks"]
+    assert subprocess.run(command).returncode == 0

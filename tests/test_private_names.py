@@ -16,6 +16,7 @@ from teachercache.model.cpu import attention_gradient, matmul
 from teachercache.text.readers.formats import open_file
 
 TESTED = {"_attn_implementation", "_gradient_checkpointing_func", "_linear_pointwise", "_no_split_modules"}
+TESTED |= {"_weight_conversions"}  # by the cut of a wrapper, in test_families.py
 TESTED |= {"_reorder_linear_weight", "_buffer", "_trailing_error", "_scaled_dot_product_flash_attention_for_cpu"}
 PUBLIC = {"_asdict", "_fields", "_replace"}  # those of named tuples
 

@@ -1,5 +1,6 @@
 from .distilling.distil_options import DistilConfig as DistilConfig
 from .distilling.distiller import distil as distil
+from .exporting.exporter import export as export
 from .reports.page import report as report
 from .run.trainer import distillation_loss as distillation_loss
 from .run.training import train as train

@@ -1,4 +1,4 @@
-"""`tc distil`, `tc demo` and `tc shrink`."""
+"""`tc distil`, `tc demo`, `tc shrink` and `tc export`."""
 
 import time
 from dataclasses import asdict
@@ -11,7 +11,7 @@ import typer
 from teachercache.cli.flags import Json, Results, check_corpus, flags_from
 from teachercache.errors import TeacherCacheError
 from teachercache.model.cpu.allocator import keep_large_blocks
-from teachercache.model.model_options import DEFAULT_TEACHER
+from teachercache.model.model_options import DEFAULT_TEACHER, DeviceOptions
 from teachercache.runtime.terminal import print_json, print_table, printable, say
 from teachercache.train.distilling.distil_options import DistilConfig
 from teachercache.train.shrinking.shrink_options import ShrinkConfig
@@ -117,3 +117,25 @@ def shrink(
         "held-out KL": result.kl,
     }
     print_table(["", ""], [(name, value) for name, value in rows.items() if value is not None])
+
+
+@app.command()
+@flags_from(DeviceOptions)
+def export(
+    config: DeviceOptions,
+    model: Annotated[str, typer.Argument(help="A run's name, a folder or a Hub id.")],
+    gguf: Annotated[str, typer.Option(metavar="TYPE", help="llama.cpp's name for it, such as Q8_0 or Q4_K_M.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The new GGUF file.")],
+    results: Results = Path("results"),
+    json: Json = False,
+) -> None:
+    """Write a model as a GGUF file, and check in llama.cpp that it predicts what the model does.
+
+    Example: tc export student --gguf Q8_0 --out student.gguf
+    """
+    from teachercache.train.exporting import exporter
+
+    result = asdict(exporter.export(model, gguf, out, config, results))
+    if json:
+        return print_json(result)
+    print_table(["", ""], result.items())

@@ -21,7 +21,7 @@ from teachercache.cache.store.teacher_files import HEAD_FILE, TEACHER_FOLDER
 from teachercache.cache.stored import StoredCache, check_options
 from teachercache.errors import ServerError, TeacherCacheError
 from teachercache.model.finding import ModelSource, with_inputs_found
-from teachercache.model.loading import hide_local_paths
+from teachercache.model.model_files import hide_local_paths, save_tokenizer
 from teachercache.model.teacher import Teacher
 from teachercache.model.text_settings import generation_config_for, load_generation_config
 from teachercache.runtime.hashes import digest
@@ -161,7 +161,7 @@ def write_shared(destination: Destination, plan: Plan) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch, TEACHER_FOLDER)
         plan.source.config.save_pretrained(root)
-        plan.source.tokenizer.save_pretrained(root)
+        save_tokenizer(plan.source.tokenizer, root)
         settings = load_generation_config(plan.source.name, plan.source.revision)
         generation_config_for(plan.corpus.layout, settings).save_pretrained(root)
         hide_local_paths(root)

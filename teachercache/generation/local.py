@@ -14,7 +14,7 @@ from teachercache.generation.generate_options import GenerateConfig
 from teachercache.generation.prompts import REFUSED, Prompt, Reply
 from teachercache.model.finding import find_model
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint, weights_fingerprint
-from teachercache.model.loading import check_fit
+from teachercache.model.loading import check_fit, short_context
 from teachercache.model.prefixes import SAMPLE_ROWS, Prefix
 from teachercache.model.teacher import load_to_generate
 from teachercache.model.text_settings import layout_of, trained_options
@@ -42,7 +42,9 @@ class LocalModel:
         self._model = load_to_generate(source, Placement(config.device, config.max_memory, config.precision))
         stops = self._layout.stop_ids
         # A checkpoint's own sampling settings would differ from model to model.
-        self._model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=next(iter(stops), 0))
+        self._model.generation_config = GenerationConfig(
+            eos_token_id=stops or None, pad_token_id=next(iter(stops), 0), use_cache=True
+        )
         tokenizer = self._layout.tokenizer
         self.max_new_tokens = config.max_new_tokens
         self.settings = [weights_fingerprint(self._model), config_fingerprint(source.name, source.revision)]
@@ -100,12 +102,16 @@ class LocalModel:
     def _padded(self, drafts: list[Draft], count: int) -> Iterator[list[Draft]]:
         """Answer with transformers' `generate`, in rounds, so that the rows that have ended leave the batch."""
         device = self._model.device
+        short = short_context(self._model.config)
         while batch := [draft for draft in drafts if not draft.finish_reason][:count]:
+            # A batch's rows share their rotations, so it stays on one side of longrope's limit.
+            batch = [draft for draft in batch if len(draft.prompt) + len(draft.tokens) <= short] or batch
             rows = [draft.prompt + draft.tokens for draft in batch]
             width = max(map(len, rows))
             ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
             mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device)
             steps = min(LOOP_CHECK, *(draft.room - len(draft.tokens) for draft in batch))
+            steps = min(steps, short - width + 1) if width <= short else steps
 
             def force(so_far: Tensor, logits: Tensor, batch: list[Draft] = batch, width: int = width) -> Tensor:
                 """Leave greedy search only the token that is drawn."""

@@ -2,18 +2,18 @@
 
 import copy
 import json
+import math
 import os
 import re
-import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from logging import getLogger
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from torch import nn
 from transformers import (
@@ -34,7 +34,13 @@ from teachercache.errors import TeacherCacheError, gist
 from teachercache.model.weights.adapters import base_of, find_adapter
 from teachercache.model.weights.hub_kernels import guard_hub_kernels
 from teachercache.model.weights.placement import Placement
-from teachercache.model.weights.quantised import cast_plain_weights, dequantise, is_quantised, quantizer_of
+from teachercache.model.weights.quantised import (
+    cast_plain_weights,
+    dequantise,
+    holds_plain_weights,
+    is_quantised,
+    quantizer_of,
+)
 from teachercache.runtime.memory import is_out_of_memory
 
 SHORTEN = "Use --max-length {}."
@@ -42,7 +48,12 @@ _FRESH = "For a fresh student, leave out --pretrained."
 _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 # What no Hub id is: it starts as only a path or a URL does, has three steps, or is a glob in a folder.
 _PATH = re.compile(r"(/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|\w+://).+|[\w.-]+(/[\w.= -]+){2,}/?|\w[^/\s]*/\S*[*?]\S*")
-_TEXT_SETTING = re.compile(r".*(tokens?|tokens_decoder|template|strings)")  # in which /think is no path
+# Files that a model's users need, and that transformers reads but does not write back as they were.
+_SIDE_FILES = ["tokenizer_config.json", "tokenizer.model", "chat_template.json", "*processor_config.json"]
+_INSIDE_WRAPPER = {
+    r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model.",
+    r"^language_model\.lm_head": "lm_head",
+}
 
 
 class NoSuchModelError(TeacherCacheError):
@@ -68,7 +79,18 @@ def _own_config(name: str, revision: str | None) -> PreTrainedConfig:
     with _loading("model", name):
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise TeacherCacheError(f"{name} is a {config.model_type} model. Choose a causal language model.")
+        text = getattr(config, "text_config", None)
+        if type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise TeacherCacheError(f"{name} is a {config.model_type} model. Choose a causal language model.")
+        # A wrapper such as Mistral 3's, of which only the text model is used.
+        text.update({"dtype": config.dtype, "architectures": config.architectures})
+        text.update({key: x for key, x in vars(config).items() if key == "quantization_config"})
+        config = text
+    if getattr(config, "quantization_config", None) and holds_plain_weights(name, revision):  # as after a merge
+        del config.quantization_config
+    for each in (config, config.get_text_config()):
+        each.update({key: False for key in ("output_attentions", "output_hidden_states") if getattr(each, key)})
+        each.return_dict = True
     return config
 
 
@@ -91,7 +113,19 @@ def find_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenize
         return None
     with _loading("tokenizer of", name):
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        tokenizer.side_files = _side_files(name, revision)  # which `save_tokenizer` passes on
+        if not tokenizer.chat_template and "chat_template.json" in tokenizer.side_files:
+            tokenizer.chat_template = json.loads(tokenizer.side_files["chat_template.json"])["chat_template"]
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+
+def _side_files(name: str, revision: str | None) -> dict[str, bytes]:
+    folder = Path(name)
+    if not folder.exists():
+        with suppress(OSError), quietly():  # offline, transformers has fetched what it needs
+            snapshot_download(name, revision=revision, allow_patterns=_SIDE_FILES)
+        folder = Path(cached_file(name, CONFIG_NAME, revision=revision)).parent
+    return {file.name: file.read_bytes() for pattern in _SIDE_FILES for file in folder.glob(pattern)}
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenizerBase:
@@ -121,7 +155,9 @@ def load_model(
     vocab_size = text.vocab_size
     if adapter:
         text.vocab_size = _own_config(base, base_revision).get_text_config().vocab_size
-    with _loading("weights of", name), quietly(logging.WARNING):
+    saved_as = " ".join(config.architectures or ())
+    unwraps = "ForConditionalGeneration" in saved_as and config is text
+    with _loading("weights of", name), quietly(logging.ERROR if unwraps else logging.WARNING):
         quantizer = quantizer_of(base, config)
         places = placement.device_map(skeleton(config, dtype or config.dtype), quantizer) if placement else {"": "cpu"}
         # Weights are streamed from the checkpoint. Only those that loading converts, such as experts, are copied.
@@ -138,7 +174,10 @@ def load_model(
             trust_remote_code=False,
             attn_implementation="eager",
             output_loading_info=True,
+            **{"key_mapping": _INSIDE_WRAPPER} if unwraps else {},
         )
+    if unwraps:
+        model._weight_conversions = None  # or saving would give the weights the wrapper's names again
     if scratch:
         weakref.finalize(model, scratch.cleanup)
     if unmerged := sorted(key for key in report["unexpected_keys"] if ".lora_" in key):
@@ -146,11 +185,17 @@ def load_model(
             f"{base} holds LoRA weights that would be ignored, such as {unmerged[0]}. "
             "Save the adapter with peft's save_pretrained, and pass that folder."
         )
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing == ["lm_head.weight"] and "ForCausalLM" in saved_as:  # it was tied when it was saved
+        model.lm_head.weight = model.get_input_embeddings().weight
+    elif missing:
         raise TeacherCacheError(
             f"{base} lacks {len(missing)} of a causal model's weights, such as {missing[0]}; they would be random. "
             "Choose a checkpoint that was saved with its language-model head."
         )
+    if not (quantizer or scratch):  # the weights decide, whatever a merge or a trainer left in the config
+        tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
     with _loading("weights of", name), quietly():
         if quantizer and dtype:
             cast_plain_weights(model, dtype)
@@ -192,43 +237,6 @@ def fresh_model(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) ->
     return _fuse_gelu(model)
 
 
-def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    if model.config.model_type == "gpt2":
-        model.config.n_ctx = model.config.n_positions  # llama.cpp's converter reads only this older name
-    with quietly(logging.WARNING):
-        model.save_pretrained(folder)
-    for weights in folder.glob("*.safetensors"):  # safetensors lets only the owner read them, whatever the umask
-        shutil.copymode(folder / "config.json", weights)
-    tokenizer.save_pretrained(folder)
-    hide_local_paths(folder)
-
-
-def hide_local_paths(folder: Path) -> None:
-    """Leave only the last name of each path in the settings below a folder, which is made to be shared.
-
-    peft records where an adapter's base lay, and transformers passes on whatever an earlier trainer recorded.
-    """
-
-    def hidden(value: Any, key: str = "") -> Any:
-        if _TEXT_SETTING.fullmatch(key):
-            return value
-        if isinstance(value, dict):
-            return {name: hidden(each, name) for name, each in value.items()}
-        if isinstance(value, list):
-            return [hidden(each) for each in value]
-        if not isinstance(value, str) or public_name(value) == value:
-            return value
-        # A bare name could be fetched from the Hub, and so put another model under the adapter.
-        return f"./{public_name(value)}" if key == "base_model_name_or_path" else public_name(value)
-
-    for file in folder.rglob("*config.json"):
-        settings = json.loads(file.read_bytes())
-        if hidden(settings) != settings:
-            file.write_text(json.dumps(hidden(settings), indent=2) + "\n", encoding="utf-8")
-            if file.name == ADAPTER_CONFIG_NAME:  # peft's card is an empty form, but for that path
-                file.with_name("README.md").unlink(missing_ok=True)
-
-
 def public_name(name: str) -> str:
     """Only the last name of a path or a URL, and any other name as it is, such as a Hub id."""
     is_path = _PATH.fullmatch(name) or os.path.exists(name)  # noqa: PTH110 (it never raises)
@@ -238,6 +246,12 @@ def public_name(name: str) -> str:
 
 def context_length(config: PreTrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def short_context(config: PreTrainedConfig) -> float:
+    """The length past which longrope gives a row other rotations at all of its positions. Without that, infinity."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
 
 
 def check_fit(config: PreTrainedConfig, role: str, positions: int, largest_id: int, fix: str = SHORTEN) -> None:
@@ -305,7 +319,9 @@ def _loading(what: str, name: str) -> Iterator[None]:
     except TeacherCacheError:
         raise
     except Exception as error:  # transformers, tokenizers, safetensors and the Hub's client share no base class
-        absent = what == "model" and not Path(name).exists() and "trust_remote_code" not in str(error)
+        absent = (
+            what == "model" and not Path(name).exists() and not re.search("trust_remote_code|gated repo", str(error))
+        )
         kind = NoSuchModelError if absent else TeacherCacheError
         raise kind(f"Cannot load the {what} {name}: {_cause_and_fix(what, Path(name), error)}") from None
     finally:
@@ -318,6 +334,8 @@ def _cause_and_fix(what: str, path: Path, error: Exception) -> str:
     fix = "Give a folder made by save_pretrained, or a Hub id such as openai-community/gpt2."
     if "trust_remote_code" in str(error):
         return "it needs code of its own. Choose an architecture that transformers has built in."
+    if "gated repo" in str(error):
+        return f"it is gated. Accept its licence at https://huggingface.co/{path.as_posix()}, then run `hf auth login`."
     if is_out_of_memory(error):
         return "memory ran out. Free some, or if this is a teacher, hold less of it with --max-memory."
     if what == "weights of" and path.is_file():

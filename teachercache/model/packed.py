@@ -23,7 +23,7 @@ from teachercache.model.attention import Pass, packed_attention
 from teachercache.model.flat import FLAT_BLOCKS, FlatBlocks
 from teachercache.model.head import Head
 from teachercache.model.layouts import Layout, MaskedRow
-from teachercache.model.loading import quietly
+from teachercache.model.loading import quietly, short_context
 from teachercache.runtime.fast_paths import passes
 
 IMPLEMENTATION = "teachercache_packed"
@@ -73,14 +73,14 @@ class PackedModel(nn.Module):
         super().__init__()
         self.model = model
         self.layers: int = model.config.get_text_config().num_hidden_layers
-        if not isinstance(model.get_output_embeddings(), nn.Linear):
+        head = model.get_output_embeddings()
+        if not isinstance(getattr(head, "original_module", head), nn.Linear):  # peft wraps one whose rows it trains
             raise TeacherCacheError(f"{type(model).__name__} has no linear head. Choose a causal language model.")
         self.blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        self.router_weight: float = getattr(model.config.get_text_config(), "router_aux_loss_coef", None) or 0.0
-        rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-        # Past this length, longrope gives a row other rotations at all of its positions.
-        is_long = rope.get("rope_type") == "longrope"
-        self.short_context: float = rope["original_max_position_embeddings"] if is_long else math.inf
+        text = model.config.get_text_config()
+        routes = getattr(text, "num_local_experts", None) != 0  # a dense Granite 4 has the weight all the same
+        self.router_weight: float = routes * (getattr(text, "router_aux_loss_coef", None) or 0.0)
+        self.short_context = short_context(model.config)
         self.flat: FlatBlocks | None = None
         _autocast_experts(model)
         was_training = model.training
@@ -103,7 +103,7 @@ class PackedModel(nn.Module):
     @property
     def head(self) -> Head:
         linear = self.model.get_output_embeddings()
-        return Head(linear.weight, linear.bias, self._scale, self._softcap)
+        return Head(linear.weight, getattr(linear, "original_module", linear).bias, self._scale, self._softcap)
 
     @property
     def is_uniform(self) -> bool:
@@ -125,14 +125,20 @@ class PackedModel(nn.Module):
     def run(self, input_ids: Tensor, position_ids: Tensor, state: Pass) -> Tensor:
         """Give the (T, d) hidden states of a row of T tokens. `state` gets the attention maps and the router's loss."""
         state.position_ids = position_ids
-        if isinstance(state.layout, Layout) and state.layout.longest > self.short_context:
-            state.layout = state.layout.divided(self.short_context)
+        if isinstance(state.layout, Layout) and (padded := self.rectangles(state.layout)):
+            state.layout = padded
             return self._hidden(input_ids, position_ids, state, packed=False)
         if self.flat and self.flat.is_usable():
             dtype = self._dtype(input_ids.device)
             with torch.autocast(input_ids.device.type, enabled=False), sdpa_kernel(SDPA_BACKENDS):
                 return self.flat(input_ids, position_ids, state, dtype)
-        return self._hidden(input_ids, position_ids, state, self.packs)
+        return self._hidden(input_ids, position_ids, state, packed=True)
+
+    def rectangles(self, layout: Layout) -> Layout | None:
+        """The padded rectangles that a row has to run as, or None if it can run packed."""
+        if layout.longest > self.short_context:
+            return layout.divided(self.short_context)
+        return None if self.packs else layout
 
     def hold_weights(self, holding: bool = True, few_rows: bool = False) -> None:
         """Promise that the weights will not change until the next call, so that passes can share their casts."""

@@ -57,11 +57,11 @@ class LocalTeacher:
         max_memory: str | None = None,
     ) -> None:
         self.source = source
-        self._placement = Placement(device, max_memory, precision)
-        self.device = self._placement.device
-        weights = source.load(placement=self._placement)
+        self.placement = Placement(device, max_memory, precision)
+        self.device = self.placement.device
+        weights = source.load(placement=self.placement)
         self.fingerprint = weights_fingerprint(weights)
-        self.model, precision, _ = freeze(weights, self._placement)
+        self.model, precision, _ = freeze(weights, self.placement)
         self.use_precision(precision)
         self.replayable = self.model.is_uniform and not (is_spread(weights) or is_quantised(weights))
         # Attention maps take far more memory than a pass's activations, and only a GPU says when it runs out.
@@ -86,20 +86,20 @@ class LocalTeacher:
             self.prefix = None if self.shape.attention_layers else Prefix.of_batch(self.model, sample)
 
     def weights(self) -> PreTrainedModel:
-        """A separate, plain fp32 model on the CPU. Only a quantised, adapted or streamed teacher is loaded again."""
+        """A separate, plain model on the CPU. Only a quantised, adapted or streamed teacher is loaded again."""
         model = self.model.model
         if is_quantised(model) or is_spread(model) or hasattr(model, "adapter_settings"):
-            return self.source.load(dtype=torch.float32).float()
+            return self.source.load()
         # deepcopy takes these in place of the parameters, which it would copy on the teacher's own device.
-        copies = {id(x): nn.Parameter(x.to("cpu", torch.float32, copy=True)) for x in model.parameters()}
-        return copy.deepcopy(model, copies).to("cpu", torch.float32)
+        copies = {id(x): nn.Parameter(x.to("cpu", copy=True)) for x in model.parameters()}
+        return copy.deepcopy(model, copies).cpu()
 
     def use_precision(self, name: str) -> None:
         """Compute in fp32, bf16 or fp16 from now on."""
         self._autocast = _cast(self.model.model, name)
         self.precision = name
         self.prefix = None
-        self.model.hold_weights()
+        self.model.hold_weights(not self.placement.max_memory)
         self.model.compile_on_gpu(DTYPES[name])
         self.weights_dtype = self.model.head.weight.dtype
         self.head = replace(self.model.head.to(torch.float32), bf16_values=self.weights_dtype == torch.bfloat16)
@@ -108,7 +108,7 @@ class LocalTeacher:
         """Switch to bf16 if the device is fast at it and the predictions on `batch` stay the same, or else to fp32."""
         model = self.model.model
         fast = has_fast_bf16(self.device)
-        if (fast and model.dtype == torch.bfloat16) or not self._placement.holds_in_fp32(model):
+        if (fast and model.dtype == torch.bfloat16) or not self.placement.holds_in_fp32(model):
             return self.precision
         self.use_precision("fp32")
         if fast and not is_quantised(model):  # whose plain weights would be rounded for good

@@ -184,7 +184,7 @@ def _cut(
     teacher = inputs.teacher
     folder = job.folder.path / "cut"
     model, _ = cut_model(
-        teacher.weights(), inputs.source, inputs.start, rows, folder, made_from, teacher.device, plan.cut_tokens
+        teacher.weights(), inputs.source, inputs.start, rows, folder, made_from, teacher.placement, plan.cut_tokens
     )
     return str(folder), LoadedModel(model.cpu(), weights_fingerprint(model))
 
@@ -200,7 +200,7 @@ def _training_data(
     """The run's data and options. A run that has begun keeps the schedule that it began with."""
     options = schedule(plan.trained_tokens, tokens, sum(map(len, caches)), choose_device(job.config.device))
     if begun := job.folder.record():
-        options = {name: json.loads(begun["config"])[name] for name in options}
+        options = {name: json.loads(begun["config"])[name] for name in [*options, "sampled_softmax"]}
     config = TrainConfig(
         name=job.folder.name,
         student=student,

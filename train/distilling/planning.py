@@ -34,6 +34,8 @@ GOOD_STEPS = 2000
 FEWEST_STEPS = 20  # a job with no time for these is refused
 MOST_EPOCHS = 10
 VALIDATIONS = 3
+HEAD_SHARE = 1 / 3  # of the parameters, past which the softmax is sampled
+SAMPLED = 2048  # tokens
 TRIAL_SHARE = 0.02  # of the time that is left, for timing the student. One step alone can be a third off
 MOST_TRIAL_SECONDS = 30
 
@@ -143,9 +145,19 @@ def schedule(trained_tokens: float, tokens: int, rows: int, device: torch.device
     return {"batch_size": batch_size, "steps": steps, "validate_every": math.ceil(steps / VALIDATIONS)}
 
 
+def fastest_softmax(student: Student, data: Data) -> dict[str, int]:
+    """The option of a sampled softmax, where the head would otherwise take much of a CPU's step."""
+    head = student.model.head
+    is_large = (
+        head.weight.numel() > HEAD_SHARE * student.model.model.num_parameters() and len(head.weight) > 8 * SAMPLED
+    )
+    return {"sampled_softmax": SAMPLED} if is_large and data.ranks.device.type == "cpu" and not head.softcap else {}
+
+
 def fit_schedule(student: Student, data: Data, tokens: int, deadline: float) -> None:
     """Time the student, and give the run as many steps as end by the deadline."""
     assert data.validation
+    data.config = data.config.model_copy(update=fastest_softmax(student, data))
     validated = sum(batch.labels.numel() for batch in data.validation.feed.epoch(256)) * (VALIDATIONS + 1)
     for _ in range(2):  # again if the new number of epochs takes another tail, which has another cost
         tails = data.train.tails(resolve(data, student.model))

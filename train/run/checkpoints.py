@@ -26,6 +26,7 @@ from torch.distributed import checkpoint as dcp
 from transformers import PreTrainedTokenizerBase
 
 from teachercache.errors import TeacherCacheError, gist
+from teachercache.model.model_files import load_as_served
 from teachercache.runtime.files import remove, staged
 from teachercache.runtime.launch import on_main_rank
 from teachercache.runtime.ranks import own_slice, sliced_like
@@ -122,9 +123,6 @@ class Checkpoints:
 
     def publish(self, state: State, dtype: str = "fp32") -> None:
         """Put the best model, or without validation the last, in `model/`."""
-        if state.best_step is None and dtype == "fp32":
-            self._save_model(self._result, state, sealed=False)
-            return
         if state.best_step is None:
             self._save_model(self._folder("best", state.step), state)
         self._publish_copy(state.published_step, dtype)
@@ -153,6 +151,7 @@ class Checkpoints:
                 shutil.copytree(self._folder("best", step), draft, ignore=shutil.ignore_patterns(STATE))
             else:
                 save_rounded(self._folder("best", step), dtype, self._tokenizer, draft)
+            load_as_served(draft)
 
     def _check_best(self, step: int) -> None:
         folder = self._folder("best", step)
@@ -187,14 +186,13 @@ class Checkpoints:
             shutil.copytree(model, draft)
             seal(draft, {})
 
-    def _save_model(self, folder: Path, state: State, sealed: bool = True) -> None:
+    def _save_model(self, folder: Path, state: State) -> None:
         self._check_finite(state)
         weights = gather_weights(self._model) if self._sharded or has_lora(self._model) else None
         if self._ranks.is_main:
             with staged(folder) as draft:
                 save_student(self._model, weights, self._tokenizer, draft)
-                if sealed:
-                    seal(draft, {})
+                seal(draft, {})
 
     @on_main_rank
     def _prune(self, state: State) -> None:
@@ -256,7 +254,8 @@ def read_into(folder: Path, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         if name not in weights or moment not in ("step", "exp_avg", "exp_avg_sq", "momentum"):
             raise DamagedWorkError(f"{folder} is damaged: its tensor {key!r} is not the student's")
         moments[key] = torch.zeros(()) if moment == "step" else torch.zeros_like(weights[name])
-    tensors = weights | moments
+    # A run that began with frozen embeddings goes on from their values.
+    tensors = {key: x for key, x in weights.items() if key in stored or "trainable_tokens" not in key} | moments
     if wrong := [key for key, tensor in tensors.items() if key not in stored or stored[key].size != tensor.shape]:
         raise DamagedWorkError(f"{folder} is damaged: its tensor {wrong[0]!r} is missing or misshapen")
     if not moments:

@@ -1,9 +1,11 @@
 """Chooses the layers to keep, by how far the model's predictions move without each."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +17,7 @@ from teachercache.runtime.devices import autocast, has_fast_bf16
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import progress, say
 from teachercache.storage.work import DamagedWorkError, Inputs, publishing, read_record
-from teachercache.train.shrinking.shapes import find_layers
+from teachercache.train.shrinking.anatomy import LayerRules, find_layers
 
 SHORTLIST = 3  # layers that are measured again after each drop. All of them would cost the square of the depth
 GROUP = 8  # candidates that share one pass of the teacher's head, and that an interruption can lose
@@ -23,12 +25,22 @@ _RECORD = "search.json"
 
 
 class LayerProbe:
-    """Runs a model with some of its parts left out, without changing it."""
+    """Runs a model in fp32 on a device, with some of its parts left out.
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    The layers of one that is `streamed` stay on the host as they were loaded, and each is copied over as it runs.
+    """
+
+    def __init__(self, model: PreTrainedModel, device: torch.device, streamed: bool = False) -> None:
+        self.layers = list(find_layers(model))
+        self._device = device
+        self._away = set(self.layers if streamed else ())
+        staying = {x for layer in self._away for x in layer.parameters()}
+        for tensor in {*model.parameters(), *model.buffers()} - staying:
+            tensor.data = tensor.data.to(device, torch.float32 if tensor.is_floating_point() else None)
+        for layer in self._away:
+            layer.forward = partial(self._run_streamed, layer)
         self.packed = PackedModel(model.eval())
         self.packed.flat = None  # the cut patches the model's own modules, and must compare like with like
-        self.layers = list(find_layers(model))
         self.precision = "bf16" if has_fast_bf16(model.device) else "fp32"
         outputs: list[Any] = []  # some architectures' layers return a tuple, which a skipped one must mimic
         with self.layers[0].register_forward_hook(lambda _, __, output: outputs.append(output)):
@@ -38,18 +50,30 @@ class LayerProbe:
     def hidden(self, batch: Batch, kept: Collection[int], forwards: Mapping[nn.Module, Callable[..., Any]]) -> Tensor:
         """The (T, d) input of the head when only the `kept` layers run, and `forwards` stand in for some modules."""
         replaced = {layer: self._skip for index, layer in enumerate(self.layers) if index not in kept} | dict(forwards)
-        for module, forward in replaced.items():
-            module.forward = forward
-        try:
-            with autocast(batch.input_ids.device, self.precision):
-                return self.packed(batch).hidden[0]
-        finally:
-            for module in replaced:
-                del module.forward
+        with ExitStack() as stack, autocast(self._device, self.precision):
+            for module, forward in replaced.items():
+                stack.enter_context(patch.object(module, "forward", forward))
+            return self.packed(batch).hidden[0]
+
+    @contextmanager
+    def holding(self, layer: nn.Module, changes: bool = False) -> Iterator[None]:
+        """Have a layer on the device, and keep any `changes` to its weights."""
+        stored = {x: x.data for x in layer.parameters()} if layer in self._away else {}
+        self._away.discard(layer)
+        for weight, data in stored.items():
+            weight.data = data.to(self._device, torch.float32)
+        yield
+        for weight, data in stored.items():
+            weight.data = weight.data.to(data) if changes else data
+            self._away.add(layer)
 
     def at_targets(self, batches: Sequence[Batch], kept: Collection[int]) -> Tensor:
         """As `hidden`, for the positions that have a target."""
         return torch.cat([self.hidden(batch, kept, {})[batch.labels[0] != NO_TARGET] for batch in batches])
+
+    def _run_streamed(self, layer: nn.Module, *arguments: Any, **options: Any) -> Any:
+        with self.holding(layer):
+            return type(layer).forward(layer, *arguments, **options)
 
     def _skip(self, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
         return hidden_states if self._extras is None else (hidden_states, *[None] * self._extras)
@@ -70,12 +94,16 @@ def choose_layers(probe: LayerProbe, batches: Sequence[Batch], number: int, inpu
 
     kept = list(range(len(probe.layers)))
     teacher = probe.at_targets(batches, kept)
-    candidates = kept.copy()
+    rules = LayerRules(probe.packed.model)
     costs: dict[int, float] = {}  # what dropping each layer added to the KL, when it was last measured
     so_far = 0.0
     with progress("Choosing layers", len(kept) - number, "dropped") as advance:
         while len(kept) > number:
-            trials = {layer: [each for each in kept if each != layer] for layer in candidates}
+            trials = {layer: [each for each in kept if each != layer] for layer in kept}
+            candidates = [layer for layer in kept if rules.allows(trials[layer], number)]
+            if costs:
+                candidates = sorted(candidates, key=costs.__getitem__)[:SHORTLIST]
+            trials = {layer: trials[layer] for layer in candidates}
             while group := [trial for trial in trials.values() if str(trial) not in kls][:GROUP]:
                 students = [probe.at_targets(batches, trial) for trial in group]
                 kls.update(zip(map(str, group), probe.packed.head.mean_kls(teacher, students), strict=True))
@@ -85,6 +113,5 @@ def choose_layers(probe: LayerProbe, batches: Sequence[Batch], number: int, inpu
             dropped = min(candidates, key=costs.__getitem__)
             kept.remove(dropped)
             so_far += costs[dropped]
-            candidates = sorted(kept, key=costs.__getitem__)[:SHORTLIST]
             advance(1)
     return kept

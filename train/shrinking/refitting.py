@@ -8,6 +8,7 @@ new weights V minimise ‖XV − (XW + E)‖² + λ‖V − W‖². The last ter
 That needs only `gram`, XᵀX + λI, and `cross`, XᵀE. A bias is one more input, always 1, and the last.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -19,9 +20,11 @@ from transformers.pytorch_utils import Conv1D
 
 from teachercache.batches.batch import Batch
 from teachercache.model.cpu.matmul import linear
+from teachercache.model.layouts import Layout
 from teachercache.runtime.terminal import progress
+from teachercache.train.shrinking.anatomy import Anatomy, find_anatomy, find_layers, matrix, tables_by_layer
 from teachercache.train.shrinking.layer_search import LayerProbe
-from teachercache.train.shrinking.shapes import Anatomy, StudentShape, find_anatomy, find_layers, matrix, student_config
+from teachercache.train.shrinking.shapes import StudentShape, student_config
 
 RIDGE = 0.5  # λ is the weight of this many average tokens for each input
 MIN_RIDGE = 1e-3  # of XᵀX's mean diagonal, so that fp32 can solve
@@ -38,7 +41,10 @@ class Refitter:
         self._anatomy = anatomy
         self._batches = batches
         self._config = probe.packed.model.config.get_text_config()
-        self._parallel = getattr(self._config, "use_parallel_residual", False)  # both halves read the layer's input
+        # Whether a layer runs in one piece, as where both halves read its input. Only its MLP is then refitted.
+        self._whole = not anatomy.attention_out or getattr(self._config, "use_parallel_residual", False)
+        self._neurons = len(matrix(probe.layers[0].get_submodule(anatomy.mlp_out)))  # some later layers have more
+        self._shared_keys: dict[int, dict[str, Any]] = defaultdict(dict)  # that Gemma 4's layers lend, by batch
         self._teacher = [self._run(0, batch, None)[0] for batch in batches]
         self._student = self._teacher.copy()
 
@@ -48,8 +54,9 @@ class Refitter:
             for layer in range(kept[-1] + 1):
                 if layer in kept:
                     above = range(layer + 1, len(self._probe.layers) if layer == kept[-1] else 0)
-                    attention = self._fit_half(layer, "attention", shape)
-                    channels[layer] = attention, self._fit_half(layer, "mlp", shape, above)
+                    with self._probe.holding(self._probe.layers[layer], changes=True):
+                        attention = torch.empty(0) if self._whole else self._fit_half(layer, "attention", shape)
+                        channels[layer] = attention.cpu(), self._fit_half(layer, "mlp", shape, above).cpu()
                 else:
                     self._advance(self._teacher, layer)
                 advance(1)
@@ -61,16 +68,14 @@ class Refitter:
         weight = matrix(output)
         bias = dict(output.named_parameters()).get("bias")
         kept = torch.arange(len(weight), device=weight.device)
-        if self._parallel and half == "attention":
-            return kept
         self._advance(self._teacher, layer, half)
         for dropped in above:
             self._advance(self._teacher, dropped)
         weights = weight if bias is None else torch.cat([weight, bias[None]])
         gram, cross, scales = self._measure(layer, half, *weights.shape)
         heads = self._config.num_attention_heads
-        if half == "mlp" and shape.mlp and shape.mlp < len(weight):
-            kept = best_neurons(gram, cross, weights, scales, len(weight), shape.mlp)
+        if half == "mlp" and shape.mlp and shape.mlp < self._neurons:
+            kept = best_neurons(gram, cross, weights, scales, len(weight), shape.mlp * len(weight) // self._neurons)
         elif half == "attention" and shape.heads and shape.key_value_heads and shape.heads < heads:
             groups = self._config.num_key_value_heads
             layout = groups, heads // groups, len(weight) // heads
@@ -99,6 +104,7 @@ class Refitter:
             if not self._anatomy.norms_outputs:  # otherwise the map is fitted to what it gave before the cut
                 cross += linear(x, ((teacher - result)[0] * importance).T)
             power += (teacher[0] * importance).square().sum(0)
+        cross /= getattr(self._config, "residual_multiplier", 1)  # by which Granite scales what a layer adds
         tokens = sum(stream.shape[1] for stream in self._teacher)
         return with_ridge(products, tokens), cross, (power + power.median()).rsqrt()
 
@@ -113,23 +119,27 @@ class Refitter:
         """
         layer = self._probe.layers[index]
         forward = layer.forward
-        seen = []
+        padded = self._probe.packed.rectangles(Layout(batch.lengths.numpy(), batch.input_ids.device))
+        pieces = padded.gather(stream[0]) if padded and stream is not None else iter([stream])
+        seen: list[Tensor] = []  # the three results, for each rectangle in turn
 
         def substitute(embeddings: Tensor, *arguments: Any, **options: Any) -> Tensor:
-            seen.append(embeddings if stream is None else stream)
-            seen.append(forward(seen[0], *arguments, **options))
+            seen.append(embeddings if stream is None else next(pieces))
+            if "shared_kv_states" in options:  # they must outlive the pass, which runs only this layer
+                options["shared_kv_states"] = self._shared_keys[id(batch)]
+            seen.append(forward(seen[-1], *arguments, **options))
             return embeddings
 
         forwards: dict[Any, Any] = {layer: substitute}
         if half == "attention":
             forwards[layer.mlp] = torch.zeros_like
-        elif half == "mlp" and not self._parallel:
+        elif half == "mlp" and not self._whole and self._anatomy.attention_out:
             attention = layer.get_submodule(self._anatomy.attention_out.split(".")[0])
             forwards[attention] = lambda hidden_states, **_: (torch.zeros_like(hidden_states), None)
         output = layer.get_submodule(getattr(self._anatomy, f"{half or 'mlp'}_out"))
         with output.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
             self._probe.hidden(batch, (), forwards)
-        return seen
+        return [padded.scatter(seen[i::3])[None] for i in range(3)] if padded else seen
 
 
 def add_products(products: Tensor, x: Tensor) -> None:
@@ -199,8 +209,11 @@ def remove_cut_parts(
         for position, index in enumerate(kept):
             part = layers[index].get_submodule
             queries, neurons = channels[index]
-            for name in anatomy.mlp_in:
-                _keep(part(name), outputs=neurons)
+            before = len(matrix(part(anatomy.mlp_out)))
+            for name in anatomy.mlp_in:  # one may hold the gate and the up map side by side
+                _keep(
+                    part(name), outputs=torch.arange(matrix(part(name)).shape[1]).view(-1, before)[:, neurons].flatten()
+                )
             _keep(part(anatomy.mlp_out), inputs=neurons)
             if shape.heads != text.num_attention_heads:
                 width = matrix(part("self_attn.q_proj")).shape[1] // text.num_attention_heads
@@ -213,6 +226,9 @@ def remove_cut_parts(
             if getattr(text, "scale_attn_by_inverse_layer_idx", False):  # the queries make up for the new index
                 for parameter in part("attn.c_attn").parameters():
                     parameter[..., : text.hidden_size] *= (position + 1) / (index + 1)
+    for table, dimension in tables_by_layer(model):
+        slices = table.get_parameter("weight").chunk(len(layers), dimension)
+        table.weight = nn.Parameter(torch.cat([slices[index] for index in kept], dimension))
     for index in sorted(set(range(len(layers))) - set(kept), reverse=True):
         del layers[index]
     model.config = student_config(model.config, shape, kept)

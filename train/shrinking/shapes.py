@@ -1,18 +1,19 @@
-"""The shape of a student, its config, and where each architecture keeps its parts. Nothing here reads a weight."""
+"""The shape of a student, and its config. Nothing here reads a weight."""
 
-import copy
 import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
-from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
+from torch import nn
+from transformers import PreTrainedConfig
 
 from teachercache.errors import TeacherCacheError
 from teachercache.model.loading import skeleton
 from teachercache.options import flag
+from teachercache.runtime.terminal import count
+from teachercache.train.shrinking.anatomy import LayerRules, find_anatomy, find_layers, matrix, tables_by_layer
 from teachercache.train.shrinking.shrink_options import ShrinkConfig
 
 DEPTH_EXPONENT = 0.4  # to keep a share r of the layers' parameters, keep r to this power of the layers
@@ -25,29 +26,8 @@ class StudentShape:
     mlp: int | None  # None, like the heads, where only whole layers can be cut
     heads: int | None
     key_value_heads: int | None
-    parameters: int  # embeddings included. If layers differ in size, this assumes that the largest are kept
+    parameters: int  # embeddings included. Where the search chooses among layers of unlike size, the most
     teacher_parameters: int
-
-
-@dataclass(frozen=True)
-class Anatomy:
-    """The names of a layer's linear maps."""
-
-    attention_out: str
-    mlp_in: tuple[str, ...]
-    mlp_out: str
-    mlp_option: str = "intermediate_size"  # the config's name for the number of neurons
-    cuts_heads: bool = False  # whether the config can give a head's width apart from the number of heads
-    norms_outputs: bool = False  # whether a norm lies between each output map and the residual stream
-
-
-_LLAMA = Anatomy("self_attn.o_proj", ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj", cuts_heads=True)
-_ANATOMIES = {
-    "gpt2": Anatomy("attn.c_proj", ("mlp.c_fc",), "mlp.c_proj", "n_inner"),
-    "gpt_neox": Anatomy("attention.dense", ("mlp.dense_h_to_4h",), "mlp.dense_4h_to_h"),
-    **dict.fromkeys(["llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3", "gemma"], _LLAMA),
-    **dict.fromkeys(["gemma2", "gemma3_text"], replace(_LLAMA, norms_outputs=True)),
-}
 
 
 def plan_shape(teacher: PreTrainedConfig, config: ShrinkConfig) -> StudentShape:
@@ -67,6 +47,11 @@ def plan_shape(teacher: PreTrainedConfig, config: ShrinkConfig) -> StudentShape:
             )
         if value > most:
             raise TeacherCacheError(f"{flag(name)} {value} is more than the model's {most}. Ask for at most that.")
+    if config.layers and config.layers < sizes.fewest:
+        raise TeacherCacheError(
+            f"--layers {config.layers}: this {teacher.model_type} model has several kinds of layer, and needs "
+            f"{sizes.fewest} to keep those that it cannot run without. Ask for at least that."
+        )
     if config.heads and config.heads != sizes.whole.heads:
         asked["key_value_heads"] = _key_value_heads(teacher, sizes.whole, config.heads)
     return sizes.shape(**asked)
@@ -79,7 +64,12 @@ class _Sizes:
         model = skeleton(teacher)
         layers = find_layers(model)
         total = model.num_parameters()
-        self.layers = sorted((_count(layer) for layer in layers), reverse=True)
+        rules = LayerRules(model)
+        self.fewest = rules.fewest
+        outside = _count(*(module for module, _ in tables_by_layer(model))) // len(layers)
+        self.layers = [_count(layer) + outside for layer in layers]
+        if rules.any_order:
+            self.layers.sort(reverse=True)
         self.fixed = total - sum(self.layers)  # the embeddings, the head and the last norm
         self.each: dict[str, int] = {}  # in one neuron or head, by the shape's name for their number
         self.whole = StudentShape(len(layers), None, None, None, total, total)
@@ -89,7 +79,7 @@ class _Sizes:
         part = layers[0].get_submodule
         neurons, width = matrix(part(anatomy.mlp_out)).shape
         heads = teacher.get_text_config().num_attention_heads
-        groups = getattr(teacher.get_text_config(), "num_key_value_heads", heads)
+        groups = vars(teacher.get_text_config()).get("num_key_value_heads", heads)
         self.whole = replace(self.whole, mlp=neurons, heads=heads, key_value_heads=groups)
         self.each["mlp"] = _count(*map(part, anatomy.mlp_in)) // neurons + width
         if anatomy.cuts_heads:
@@ -106,23 +96,25 @@ def _shape_for_size(sizes: _Sizes, size: float) -> StudentShape:
     """Cut some depth, then as few neurons as the size allows."""
     whole = sizes.whole
     step = MLP_STEP if (whole.mlp or 0) > 8 * MLP_STEP else 1
-    smallest = sizes.shape(layers=1, mlp=step) if whole.mlp else sizes.shape(layers=1)
+    smallest = sizes.shape(layers=sizes.fewest, **{"mlp": step} if whole.mlp else {})
     budget = math.floor(size * whole.parameters)
     if smallest.parameters > budget:
         least = math.ceil(1000 * smallest.parameters / whole.parameters) / 1000
         raise TeacherCacheError(
-            f"--size {size} cannot be reached: the embeddings stay whole, and with one layer the model still has "
-            f"{smallest.parameters:,} of its {whole.parameters:,} parameters. The smallest is --size {least}."
+            f"--size {size} cannot be reached: the embeddings stay whole, and with {count(sizes.fewest, 'layer')} the "
+            f"model still has {smallest.parameters:,} of its {whole.parameters:,} parameters. "
+            f"The smallest is --size {least}."
         )
     room = budget - sizes.fixed  # for the layers
     whole_layers = sum(sum(sizes.layers[: n + 1]) <= room for n in range(whole.layers))
     if whole.mlp is None or whole_layers == whole.layers:
         return sizes.shape(layers=whole_layers)
-    layers = round(whole.layers * (room / sum(sizes.layers)) ** DEPTH_EXPONENT)
+    layers = max(round(whole.layers * (room / sum(sizes.layers)) ** DEPTH_EXPONENT), sizes.fewest)
     # Attention is not cut, so at small sizes it would crowd out the MLPs. Leave them a quarter of their neurons.
-    layers = max(min(layers, room // (sizes.layers[0] - sizes.each["mlp"] * (3 * whole.mlp // 4))), 1)
-    narrowest = smallest.parameters - sizes.fixed  # one layer with `step` neurons
-    mlp = step + (room // layers - narrowest) // sizes.each["mlp"] // step * step
+    while layers > sizes.fewest and sizes.shape(layers=layers, mlp=-(-whole.mlp // 4)).parameters > budget:
+        layers -= 1
+    spare = budget - sizes.shape(layers=layers, mlp=step).parameters
+    mlp = step + spare // (layers * sizes.each["mlp"]) // step * step
     return sizes.shape(layers=layers, mlp=min(mlp, whole.mlp))
 
 
@@ -137,9 +129,8 @@ def _key_value_heads(teacher: PreTrainedConfig, whole: StudentShape, heads: int)
     possible = {}
     for groups in range(1, whole.key_value_heads + 1):
         for total in range(groups, groups * whole.heads // whole.key_value_heads + 1, groups):
-            student = student_config(teacher, replace(whole, heads=total, key_value_heads=groups), range(whole.layers))
             with suppress(Exception):  # the validators raise classes of the Hub's client as well as ValueError
-                type(student).from_dict(student.to_dict())
+                student_config(teacher, replace(whole, heads=total, key_value_heads=groups), range(whole.layers))
                 possible[total] = groups
     if heads not in possible:
         raise TeacherCacheError(
@@ -152,40 +143,30 @@ def _key_value_heads(teacher: PreTrainedConfig, whole: StudentShape, heads: int)
 
 def student_config(teacher: PreTrainedConfig, shape: StudentShape, kept: Sequence[int]) -> PreTrainedConfig:
     """The teacher's config with another shape. Lists with an entry for each layer keep those of the `kept` layers."""
-    student = copy.deepcopy(teacher)
-    text = student.get_text_config()
-    for name, value in list(vars(text).items()):
-        if "layer" in name and isinstance(value, list | tuple) and len(value) == text.num_hidden_layers:
-            setattr(text, name, [value[layer] for layer in kept])
-    if hasattr(text, "max_window_layers"):  # Qwen's older way to say which layers have a sliding window
-        text.max_window_layers = sum(layer < text.max_window_layers for layer in kept)
-    text.num_hidden_layers = len(kept)
+    text = teacher.get_text_config()
+    depth = text.num_hidden_layers
+    settings = text.to_dict()
+    changes: dict[str, Any] = {"num_hidden_layers": len(kept)}
+    for name, value in settings.items():
+        if "layer" in name and isinstance(value, list | tuple) and len(value) == depth:
+            changes[name] = [value[layer] for layer in kept]
+    if "per_layer_config" in settings:
+        own = {int(layer): each for layer, each in settings["per_layer_config"].items()}
+        changes["per_layer_config"] = {place: own[layer] for place, layer in enumerate(kept) if layer in own}
+    if settings.get("num_kv_shared_layers"):
+        changes["num_kv_shared_layers"] = sum(layer >= depth - text.num_kv_shared_layers for layer in kept)
+    if text.model_type == "lfm2":  # which would otherwise work its MLP's width out from the number that it is given
+        changes |= {"block_auto_adjust_ff_dim": False, "block_ff_dim": shape.mlp}
+        changes["full_attn_idxs"] = [i for i, kind in enumerate(changes["layer_types"]) if kind == "full_attention"]
     if anatomy := find_anatomy(teacher):
-        setattr(text, anatomy.mlp_option, shape.mlp)
+        if text.model_type == "granitemoehybrid":  # llama.cpp takes the width of a dense one's MLP from here
+            changes["intermediate_size"] = shape.mlp
+        changes[anatomy.mlp_option] = shape.mlp
         if shape.heads != text.num_attention_heads:
-            text.head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-            text.num_attention_heads = shape.heads
-            text.num_key_value_heads = shape.key_value_heads
-    return student
-
-
-def find_anatomy(config: PreTrainedConfig) -> Anatomy | None:
-    """The anatomy, or None for an architecture that can lose only whole layers."""
-    return _ANATOMIES.get(config.get_text_config().model_type)
-
-
-def find_layers(model: PreTrainedModel) -> nn.ModuleList:
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    for module in (*model.get_decoder().modules(), *model.modules()):
-        if isinstance(module, nn.ModuleList) and len(module) == depth:
-            return module
-    raise TeacherCacheError(f"{type(model).__name__} has no list of layers to cut. Choose another model.")
-
-
-def matrix(linear: nn.Module) -> Tensor:
-    """A linear map's weight as an (inputs, outputs) view. GPT-2 stores it so, and the others transposed."""
-    weight = linear.get_parameter("weight")
-    return weight if isinstance(linear, Conv1D) else weight.T
+            changes["head_dim"] = settings.get("head_dim") or text.hidden_size // text.num_attention_heads
+            changes |= {"num_attention_heads": shape.heads, "num_key_value_heads": shape.key_value_heads}
+    settings |= {text.attribute_map.get(name, name): value for name, value in changes.items()}
+    return type(teacher).from_dict(settings if text is teacher else teacher.to_dict() | {"text_config": settings})
 
 
 def _count(*modules: nn.Module) -> int:

@@ -1,11 +1,11 @@
 """The options of `tc shrink`."""
 
-from teachercache.model.model_options import DeviceOptions
+from teachercache.model.model_options import DeviceOptions, TeacherMemoryOptions
 from teachercache.options import Role, Seed, option
 from teachercache.text.text_options import TextOptions
 
 
-class ShrinkConfig(TextOptions, DeviceOptions):
+class ShrinkConfig(TextOptions, TeacherMemoryOptions, DeviceOptions):
     """The cut"""
 
     size: float | None = option(None, "The most parameters to keep, as a share of the model's.", gt=0, le=1)

@@ -8,24 +8,26 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import PreTrainedModel
-from transformers.initialization import no_init_weights
 
 from teachercache.batches.batch import Batch, collate
 from teachercache.batches.ragged import TokenSequence
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource, find_model
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint, weights_fingerprint
-from teachercache.model.loading import check_fit, fresh_model, load_config, load_model, public_name, save_model
+from teachercache.model.loading import check_fit, load_model, public_name
+from teachercache.model.model_files import load_as_served, save_model
 from teachercache.model.text_settings import layout_of
+from teachercache.model.weights.placement import Placement
 from teachercache.runtime.devices import choose_device, token_budget
 from teachercache.runtime.files import remove
 from teachercache.runtime.hashes import fingerprint
 from teachercache.runtime.terminal import count, say
 from teachercache.storage.work import NEW_FOLDER, Inputs, OutFolder, check_same_inputs
 from teachercache.text.sequences import read_sequences
+from teachercache.train.shrinking.anatomy import find_anatomy
 from teachercache.train.shrinking.layer_search import LayerProbe, choose_layers
 from teachercache.train.shrinking.refitting import Refitter, remove_cut_parts
-from teachercache.train.shrinking.shapes import StudentShape, find_anatomy, plan_shape
+from teachercache.train.shrinking.shapes import StudentShape, plan_shape
 from teachercache.train.shrinking.shrink_options import ShrinkConfig
 
 MIN_WINDOW = 128  # tokens. A narrower one would leave the model too little context
@@ -53,7 +55,7 @@ def shrink(
     """Cut layers, neurons and heads from a model by their importance on a corpus. The same call again resumes."""
     source = find_model(str(model), results, config.revision, config.allow_pickle)
     shape = plan_shape(source.config, config)
-    device = choose_device(config.device)
+    placement = Placement(choose_device(config.device), config.max_memory)
     OutFolder(out, "shrink").check_usable(results)
     layout = layout_of(source, config)
     locations = [corpus] if isinstance(corpus, str | Path) else corpus
@@ -70,7 +72,7 @@ def shrink(
     identity = [config_fingerprint(source.name, source.revision), weights_fingerprint(teacher)]
     tokenizer = fingerprint([tokenizer_fingerprint(source.tokenizer), source.tokenizer.chat_template])
     inputs = Inputs(options, {"the model": identity, "its tokenizer": tokenizer, "the corpus": text.fingerprint})
-    return cut_model(teacher, source, shape, text.read(0, len(text)), Path(out), inputs, device, tokens)[1]
+    return cut_model(teacher, source, shape, text.read(0, len(text)), Path(out), inputs, placement, tokens)[1]
 
 
 @torch.no_grad()
@@ -81,14 +83,15 @@ def cut_model(
     sequences: Sequence[TokenSequence],
     out: Path,
     inputs: Inputs,
-    device: torch.device,
+    placement: Placement,
     tokens: int | None = None,
 ) -> tuple[PreTrainedModel, ShrinkResult]:
     """Cut a model, which is used up, and publish it in `out`, unless that holds the cut of these `inputs` already.
 
     It is fitted on about `tokens` of the sequences, by default all but those held out. The cut is saved in the
-    checkpoint's dtype, and returned in fp32 on `device` with the values that were saved.
+    checkpoint's dtype, and returned in fp32 on the device with the values that were saved.
     """
+    device = placement.device
     folder = OutFolder(out, "shrink")
     search = folder.path.resolve().with_name(f".{folder.path.resolve().name}.search")
     with folder.locked():
@@ -104,7 +107,7 @@ def cut_model(
                 say(f"Only whole layers can be cut from a {source.config.model_type} model, and nothing is refitted.")
             say(f"Cutting {public_name(source.name)} to {shape.parameters:,} parameters, on {count(tokens, 'token')}.")
             dtype = source.config.dtype or model.dtype
-            probe = LayerProbe(model.to(device, torch.float32))
+            probe = LayerProbe(model, device, streamed=not placement.has_room(4 * shape.teacher_parameters))
             teacher = probe.at_targets(held_out, range(len(probe.layers)))
             kept = choose_layers(probe, ranking, shape.layers, inputs, search)
             channels = Refitter(probe, anatomy, fitting).fit(kept, shape) if anatomy else {}
@@ -114,24 +117,16 @@ def cut_model(
             result: dict[str, Any] = {"teacher_parameters": shape.teacher_parameters, "layers": kept}
             result |= {"mlp": shape.mlp, "heads": shape.heads, "calibration_tokens": tokens}
             record = {"model": public_name(source.name), "inputs": inputs._asdict(), "result": result}
-            misplaced = TeacherCacheError(
-                f"A {source.config.model_type} model with only layers {kept} would not load as it was cut: what its "
-                "layers do depends on their places. Choose another model."
-            )
             with folder.publishing(record) as draft:
                 save_model(model.to("cpu", dtype), source.tokenizer, draft)
-                # New modules from the config as it was saved, so that the check sees what a user will load.
-                with no_init_weights():
-                    student = fresh_model(load_config(str(draft)))
-                try:
-                    student.load_state_dict(model.float().state_dict(keep_vars=True), assign=True)
-                except RuntimeError:
-                    raise misplaced from None
-                student.generation_config = model.generation_config
-                probe = LayerProbe(student.to(device))
+                student = load_as_served(draft, torch.float32)
+                probe = LayerProbe(student, device)
                 found = probe.at_targets(held_out, range(len(kept)))
                 if not (found - expected).norm() <= 0.1 * expected.norm():  # rounding to 16 bits stays well below
-                    raise misplaced
+                    raise TeacherCacheError(
+                        f"A {source.config.model_type} model with only layers {kept} would not load as it was cut: "
+                        "what its layers do depends on their places. Choose another model."
+                    )
                 result["kl"] = probe.packed.head.mean_kls(teacher, [found])[0]
                 result["parameters"] = student.num_parameters()
             student.name_or_path = student.config.name_or_path = str(folder.path)  # and not the draft's

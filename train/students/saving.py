@@ -11,7 +11,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
 from teachercache.errors import TeacherCacheError, gist
-from teachercache.model.loading import fresh_model, load_model, save_model
+from teachercache.model.loading import fresh_model, load_model
+from teachercache.model.model_files import save_model
 from teachercache.runtime.devices import DTYPES
 from teachercache.runtime.launch import launched
 from teachercache.runtime.ranks import whole
@@ -36,8 +37,9 @@ def save_student(
             save_and_merge(model, plain, weights, folder)
         else:
             plain.load_state_dict(weights, assign=True)
-        if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+        if getattr(model.config, "tie_word_embeddings", False):
             plain.get_output_embeddings().weight = plain.get_input_embeddings().weight
+            plain.config.tie_word_embeddings = True  # which peft's merge of trained rows switches off
         plain.generation_config = model.generation_config
         model = plain
     save_model(model, tokenizer, folder)
@@ -63,12 +65,21 @@ def saved_weights(folder: Path) -> dict[str, Tensor]:
     return model.state_dict()
 
 
-def add_lora(model: PreTrainedModel, rank: int) -> None:
-    """Freeze the model, and give each linear layer but the head an adapter whose update is scaled by 2."""
+def add_lora(model: PreTrainedModel, rank: int, tokens: list[int]) -> None:
+    """Freeze the model, and give each linear layer but the head an adapter whose update is scaled by 2.
+
+    The rows of `tokens` in the embeddings and the head are trained too.
+    """
     from peft import LoraConfig, get_peft_model
 
     transposed = any(isinstance(module, Conv1D) for module in model.modules())
     options: dict[str, Any] = {"target_modules": "all-linear", "task_type": "CAUSAL_LM", "fan_in_fan_out": transposed}
+    if tokens:
+        tables = [
+            model.get_input_embeddings(),
+            *([] if model.config.tie_word_embeddings else [model.get_output_embeddings()]),
+        ]
+        options["trainable_token_indices"] = {name: tokens for name, x in model.named_modules() if x in tables}
     try:
         get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, **options))
     except ValueError as error:

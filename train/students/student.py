@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from transformers import GPT2Config, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -21,6 +22,8 @@ from teachercache.model.loading import (
 from teachercache.model.packed import PackedModel
 from teachercache.model.text_settings import generation_config_for
 from teachercache.runtime.terminal import announce
+from teachercache.text.chat.messages import Conversation
+from teachercache.text.text_layout import TextLayout
 from teachercache.train.run.data import Data
 from teachercache.train.students.retokenizing import retokenize
 from teachercache.train.students.saving import add_lora
@@ -76,12 +79,13 @@ def _prepare(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, made_fr
             if isinstance(holder, nn.Dropout):
                 holder.p = config.dropout
     model.requires_grad_()
+    untrained = _untrained_tokens(model, data.layout) if config.lora else []
     model.generation_config = settings = generation_config_for(data.layout, data.generation)
     model.config.get_text_config().update(
         {"bos_token_id": settings.bos_token_id, "eos_token_id": settings.eos_token_id}
     )
     if config.lora:
-        add_lora(model, config.lora)
+        add_lora(model, config.lora, untrained)
     student = PackedModel(model)
     if config.gradient_checkpointing and not student.blocks:
         raise TeacherCacheError(
@@ -94,6 +98,16 @@ def _prepare(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, made_fr
             f"{type(model).__name__} gives its attention maps only after dropout. Pass --dropout 0."
         )
     return Student(student, tokenizer, made_from)
+
+
+def _untrained_tokens(model: PreTrainedModel, layout: TextLayout) -> list[int]:
+    """The chat template's own tokens, if the model does not end its turns as that does: it is then a base model."""
+    own = np.atleast_1d(model.generation_config.eos_token_id)
+    stops = layout.tokenizer.convert_tokens_to_ids(layout.template.stops)
+    if not layout.tokenizer.chat_template or all(token in own for token in stops):
+        return []
+    used = {*layout.prompt_ids(Conversation.asking("Hello")), *stops}
+    return sorted(used.intersection(layout.tokenizer.get_added_vocab().values()))
 
 
 def _dropout_rates(holder: object) -> list[str]:

@@ -47,6 +47,11 @@ class Placement:
             return "fp16"
         return next((name for name, dtype in DTYPES.items() if dtype == stored), "fp32")
 
+    def has_room(self, size: int) -> bool:
+        """Whether the device may hold so many bytes of weights."""
+        allowed = not self.max_memory or size <= size_in_bytes(self.max_memory)
+        return allowed and size <= WEIGHTS_SHARE * free_bytes(self.device)
+
     def holds_in_fp32(self, model: PreTrainedModel) -> bool:
         """Whether a model that is placed has room to widen its 16-bit weights."""
         size = sum(x.nbytes for x in model.parameters())

@@ -1,8 +1,12 @@
 """Quantised checkpoints. transformers loads them, with the library that each kind needs."""
 
 import copy
+from contextlib import suppress
+from pathlib import Path
 
 import torch
+from huggingface_hub import get_safetensors_metadata
+from safetensors import safe_open
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -35,6 +39,18 @@ def quantizer_of(name: str, config: PreTrainedConfig) -> HfQuantizer | None:
             "Or use an unquantised checkpoint."
         ) from None
     return None if getattr(quantizer.quantization_config, "dequantize", False) else quantizer
+
+
+def holds_plain_weights(name: str, revision: str | None) -> bool:
+    """Whether a checkpoint's tensors are all floats of 16 bits or more, by its files' headers."""
+    with suppress(Exception):  # damage or no network, which loading reports. These errors share no base class
+        if Path(name).exists():
+            files = [safe_open(file, "pt") for file in Path(name).glob("*.safetensors")]
+            kinds = {file.get_slice(key).get_dtype() for file in files for key in file.keys()}  # noqa: SIM118
+        else:
+            kinds = set(get_safetensors_metadata(name, revision=revision).parameter_count)
+        return bool(kinds) and kinds <= {"F32", "F16", "BF16"}
+    return False
 
 
 def is_quantised(model: nn.Module) -> bool:

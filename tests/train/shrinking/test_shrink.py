@@ -13,13 +13,15 @@ from teachercache import TeacherCacheError
 from teachercache.batches.batch import NO_TARGET
 from teachercache.model.finding import ModelSource
 from teachercache.model.head import Head
+from teachercache.model.weights.placement import Placement
 from teachercache.storage.work import Inputs
 from teachercache.train import ShrinkConfig, plan_shape, shrink
 from teachercache.train.shrinking import refitting, shrinker
-from teachercache.train.shrinking.shapes import find_anatomy, find_layers, matrix
+from teachercache.train.shrinking.anatomy import find_anatomy, find_layers, matrix
+from teachercache.train.shrinking.layer_search import LayerProbe
 from teachercache.train.shrinking.shrinker import cut_model
 
-WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
+WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention"] * 3}
 LLAMA = tiny.ARCHITECTURES["llama"] | {"pad_token_id": None}
 FAMILIES = {
     "gpt2": {"n_embd": 32, "n_head": 4, "n_inner": 48, "scale_attn_by_inverse_layer_idx": True},
@@ -29,7 +31,7 @@ FAMILIES = {
     "ministral": LLAMA | WINDOWS | {"head_dim": 8},
     "qwen2": LLAMA | WINDOWS | {"use_sliding_window": True, "max_window_layers": 2},
     "qwen3": LLAMA | {"head_dim": 16, "num_key_value_heads": 4},
-    "smollm3": LLAMA | {"no_rope_layers": [1, 1, 0]},
+    "smollm3": LLAMA | {"no_rope_layers": [0, 0, 0]},
     "gemma": LLAMA | {"head_dim": 8, "num_key_value_heads": 1},
     "gemma2": tiny.ARCHITECTURES["gemma2"] | WINDOWS,
     "gemma3_text": LLAMA | WINDOWS | {"head_dim": 8},
@@ -149,7 +151,7 @@ def test_least_squares_agrees_with_the_dense_problem():
     assert torch.allclose(refitting.refit(gram, x.T @ errors, weights, torch.tensor(kept))[kept], solved(kept), 1e-3)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "qwen3", "phi"])
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3", "bloom"])
 def test_a_size_is_never_exceeded_and_the_smallest_is_named(kind):
     config = configured(kind, num_hidden_layers=6)
     with pytest.raises(TeacherCacheError, match=r"--size 0\.01 cannot be reached") as refusal:
@@ -176,7 +178,7 @@ def test_gpt2_at_the_size_of_distilgpt2():
         ("gpt2", {"heads": 2}, "cannot express fewer than its 4 heads"),
         ("llama", {"heads": 3}, "Choose from: 1, 2, 4"),
         ("gemma2", {"heads": 3}, "Choose from: 1, 2, 4"),
-        ("phi", {"mlp": 8}, "only whole layers"),
+        ("bloom", {"mlp": 8}, "only whole layers"),
     ],
 )
 def test_a_shape_that_cannot_be_made_is_refused(kind, options, message):
@@ -184,7 +186,7 @@ def test_a_shape_that_cannot_be_made_is_refused(kind, options, message):
         plan_shape(configured(kind), ShrinkConfig(**options))
 
 
-@pytest.mark.parametrize("kind", ["phi", "bloom", "mamba"])
+@pytest.mark.parametrize("kind", ["bloom", "mamba"])
 def test_other_architectures_lose_whole_layers_and_are_told(kind, corpus, capsys):
     model = made(kind)
     for parameter in find_layers(model)[1].parameters():
@@ -194,16 +196,32 @@ def test_other_architectures_lose_whole_layers_and_are_told(kind, corpus, capsys
     assert_same_logits(model)
 
 
-def test_layers_that_depend_on_their_places_are_refused(corpus):
-    """Only the first layer of this model has no experts, and it is the one to go."""
+def test_a_layer_of_a_kind_that_its_place_needs_stays(corpus):
+    """Only the first layer of this model has no experts, and it would cost least to drop."""
     experts = {"mlp_only_layers": [0], "num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
     config = AutoConfig.for_model("qwen3_moe", vocab_size=tiny.VOCAB, **LLAMA | experts)
     model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for parameter in model.model.layers[0].parameters():
         parameter.zero_()
-    with pytest.raises(TeacherCacheError, match="depends on their places"):
-        cut(model, corpus, layers=1, calibration_tokens=64)
-    assert not Path("student").exists()
+    assert cut(model, corpus, layers=1, calibration_tokens=64).layers == (0,)
+
+
+def test_a_teacher_above_max_memory_is_cut_a_layer_at_a_time(corpus, monkeypatch):
+    model = made("llama").bfloat16()
+    whole = cut(model, corpus, "whole", layers=2, mlp=24)
+    widened = []
+    hidden = LayerProbe.hidden
+
+    def note(probe, *arguments):
+        if len(probe.layers) == 3:
+            widened.append(sum(layer.mlp.up_proj.weight.dtype == torch.float32 for layer in probe.layers))
+        return hidden(probe, *arguments)
+
+    monkeypatch.setattr(LayerProbe, "hidden", note)
+    streamed = cut(model, corpus, layers=2, mlp=24, max_memory="100KB")
+    assert max(widened) == 1
+    assert streamed.layers == whole.layers
+    assert streamed.kl == pytest.approx(whole.kl, rel=0.05)
 
 
 def test_the_command_writes_a_whole_model_once(tc, corpus, monkeypatch):
@@ -247,7 +265,7 @@ def test_a_folder_that_cannot_be_published_is_refused_before_the_corpus_is_read(
 def live_cut(sequences, out="student", **shape):
     source = ModelSource("teacher")
     planned = plan_shape(source.config, ShrinkConfig(**shape))
-    return cut_model(source.load(), source, planned, sequences, Path(out), Inputs({}, {}), torch.device("cpu"))
+    return cut_model(source.load(), source, planned, sequences, Path(out), Inputs({}, {}), Placement("cpu"))
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])

@@ -1,4 +1,6 @@
+import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from peft import PeftModel
 import tiny
 from runs import crash_at, metric, run, weights
 from teachercache import PackedModel, TeacherCacheError
-from teachercache.train import LossConfig, distillation_loss
+from teachercache.train import LossConfig, TrainConfig, distillation_loss, train
 from teachercache.train.students.saving import add_lora
 
 LORA = {"pretrained": True, "lora": 2, "lr": 1e-2, "warmup": 0, "schedule": "constant", "validate_on_start": False}
@@ -15,7 +17,7 @@ LORA = {"pretrained": True, "lora": 2, "lr": 1e-2, "warmup": 0, "schedule": "con
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_the_adapters_get_the_gradient_that_peft_gives_them(kind):
-    add_lora(model := tiny.model(kind), 2)
+    add_lora(model := tiny.model(kind), 2, [])
     learnt = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     assert learnt
     assert all("lora_" in name for name in learnt)
@@ -56,3 +58,20 @@ def test_lora_needs_trained_weights_and_names_its_extra(caches, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(TeacherCacheError, match=r"\[peft\]"):
         run(caches["sampled"], **LORA)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_base_model_learns_to_end_a_turn_with_a_token_that_it_never_saw(tied):
+    tokenizer = tiny.tokenizer(chat_template="{% for m in messages %}{{ m.content }}<eot>{% endfor %}")
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<eot>", *(f"<spare{i}>" for i in range(23))]})
+    base = tiny.model("llama", vocab_size=len(tokenizer), tie_word_embeddings=tied)
+    for table in (base.get_input_embeddings(), base.lm_head):
+        table.weight.data[tiny.VOCAB :] = 0.01  # so no adapter can give one of them more than a 24th
+    base.save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    rows = [json.dumps({"prompt": f"Number {i}?", "completion": "Yes"}) for i in range(8)]
+    options = {"student": "base", "kd": "none", "lora": 4, "lr": 0.03, "warmup": 0, "validate_on_start": False}
+    student = train(TrainConfig(corpus=tiny.write_lines(Path("chats.jsonl"), rows), steps=30, **options)).model
+    model = tiny.load(student)
+    assert tiny.alone(model, tokenizer.encode("Number 3?<eot>Yes"))[0][-1, tiny.VOCAB].exp() > 0.5
+    assert torch.equal(model.lm_head.weight[1 : tiny.VOCAB], base.lm_head.weight[1 : tiny.VOCAB])
