@@ -24,7 +24,7 @@ Model = Annotated[str, typer.Argument(help="A run's name, a folder or a Hub id."
 @app.command("eval")
 @flags_from(EvalConfig)
 def evaluate(model: Model, config: EvalConfig, results: Results = Path("results"), json: Json = False) -> None:
-    """Score a model's grammar, perplexity and similarity to its teacher. Run the command again to resume.
+    """Score a model on a task, or its grammar, perplexity and likeness to its teacher. The same command resumes.
 
     Example: tc eval first --blimp "$(tc data fetch blimp)" --limit 100
     """
@@ -56,6 +56,12 @@ def evaluate(model: Model, config: EvalConfig, results: Results = Path("results"
         if measure:
             print()
             print_table([title, measure.get("data") or measure["teacher"], ""], _metric_rows(measure))
+    if result.task:
+        from teachercache.evaluate.task_scores import TaskScores
+
+        page = result.task.pop("page")
+        print()
+        print_table(["", ""], [*TaskScores(**result.task).described().items(), ("page", page)])
 
 
 @app.command()

@@ -4,7 +4,7 @@ from typing import Literal
 
 from teachercache.model.model_options import DEFAULT_TEACHER, DeviceOptions, TeacherMemoryOptions
 from teachercache.options import Location, Locations, Options, Role, option
-from teachercache.text.text_options import EncodingOptions
+from teachercache.text.text_options import EncodingOptions, TaskOptions
 
 Convention = Literal["minicons", "harness", "paper"]
 
@@ -70,6 +70,13 @@ class _Measures(Options):
     )
 
 
+class _Test(Options):
+    """A task"""
+
+    test: Location | None = option(None, "A table of inputs and labels, for scoring generated answers.", Role.DATA)
+    max_new_tokens: int | None = option(None, "Cut answers at N tokens. Default: well past the longest label.", ge=1)
+
+
 class _Naming(Options):
     """The model"""
 
@@ -79,5 +86,5 @@ class _Naming(Options):
     revision: str | None = option(None, "The model's branch, tag or commit on the Hub.", Role.READING)
 
 
-class EvalConfig(_Naming, _Measures, CompareConfig):
+class EvalConfig(_Naming, TaskOptions, _Test, _Measures, CompareConfig):
     """Everything that `tc eval` takes but the model and the results folder."""

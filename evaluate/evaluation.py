@@ -17,6 +17,7 @@ from teachercache.evaluate.pairs.pair_scores import PairJob
 from teachercache.evaluate.pairs.summary import Difference, Score, accuracies, differences
 from teachercache.evaluate.perplexity import PerplexityJob
 from teachercache.evaluate.subject import Subject
+from teachercache.evaluate.task_scores import TaskJob
 from teachercache.model.finding import with_inputs_found
 from teachercache.runtime.terminal import say
 from teachercache.storage.work import BusyError
@@ -31,6 +32,7 @@ class Evaluation:
     perplexity: dict[str, Any] | None  # its row of `perplexities`
     alignment: dict[str, Any] | None  # its row of `alignments`
     agreement: dict[str, Any] | None = None  # its row of `agreements`
+    task: dict[str, Any] | None = None  # the fields of `TaskScores`, and the `page`
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,9 @@ def evaluate(
     aligns = config.alignment or config.teacher is not None
     alignment = AlignmentJob(benchmarks[0], with_inputs_found(config, results), subject) if aligns else None
     agreement = None if config.from_cache is None else AgreementJob(config.from_cache, subject)
+    task = None if config.test is None else TaskJob(config.test, config, subject, results)
     with _scored(subject, benchmarks, config) as jobs:
-        measures = [job.run() if job else None for job in (perplexity, alignment, agreement)]
+        measures = [job.run() if job else None for job in (perplexity, alignment, agreement, task)]
     scores = [score for job in jobs for score in accuracies(subject, job, results)]
     return Evaluation(subject.folder.name, subject.step, config.convention, scores, *measures)
 
@@ -69,9 +72,9 @@ def check_measures(config: EvalConfig) -> None:
         raise TeacherCacheError(
             "Alignment is measured on the good sentences of minimal pairs. Give --blimp, --zorro, --linzen or --pairs."
         )
-    if config.perplexity is None and config.from_cache is None:
+    if config.perplexity is None and config.from_cache is None and config.test is None:
         raise TeacherCacheError(
-            "Nothing to score. Give --blimp, --zorro, --linzen, --pairs, --perplexity or --from-cache."
+            "Nothing to score. Give --test, --blimp, --zorro, --linzen, --pairs, --perplexity or --from-cache."
         )
 
 

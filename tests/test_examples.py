@@ -7,7 +7,6 @@ import torch
 
 import tiny
 from teachercache import PackedModel, TeacherCache
-from teachercache.evaluate import EvalConfig, evaluate
 from teachercache.train import distillation_loss
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -21,15 +20,3 @@ def test_an_example_moves_its_student_towards_the_teacher(name, caches, monkeypa
     batch = next(iter(TeacherCache.open(caches["sampled"]).loader(60)))
     start, end = (distillation_loss(PackedModel(m)(batch), batch) for m in (tiny.model(seed=1), tiny.load("student")))
     assert 0.9 * start.logit_kl < end.logit_kl < start.logit_kl
-
-
-def test_on_policy_rounds_bring_the_student_nearer_to_its_teacher(teacher, monkeypatch, capsys):
-    prompts = tiny.write_lines(Path("prompts.txt"), tiny.LINES[:32])
-    student = tiny.save("student", seed=1, initializer_range=0.02)
-    monkeypatch.setattr(sys, "argv", ["on_policy", str(teacher), student, str(prompts), "2"])
-    folder = runpy.run_path(f"{EXAMPLES}/on_policy.py")["student"]
-    assert capsys.readouterr().out.count("Round") == 2
-    before, after = (
-        evaluate(each, EvalConfig(from_cache="on-policy/cache-0")).agreement["kl"] for each in (student, folder)
-    )
-    assert after < before

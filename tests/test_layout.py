@@ -50,7 +50,7 @@ sys.modules.update(dict.fromkeys(["spacy", "datasets", "openai", "pooch", "sklea
 sys.path[:0] = sys.argv[3:]
 import conftest, gpu_step, speed, test_gpu, teachercache.app
 from teachercache.train import DistilConfig, distil
-distil(sys.argv[1], sys.argv[2], "student", DistilConfig(size=0.9))
+distil(sys.argv[1], sys.argv[2], "student", DistilConfig(size=0.9, minutes=0.5))
 """
 
 

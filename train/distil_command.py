@@ -11,16 +11,19 @@ import typer
 from teachercache.cli.flags import Json, Results, check_corpus, flags_from
 from teachercache.errors import TeacherCacheError
 from teachercache.model.cpu.allocator import keep_large_blocks
-from teachercache.model.model_options import DEFAULT_TEACHER, DeviceOptions
+from teachercache.model.model_options import DeviceOptions
 from teachercache.runtime.terminal import print_json, print_table, printable, say
 from teachercache.train.distilling.distil_options import DistilConfig
 from teachercache.train.shrinking.shrink_options import ShrinkConfig
 
 if TYPE_CHECKING:
-    from teachercache.train.distilling.distiller import DistilResult
+    from teachercache.train.distilling.stages import DistilResult
 
 
 SAMPLES_SHOWN = 3
+DEMO_TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEMO_STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEMO_CHOICES = "billing,shipping,login,bug"
 
 app = typer.Typer()
 
@@ -30,43 +33,45 @@ app = typer.Typer()
 @flags_from(DistilConfig)
 def distil(
     teacher: Annotated[str, typer.Argument(help="A Hub id, a folder or a run's name.")],
-    corpus: Annotated[list[str], typer.Argument(help="Files, folders, or Hub data sets as OWNER/NAME:SPLIT.")],
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where the student goes.")],
     config: DistilConfig,
+    corpus: Annotated[
+        list[str] | None, typer.Argument(help="Text, or a task's inputs: files, folders or Hub data sets.")
+    ] = None,
     results: Results = Path("results"),
     json: Json = False,
 ) -> None:
-    """Make a smaller model from a teacher and some text, in a given time. The same command again resumes.
+    """Make a small model for a task, a quantised one or a cut one, in a given time. The same command resumes.
 
-    Example: tc distil openai-community/gpt2 corpus.txt --out student --size 0.66 --minutes 10
+    Example: tc distil TEACHER inputs.csv --system prompt.txt --choices yes,no --student MODEL --out student
     """
     started = time.monotonic()  # importing torch takes seconds, which count
-    check_corpus(corpus)
+    check_corpus([*(corpus or ()), config.test, config.examples])
     from teachercache.train.distilling import distiller
 
     keep_large_blocks()
-    _report(distiller.distil(teacher, corpus, out, config, results, started), json)
+    _report(distiller.distil(teacher, corpus or [], out, config, results, started), json)
 
 
 @app.command()
 def demo(
-    minutes: Annotated[float, typer.Option(metavar="X", help="About how long it may take.")] = 6,
+    minutes: Annotated[float, typer.Option(metavar="X", help="About how long it may take.")] = 5,
     results: Results = Path("results"),
     json: Json = False,
 ) -> None:
-    """Cut GPT-2 to two thirds of its size, and distil it on 800 model-written sentences.
+    """Teach a small model to route support messages as a larger, prompted one does. The messages are model-written.
 
     Example: tc demo
     """
     from teachercache.train.distilling import distiller
 
     keep_large_blocks()
-    config = DistilConfig(size=0.66, minutes=minutes)
-    with as_file(files("teachercache") / "data") as data:
-        corpus = [data / "demo.train", data / "demo.dev"]
+    with as_file(files("teachercache") / "data" / "support") as data:
+        task = {"system": data / "prompt.txt", "examples": data / "examples.csv", "choices": DEMO_CHOICES}
+        config = DistilConfig(**task, test=data / "test.csv", student=DEMO_STUDENT, minutes=minutes)
         out = results / "demo" / f"student-{minutes:g}"
-        _report(distiller.distil(DEFAULT_TEACHER, corpus, out, config, results), json)
-    say("Next, try `tc distil` on text of your own.")
+        _report(distiller.distil(DEMO_TEACHER, data / "inputs.csv", out, config, results), json)
+    say("Next, try `tc distil` on a prompt and inputs of your own.")
 
 
 def _report(result: "DistilResult", json: bool) -> None:
@@ -82,6 +87,8 @@ def _report(result: "DistilResult", json: bool) -> None:
             print()
             texts = {"prompt": prompt[-200:], "teacher": teacher, "student": student}
             print_table(["", ""], [(role, repr(text)) for role, text in texts.items()])
+        if result.page:
+            print(printable(f"\nIts confusions and its worst disagreements are in {result.page}."))
         print(printable(f"\nThe student is in {result.model}, and its run is {result.run}."))
     if result.failure:
         raise TeacherCacheError(result.failure)

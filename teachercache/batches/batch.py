@@ -67,6 +67,12 @@ class Batch(TokenTargets):
         moved: dict[str, Any] = {name: move(tensor, where) for name, tensor in self.tensors().items()}
         return replace(self, head=self.head and self.head.to(where), **moved)
 
+    def with_top_k(self, teacher: TeacherShape, ids: Tensor, logprobs: Tensor, tail_logmass: Tensor) -> "Batch":
+        """With (1, T, k) targets, and of the other tokens only their (1, T) mass."""
+        top: dict[str, Any] = {"top_ids": ids, "top_logprobs": logprobs, "tail_logmass": tail_logmass}
+        top |= {"tail_ids": ids[..., :0], "tail_logprobs": logprobs[..., :0]}
+        return replace(self, teacher=teacher, tail_threshold=torch.full_like(tail_logmass, -torch.inf), **top)
+
     def padded(self, tokens: int, cells: int) -> "Batch":
         """Pad to a fixed shape with sequences of one token and no target, so that its losses stay the same."""
         spare = tokens - self.input_ids.shape[1]

@@ -102,7 +102,7 @@ def build_shard(destination: Destination, plan: Plan, index: int = 0, shards: in
             elif faults := folder.faults(plan.manifest.files):
                 say(f"{faults[0].file} {faults[0].fault}. Writing the teacher's files again.")
                 write_shared(destination, plan)
-    note_origins(folder, plan.manifest, plan.source.name, [source.name for source in plan.corpus.sources])
+    note_origins(folder, plan.manifest, plan.teacher_name, [source.name for source in plan.corpus.sources])
     if shards > 1 and missing:
         destination.note_shards(shards)
     if damaged:

@@ -5,11 +5,13 @@ from typing import Literal
 from teachercache.model.model_options import DEFAULT_TEACHER, DeviceOptions, ModelOptions, TeacherMemoryOptions
 from teachercache.model.served.endpoint_options import ServedTeacherOptions
 from teachercache.options import Location, Locations, Options, Role, Seed, option
-from teachercache.text.text_options import EncodingOptions, TextOptions
+from teachercache.text.text_options import EncodingOptions, TaskOptions, TextOptions
 
 LOCAL_COPY_GB = 50.0
 DEFAULT_BITS = 8  # of a hidden state's dimension
 SAMPLED_EPOCHS = 3  # past these, a student begins to learn a cache's one sample of the tail by heart
+# For a teacher that gives no hidden states, or whose states would say nothing of a task's constraint.
+TOP_K_ONLY: dict[str, object] = {"samples": 0, "hidden_bits": 0, "exact": False, "attention": False, "layers": None}
 
 
 class _Targets(Options):
@@ -38,7 +40,7 @@ class _Targets(Options):
     )
 
 
-class CacheConfig(ServedTeacherOptions, TeacherMemoryOptions, ModelOptions, TextOptions, _Targets):
+class CacheConfig(ServedTeacherOptions, TeacherMemoryOptions, ModelOptions, TextOptions, TaskOptions, _Targets):
     """Everything that `tc cache build` takes but the corpus, the destination and the shard."""
 
 

@@ -14,9 +14,10 @@ from rich.filesize import decimal
 from teachercache import __version__
 from teachercache.batches.hidden_codes import SPACING
 from teachercache.batches.ragged import triangle
-from teachercache.cache.build_options import DEFAULT_BITS, CacheConfig
+from teachercache.cache.build_options import DEFAULT_BITS, TOP_K_ONLY, CacheConfig
 from teachercache.cache.served_caches import served_options, served_summary
 from teachercache.cache.store.manifest import Fingerprints, Manifest, TeacherSummary, array_encodings
+from teachercache.cache.task_teacher import TaskTeacher, check_rows, prompted
 from teachercache.cache.teacher_pass import TeacherPass, check_maps_fit
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
@@ -25,9 +26,11 @@ from teachercache.model.loading import check_fit, hub_commit, public_name
 from teachercache.model.prefixes import SAMPLE_ROWS
 from teachercache.model.teacher import LocalTeacher, Teacher
 from teachercache.model.text_settings import layout_of
+from teachercache.options import flag
 from teachercache.runtime.devices import choose_device, token_budget
 from teachercache.runtime.terminal import announce
 from teachercache.text.sequences import Sequences, read_sequences
+from teachercache.text.task import Task, read_task
 from teachercache.text.text_options import TextOptions
 
 # Where attention maps are cheap. BabyLM's longest lines, its stories, have a median of 47 tokens and 97 cells a token.
@@ -49,6 +52,7 @@ class Plan:
     corpus: Sequences
     teacher_pass: TeacherPass
     manifest: Manifest
+    teacher_name: str  # its folder or its Hub id
 
     def tokens_in(self, parts: Iterable[int]) -> int:
         size = self.manifest.part_size
@@ -66,6 +70,8 @@ def plan_build(locations: Sources, config: CacheConfig) -> Plan:
     architecture = source.config.get_text_config()
     layers = _attention_layers(config, architecture.num_hidden_layers)
     _check_targets(config, architecture.vocab_size)
+    if task := read_task(config, config.encoding):
+        return _plan_task(locations, source, task, config)
     if config.endpoint is not None:
         from teachercache.model.served.served_teacher import ServedTeacher  # OpenAI's client takes a second to import
 
@@ -91,6 +97,21 @@ def plan_build(locations: Sources, config: CacheConfig) -> Plan:
         size = decimal(2 * maps * int(triangle(corpus.lengths).sum()))
         announce(f"Keeping attention maps, since the rows are short. They take up to {size}; --no-attention saves it.")
     return plan_with(teacher, source, corpus, config)
+
+
+def _plan_task(locations: Sources, source: ModelSource, task: Task, config: CacheConfig) -> Plan:
+    for name in ("endpoint", "exact", "hidden_bits", "attention", "layers"):
+        if getattr(config, name):
+            raise TeacherCacheError(f"A task's cache holds only the top k of a local teacher. Leave out {flag(name)}.")
+    own = layout_of(replace(source), config)  # a copy, whose tokenizer keeps the teacher's template
+    layout_of(source, config).for_a_task()
+    corpus = _read_corpus(locations, source, config.model_copy(update={"chat_template": None, "template_var": None}))
+    check_rows(corpus, task)
+    local = LocalTeacher(source, config.device, config.precision, (), config.max_memory)
+    shape = replace(local.shape, top_k=config.top_k)
+    teacher = TaskTeacher(prompted(local, task, own, corpus), task, corpus.layout, shape, local.fingerprint)
+    teacher.precision = local.precision
+    return plan_with(teacher, source, corpus, config.model_copy(update=TOP_K_ONLY))
 
 
 def plan_with(teacher: Teacher, source: ModelSource, corpus: Sequences, config: CacheConfig) -> Plan:
@@ -124,8 +145,8 @@ def plan_with(teacher: Teacher, source: ModelSource, corpus: Sequences, config: 
         written_by=f"teachercache {__version__}",
         options=config.identity(),
         teacher=TeacherSummary(
-            name=public_name(source.name),
-            local=Path(source.name).exists(),
+            name=public_name(config.teacher),
+            local=Path(config.teacher).exists(),
             revision=source.revision,
             vocab_size=shape.vocab_size,
             layers=shape.layers,
@@ -149,7 +170,7 @@ def plan_with(teacher: Teacher, source: ModelSource, corpus: Sequences, config: 
         part_size=part_size(len(corpus), corpus.block_size, least_records),
         arrays=array_encodings(shape.vocab_size, row_shapes),
     )
-    return Plan(source, corpus, teacher_pass, manifest)
+    return Plan(source, corpus, teacher_pass, manifest, config.teacher)
 
 
 def part_size(records: int, block_size: int, least: int = 0) -> int:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, cast
 
-from teachercache.cache.build_options import CacheConfig
+from teachercache.cache.build_options import TOP_K_ONLY, CacheConfig
 from teachercache.cache.store.manifest import Manifest, Served
 from teachercache.errors import TeacherCacheError
 from teachercache.model.loading import public_name
@@ -12,8 +12,7 @@ from teachercache.options import flag
 if TYPE_CHECKING:
     from teachercache.model.served.served_teacher import ServedTeacher
 
-_SERVED: dict[str, object] = {"samples": 0, "hidden_bits": 0, "exact": False, "attention": False, "layers": None}
-_SERVED |= {"precision": "auto", "max_memory": None}
+_SERVED = TOP_K_ONLY | {"precision": "auto", "max_memory": None}
 
 
 def served_options(config: CacheConfig) -> CacheConfig:

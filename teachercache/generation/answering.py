@@ -8,6 +8,7 @@ import json
 import os
 import time
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from math import inf
@@ -23,6 +24,7 @@ from teachercache.runtime.files import staged
 from teachercache.runtime.hashes import file_digest, fingerprint
 from teachercache.runtime.terminal import count, progress, say
 from teachercache.text.chat.messages import Message, is_whole, with_calls_parsed
+from teachercache.text.task import Task, read_task
 
 if TYPE_CHECKING:
     from teachercache.generation.endpoint import Endpoint
@@ -56,66 +58,102 @@ def generate(
     results = Path(results).expanduser()
     if out.suffix.lower() != ".jsonl":
         raise TeacherCacheError(f"--out {out}: answers are written as JSON Lines. End the name in .jsonl.")
-    asked = read_prompts(None if prompts is None else str(prompts), config, out)
+    task = read_task(config, config.encoding)
+    asked = read_prompts(None if prompts is None else str(prompts), config, out, task)
     _check_replaceable(out, results)
-    backend = _backend(str(model), config, results)
-    settings = fingerprint(backend.settings)  # all that decides an answer but its prompt and its length
-    hashes = {key: fingerprint([key, x.as_json() or x.request, x.ending]) for key, x in asked.items()}
-    inputs = {"the model or its server": settings}
-    if config.name is None:  # so that jobs on other prompts have other folders, and can run beside this one
-        inputs["the prompts"] = fingerprint(list(hashes.values()))
-    job = Job(results, "generate", config.name, config, inputs)
+    answers, folder = Answerer(str(model), config, results, task).answer(asked)
+    _check_replaceable(out, results)  # again, since hours may have passed
+    with folder.locked(), staged(out) as draft:
+        with draft.open("wb") as file:
+            file.writelines(map(_as_line, answers, asked.values()))
+        (folder.path / _OUTPUTS / file_digest(draft)).touch()
 
-    with job.folder.locked():
-        job.claim(model=str(model))
-        answers = _stored_answers(results, settings, set(hashes.values()), backend.max_new_tokens)
-        missing = {key: prompt for key, prompt in asked.items() if _is_missing(answers.get(hashes[key]))}
-        items = {key: item for item, key in enumerate(asked)}
-        first_refusal = None
-        with (
-            closing(_AnswerLog(job.folder, settings)) as log,
-            progress("Generating", len(asked), "answers", len(asked) - len(missing)) as advance,
-            closing(backend.answer(missing)) as replies,
-        ):
-            for key, reply in replies:
-                first_refusal = first_refusal or reply.refusal
-                answer = _as_row(asked[key], reply) | {"model": str(model), "item": items[key]}
-                answer |= {"prompt_hash": hashes[key], "max_new_tokens": backend.max_new_tokens}
-                if hashes[key] not in answers or not _is_missing(answer):  # a failure is recorded once
-                    log.add(answer)
-                answers[hashes[key]] = answer
-                advance(1)
-            if all(answer["finish_reason"] == REFUSED for answer in answers.values()):
-                raise TeacherCacheError(first_refusal)
-            log.flush()
-            (job.folder.path / _OUTPUTS).mkdir(exist_ok=True)
-        _check_replaceable(out, results)  # again, since hours may have passed
-        with staged(out) as draft:
-            with draft.open("wb") as file:
-                file.writelines(_as_line(answers[each]) for each in hashes.values())
-            (job.folder.path / _OUTPUTS / file_digest(draft)).touch()
-
-    endings = Counter(answers[each]["finish_reason"] or "unknown" for each in hashes.values())
+    endings = Counter(answer["finish_reason"] or "unknown" for answer in answers)
     if broken := [f"{n:,} {why}" for why, n in endings.items() if not is_whole(why) and why != "unknown"]:
         say(f"Not whole, and so skipped in training: {', '.join(broken)} of {count(len(asked), 'answer')}.")
     if endings["length"]:
         say("A higher --max-new-tokens asks again for just the answers that were cut, as far as the context allows.")
-    if first_refusal:
-        say(f"The first refusal: {first_refusal}")
-    return Generation(job.folder.name, out, len(asked), dict(endings))
+    return Generation(folder.name, out, len(asked), dict(endings))
 
 
-def _backend(model: str, config: GenerateConfig, results: Path) -> "Endpoint | LocalModel":
+class Answerer:
+    """A model or a server that is ready to answer, and the answers that any job has had from it."""
+
+    def __init__(self, model: str, config: GenerateConfig, results: Path, task: Task | None = None) -> None:
+        if task and not config.given("temperature"):
+            config = config.model_copy(update={"temperature": 0.0})
+        self._model = model
+        self._config = config
+        self._results = results
+        self._task = task or Task()
+        self._backend = _backend(model, config, results, task)
+        # All that decides an answer but its prompt and its length.
+        self.settings = fingerprint([*self._backend.settings, *([task.fingerprint] if task else [])])
+
+    def answer(self, asked: Mapping[int, Prompt]) -> tuple[list[Answer], RunFolder]:
+        """Each prompt's answer in order, and the folder of the job that has them. A labelled prompt keeps its label."""
+        limit = self._backend.max_new_tokens
+        hashes = {key: fingerprint([key, x.as_json() or x.request, x.ending]) for key, x in asked.items()}
+        inputs = {"the model or its server": self.settings}
+        if self._config.name is None:  # so that jobs on other prompts have other folders, and can run beside this one
+            inputs["the prompts"] = fingerprint(list(hashes.values()))
+        job = Job(self._results, "generate", self._config.name, self._config, inputs)
+        with job.folder.locked():
+            job.claim(model=self._model)
+            answers = _stored_answers(self._results, self.settings, set(hashes.values()), limit)
+            answers |= {hashes[key]: self._as_row(x, Reply(x.label, "", "stop")) for key, x in asked.items() if x.label}
+            missing = {key: prompt for key, prompt in asked.items() if _is_missing(answers.get(hashes[key]))}
+            items = {key: item for item, key in enumerate(asked)}
+            first_refusal = None
+            with (
+                closing(_AnswerLog(job.folder, self.settings)) as log,
+                closing(self._backend.answer(missing)) as replies,
+                progress("Generating", len(asked), "answers", len(asked) - len(missing)) as advance,
+            ):
+                last = time.monotonic()
+                for key, reply in replies:
+                    first_refusal = first_refusal or reply.refusal
+                    answer = self._as_row(asked[key], reply) | {"model": self._model, "item": items[key]}
+                    answer |= {"prompt_hash": hashes[key], "max_new_tokens": limit, "seconds": time.monotonic() - last}
+                    last = time.monotonic()
+                    if hashes[key] not in answers or not _is_missing(answer):  # a failure is recorded once
+                        log.add(answer)
+                    answers[hashes[key]] = answer
+                    advance(1)
+                if all(answer["finish_reason"] == REFUSED for answer in answers.values()):
+                    raise TeacherCacheError(first_refusal)
+                log.flush()
+                (job.folder.path / _OUTPUTS).mkdir(exist_ok=True)
+        if first_refusal:
+            say(f"The first refusal: {first_refusal}")
+        return [answers[each] for each in hashes.values()], job.folder
+
+    def _as_row(self, prompt: Prompt, reply: Reply) -> Answer:
+        output = self._task.tidy(reply.text.strip())
+        whole = is_whole(reply.finish_reason)
+        fault = None if self._task.is_valid(output) else "invalid" if output else "empty"
+        return {
+            "instruction": prompt.instruction,
+            "prompt": prompt.as_json(),
+            "output": output + prompt.ending if output and whole else output,  # or cut reasoning would look complete
+            "reasoning": reply.reasoning.strip() or None,
+            "finish_reason": fault if whole and fault else reply.finish_reason,
+            "tokens": reply.tokens,
+            "logprobs": json.dumps(reply.logprobs) if reply.logprobs else None,
+        }
+
+
+def _backend(model: str, config: GenerateConfig, results: Path, task: Task | None) -> "Endpoint | LocalModel":
     """Each imports only what it needs: torch, or OpenAI's client."""
     if config.endpoint is not None:
         from teachercache.generation.endpoint import Endpoint
 
-        return Endpoint(model, config)
+        return Endpoint(model, config, task)
     if config.omit_field or config.add_field:
         raise TeacherCacheError("--omit-field and --add-field change the requests to an --endpoint. Leave them out.")
     from teachercache.generation.local import LocalModel
 
-    return LocalModel(model, config, results)
+    return LocalModel(model, config, results, task)
 
 
 def _stored_answers(results: Path, settings: str, wanted: set[str], max_new_tokens: int | None) -> dict[str, Answer]:
@@ -172,28 +210,15 @@ class _AnswerLog:
                 record.unlink()
 
 
-def _as_row(prompt: Prompt, reply: Reply) -> Answer:
-    output = reply.text.strip()
-    whole = is_whole(reply.finish_reason)
-    return {
-        "instruction": prompt.instruction,
-        "prompt": prompt.as_json(),
-        "output": output + prompt.ending if output and whole else output,  # or cut reasoning would look complete
-        "reasoning": reply.reasoning.strip() or None,
-        "finish_reason": "empty" if whole and not output else reply.finish_reason,
-        "tokens": reply.tokens,
-    }
-
-
-def _as_line(answer: Answer) -> bytes:
+def _as_line(answer: Answer, prompt: Prompt) -> bytes:
     """A line of the output file. An answer to a conversation also has that conversation, ready to be trained on."""
-    line = {"instruction": answer["instruction"], "output": answer["output"]}
+    line = {"instruction": answer["instruction"], "output": answer["output"], **prompt.columns}
     line |= {key: answer[key] for key in ("reasoning", "finish_reason") if answer[key]}
     if answer["prompt"]:
         line |= json.loads(answer["prompt"])
         turn = Message("assistant", answer["output"], answer["reasoning"] or "")
         line["messages"].append((with_calls_parsed(turn) if "tools" in line else turn).as_dict())
-    return json.dumps(line, ensure_ascii=False).encode() + b"\n"
+    return json.dumps(line, ensure_ascii=False, default=str).encode(errors="replace") + b"\n"
 
 
 def _check_replaceable(out: Path, results: Path) -> None:

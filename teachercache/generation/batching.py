@@ -38,6 +38,7 @@ class Draft:
     room: int  # the most tokens that it may have
     stops: Collection[int]
     ends_loops: bool  # a base model that repeats itself would otherwise run on to the end of its context
+    rivals: list[dict[int, float]] | None = None  # if wanted: the likeliest tokens at each place, with their log-probs
     tokens: list[int] = field(default_factory=list)
     finish_reason: str | None = None
 
@@ -184,7 +185,7 @@ def continue_in_slots(
             yield ended
 
 
-def with_slots(model: PreTrainedModel) -> PackedModel | None:
+def with_slots(model: PreTrainedModel, hold: bool = True) -> PackedModel | None:
     """The model ready for `continue_in_slots`, or None if it needs transformers' own `generate`."""
     try:
         packed = PackedModel(model)
@@ -192,7 +193,7 @@ def with_slots(model: PreTrainedModel) -> PackedModel | None:
         return None
     if not (packed.is_uniform and passes("continuous batching", model.device, partial(_check_slots, packed))):
         return None
-    packed.hold_weights(few_rows=True)
+    packed.hold_weights(hold, few_rows=True)
     packed.compile_on_gpu(model.dtype)
     return packed
 

@@ -9,10 +9,11 @@ from typing import Any
 
 from teachercache.errors import TeacherCacheError
 from teachercache.generation.generate_options import GenerateConfig
-from teachercache.generation.prompts import REFUSED, Prompt, Reply
+from teachercache.generation.prompts import REFUSED, RIVALS, Prompt, Reply
 from teachercache.model.served.connection import MISSHAPEN, Connection, RefusedError
 from teachercache.runtime.draws import Use, draw
 from teachercache.text.chat.messages import Message, call_markup, split_reasoning, stringified
+from teachercache.text.task import Task
 from teachercache.text.text_options import parse_variable
 
 _LENGTHS = ("max_tokens", "max_completion_tokens")
@@ -39,12 +40,13 @@ _PLAIN_SAMPLING: dict[str, Mapping[str, Any]] = {
 
 
 class Endpoint:
-    def __init__(self, model: str, config: GenerateConfig) -> None:
+    def __init__(self, model: str, config: GenerateConfig, task: Task | None = None) -> None:
         self._connection = Connection(config, "The answers so far are kept, and the same command goes on from them.")
         if config.chat_template:
             raise TeacherCacheError("A server applies its own chat template. Leave out --chat-template.")
         self._model = model
         self._config = config
+        self._task = task or Task()
         self._omitted = set(config.omit_field or ())
         self._added = dict(parse_variable(each, "--add-field") for each in config.add_field or ())
         if fixed := sorted(self._added.keys() & {"model", "messages", "stream", "n"}):
@@ -69,6 +71,7 @@ class Endpoint:
             )
         limits = [value for name, value in self._with_changes(self._fields).items() if name in _LENGTHS]
         self.max_new_tokens = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+        self._wishes = _task_fields(task, self._kind) if task else {}  # each is dropped if the server refuses it
         self._refusals = 0  # since the last answer
         self._patience = 3
 
@@ -114,11 +117,13 @@ class Endpoint:
 
     def _ask(self, key: int, prompt: Prompt, limited: bool = True) -> Reply:
         fields = {"seed": int(draw(Use.GENERATION, self._config.seed, key)[0] >> 33)} | self._fields
+        wishes = dict(self._wishes)
         if prompt.asked.tools:
             fields["tools"] = list(prompt.asked.tools)
         fields = {name: x for name, x in self._with_changes(fields).items() if limited or name not in _LENGTHS}
         url = "/chat/completions"
-        body = {"model": self._model, "messages": _api_messages(prompt.asked.messages, self._kind)} | fields
+        messages = self._task.prompted(prompt.asked).messages
+        body = {"model": self._model, "messages": _api_messages(messages, self._kind)} | wishes | fields
         if self._kind == "ollama":  # its OpenAI route ignores these options, and drops the turns that do not fit
             url = f"{self._connection.root}/api/chat"
             options = {name: value for name, value in fields.items() if name not in ("tools", "think", *_LENGTHS)}
@@ -127,6 +132,9 @@ class Endpoint:
         try:
             reply = self._connection.ask(url, body, prompt.place, partial(self._advice, fields))
         except RefusedError as error:
+            if unwanted := [name for name in wishes if name.removeprefix("top_") in str(error) and error.status < 500]:
+                self._wishes = {name: value for name, value in self._wishes.items() if name not in unwanted}
+                return self._ask(key, prompt, limited)
             # vLLM, SGLang and TGI refuse a limit that is past their context. The context is then the tighter bound.
             overflow = re.search(rf"(?=.*\b{self.max_new_tokens}\b).*(context length|`inputs` tokens)", str(error))
             if limited and overflow:
@@ -137,7 +145,9 @@ class Endpoint:
                 return _parse_reply(reply["message"], reply.get("done_reason", "error"), reply.get("eval_count"))
             choice = reply["choices"][0]
             tokens = (reply.get("usage") or {}).get("completion_tokens")
-            return _parse_reply(choice["message"], choice.get("finish_reason"), tokens)
+            parsed = _parse_reply(choice["message"], choice.get("finish_reason"), tokens)
+            steps = (choice.get("logprobs") or {}).get("content") if "logprobs" in wishes else None
+            return parsed._replace(logprobs=[_rivals(step) for step in steps or ()])
         except MISSHAPEN:
             said = reply.get("error") if isinstance(reply, dict) else None  # gateways send some with the status 200
             cause = f"gave no chat completion for {prompt.place}" + (f" ({said})" if said else "")
@@ -165,6 +175,27 @@ class Endpoint:
             return f"If it does not take {name}, pass --omit-field {name}."
         other = f"{_LENGTHS[name == _LENGTHS[0]]}={fields[name]}"
         return f"If it does not take {name}, pass --omit-field {name} --add-field {other}. Or lower --max-new-tokens."
+
+
+def _task_fields(task: Task, kind: str) -> dict[str, Any]:
+    """The fields that ask for log-probabilities and hold an answer to its form. Invalid answers are dropped anyway."""
+    if kind == "ollama":
+        return {"format": task.schema} if task.schema else {}
+    fields: dict[str, Any] = {"logprobs": True, "top_logprobs": RIVALS}
+    if task.schema:
+        fields["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": task.schema}}
+    elif task.choices and kind == "llamacpp":
+        fields["grammar"] = "root ::= " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in task.choices)
+    elif task.choices and kind == "vllm":
+        fields["structured_outputs"] = {"choice": task.choices}
+    elif task.choices and kind == "sglang":
+        fields["regex"] = "|".join(map(re.escape, task.choices))
+    return fields
+
+
+def _rivals(step: dict[str, Any]) -> dict[str, float]:
+    tokens = [step, *(step.get("top_logprobs") or ())]
+    return {bytes(x.get("bytes") or x["token"].encode()).decode("latin-1"): float(x["logprob"]) for x in tokens}
 
 
 def _api_messages(messages: Sequence[Message], kind: str) -> list[Any]:

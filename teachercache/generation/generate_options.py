@@ -5,7 +5,7 @@ from typing import Literal
 from teachercache.model.model_options import DeviceOptions, TeacherMemoryOptions
 from teachercache.model.served.endpoint_options import EndpointOptions
 from teachercache.options import Options, Role, Seed, option
-from teachercache.text.text_options import TemplateOptions
+from teachercache.text.text_options import TaskOptions, TemplateOptions
 
 Preset = Literal["cnn-dailymail", "sumpubmed", "rotten-tomatoes", "commonsenseqa", "openbookqa", "quarel", "alpaca"]
 
@@ -28,7 +28,7 @@ class _Sampling(Options):
     max_new_tokens: int | None = option(  # it is no part of a job's identity, since each answer records its own
         None, "Cut answers at N tokens. Default: only the model's context bounds them.", Role.RUNTIME, ge=1
     )
-    temperature: float = option(0.7, "0 always takes the most likely token.", ge=0)
+    temperature: float = option(0.7, "0 always takes the most likely token, and is the default for a task.", ge=0)
     top_p: float = option(1.0, "Sample from the most likely tokens that hold this mass.", gt=0, le=1)
     seed: Seed = option(0, "The seed for sampling.")
     name: str | None = option(None, "Store the answers under this name. Default: made from the inputs.", Role.RUNTIME)
@@ -46,7 +46,7 @@ class _Local(TeacherMemoryOptions, DeviceOptions):
     )
 
 
-class _Endpoint(EndpointOptions):
+class RequestOptions(EndpointOptions):
     """A model on a server"""
 
     omit_field: list[str] | None = option(None, "Leave a field out of each request, such as seed or top_p. Repeatable.")
@@ -55,5 +55,5 @@ class _Endpoint(EndpointOptions):
     )
 
 
-class GenerateConfig(_Endpoint, _Local, _Sampling, TemplateOptions, _Prompts):
+class GenerateConfig(RequestOptions, _Local, _Sampling, TemplateOptions, TaskOptions, _Prompts):
     """Everything that `tc generate` takes but the model, the prompts, the destination and the results folder."""

@@ -4,11 +4,11 @@ import heapq
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -19,9 +19,11 @@ from teachercache.text.chat.messages import Conversation, MalformedError
 from teachercache.text.forms import FormReader
 from teachercache.text.readers.sources import find_sources
 from teachercache.text.readers.tables import Row, Source, read_rows
+from teachercache.text.task import Task
 from teachercache.text.text_options import TextOptions
 
 ALPACA_ROWS = 10_000
+RIVALS = 10  # tokens that are kept at each place of a task's answer
 REFUSED = "request_refused"  # the finish_reason of a prompt that a server or a model would not take
 _FIX = "Give the data set that --preset names, with its published columns."
 _CODE = re.compile(
@@ -38,6 +40,8 @@ class Prompt(NamedTuple):
     hint: str = ""  # what only the teacher is told after that
     ending: str = ""  # what follows the teacher's answer in the student's target
     conversation: Conversation | None = None  # where it is more than one question; `instruction` is then its text
+    label: str | None = None  # the answer that a task's row already has
+    columns: Mapping[str, Any] = {}  # the row's others, which are carried through
 
     @property
     def request(self) -> str:
@@ -63,14 +67,15 @@ class Reply(NamedTuple):
     finish_reason: str | None  # as in OpenAI's API, or one of those in docs/generation.md
     tokens: int | None = None
     refusal: str | None = None  # the cause and the fix. It is shown and never stored, as it may name an account
+    # For each token of a task's answer: it and its likeliest rivals, as Latin-1 text of their bytes, with log-probs.
+    logprobs: Sequence[Mapping[str, float]] = ()
 
 
-def read_prompts(location: str | None, config: GenerateConfig, out: Path | None = None) -> dict[int, Prompt]:
-    """Read prompts in source order. Each key depends only on the prompt's content and how often it occurred before.
-
-    The answers' file, `out`, is passed over where it lies among the prompts.
-    """
-    read, home = _PRESETS[config.preset] if config.preset else (_own, None)
+def read_prompts(
+    location: str | None, config: GenerateConfig, out: Path | None = None, task: Task | None = None
+) -> dict[int, Prompt]:
+    """Read prompts in source order. The answers' file, `out`, is passed over where it lies among them."""
+    read, home = _PRESETS[config.preset] if config.preset else (partial(_own, task=task), None)
     location = location or home
     if not location:
         raise TeacherCacheError(
@@ -82,26 +87,31 @@ def read_prompts(location: str | None, config: GenerateConfig, out: Path | None 
     sources = [x for x in sources if not (out and isinstance(x, Path) and x.resolve() == out.resolve())]
     if not sources:
         raise TeacherCacheError(f"--out {out} is the file of the prompts. Choose another.")
-    seen: Counter[int] = Counter()
-    empty = 0
+    rows = Counter[bool]()  # by whether they hold a prompt
 
-    def keyed() -> Iterator[tuple[int, int, Prompt]]:
-        nonlocal empty
-        for order, prompt in enumerate(read(sources, config)):
-            if not prompt.instruction.strip():
-                empty += 1
-                continue
-            tools = json.dumps(prompt.asked.tools) if prompt.asked.tools else ""
-            content = xxhash.xxh3_64_intdigest((prompt.instruction + tools).encode())
-            seen[content] += 1
-            yield xxhash.xxh3_64_intdigest(f"{content} {seen[content]}".encode()), order, prompt
+    def filled() -> Iterator[Prompt]:
+        for prompt in read(sources, config):
+            rows[bool(prompt.instruction.strip())] += 1
+            if prompt.instruction.strip():
+                yield prompt
 
+    keyed = ((key, order, prompt) for order, (key, prompt) in enumerate(with_keys(filled())))
     limit = min(config.limit or ALPACA_ROWS, ALPACA_ROWS) if config.preset == "alpaca" else config.limit
-    chosen = sorted(heapq.nsmallest(limit, keyed()) if limit else keyed(), key=lambda entry: entry[1])
+    chosen = sorted(heapq.nsmallest(limit, keyed) if limit else keyed, key=lambda entry: entry[1])
     if not chosen:
         raise TeacherCacheError(f"{location} holds no prompt. Fill it, or give another file.")
-    say(f"{location}: {count(len(chosen), 'prompt')} from {count(seen.total() + empty, 'row')} ({empty:,} empty).")
+    say(f"{location}: {count(len(chosen), 'prompt')} from {count(rows.total(), 'row')} ({rows[False]:,} empty).")
     return {key: prompt for key, _, prompt in chosen}
+
+
+def with_keys(prompts: Iterable[Prompt]) -> Iterator[tuple[int, Prompt]]:
+    """Each key depends only on the prompt's content and how often it occurred before."""
+    seen: Counter[int] = Counter()
+    for prompt in prompts:
+        tools = json.dumps(prompt.asked.tools) if prompt.asked.tools else ""
+        content = xxhash.xxh3_64_intdigest((prompt.instruction + tools).encode())
+        seen[content] += 1
+        yield xxhash.xxh3_64_intdigest(f"{content} {seen[content]}".encode()), prompt
 
 
 def first_words(text: str, words: int) -> str:
@@ -114,16 +124,20 @@ def _rows(sources: list[Source], config: GenerateConfig, *columns: str) -> Itera
     return (row for source in sources for row in read_rows(source, columns, config.encoding))
 
 
-def _own(sources: list[Source], config: GenerateConfig) -> Iterator[Prompt]:
+def _own(sources: list[Source], config: GenerateConfig, task: Task | None) -> Iterator[Prompt]:
     reader = FormReader(TextOptions(prompt_column=config.prompt_column, encoding=config.encoding))
     for source in sources:
-        for row in reader.rows(source):
+        names = [name for row in islice(reader.rows(source), 1) for name in row.cells]
+        for row in reader.rows(source, *names):
             conversation = reader.prompt(row)
             if isinstance(conversation, MalformedError):
                 raise conversation.at(row.place)
             text = "\n\n".join(message.content for message in conversation.messages if message.content)
             is_one_question = conversation == Conversation.asking(text)
-            yield Prompt(text, row.place, conversation=None if is_one_question else conversation)
+            prompt = Prompt(text.strip() if task else text, row.place, columns=reader.other_cells(row))
+            yield prompt._replace(
+                conversation=None if is_one_question else conversation, label=task and task.label_of(row)
+            )
 
 
 def _summaries(column: str, request: str, sources: list[Source], config: GenerateConfig) -> Iterator[Prompt]:

@@ -50,6 +50,8 @@ _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 _PATH = re.compile(r"(/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|\w+://).+|[\w.-]+(/[\w.= -]+){2,}/?|\w[^/\s]*/\S*[*?]\S*")
 # Files that a model's users need, and that transformers reads but does not write back as they were.
 _SIDE_FILES = ["tokenizer_config.json", "tokenizer.model", "chat_template.json", "*processor_config.json"]
+UNCUT_TOKENIZER = "uncut-tokenizer.json"  # by which llama.cpp's converter knows one whose vocabulary was cut
+_SIDE_FILES.append(UNCUT_TOKENIZER)
 _INSIDE_WRAPPER = {
     r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model.",
     r"^language_model\.lm_head": "lm_head",

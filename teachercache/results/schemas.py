@@ -23,7 +23,10 @@ _TABLES = {
         perplexity_low:float perplexity_high:float kl_low:float kl_high:float top1_low:float top1_high:float""",
     "jobs": "run command inputs:json config:json",
     "generations": """run model item:int instruction output reasoning finish_reason prompt:json
-        prompt_hash tokens:int max_new_tokens:int""",
+        prompt_hash tokens:int max_new_tokens:int seconds:float logprobs:json""",
+    "task_answers": """run step:int test role item:int input label answer teacher_answer finish_reason
+        correct:bool field_accuracy:float valid:bool agrees:bool""",
+    "task_scores": "run step:int test role measure value:float low:float high:float n:int",
     "texts": "run role model item:int instruction output text_hash",
     "tags": "tagger text_hash words:words tags:words starts:ints",
     "template_counts": "run role model template occurrences:int answers:int share:float",
@@ -32,7 +35,14 @@ _TABLES = {
     "verdicts": """run method student outcome verdict shortlist:words margin:float summary true_teacher
         likeliest named_group chance:float p_value:float""",
 }
-SCORES = ("pair_scores", "perplexities", "alignments", "agreements")  # of a row of `runs` or `models`
+SCORES = (
+    "pair_scores",
+    "perplexities",
+    "alignments",
+    "agreements",
+    "task_answers",
+    "task_scores",
+)  # of a row of `runs` or `models`
 TEXTS = ("generations", "texts", "verdicts")  # of a row of `jobs`
 
 

@@ -48,6 +48,10 @@ _COLUMN_FIX = (
     "Name the column with --text-column or --messages-column, or two with --prompt-column and --completion-column, "
     "and delete any title above the header."
 )
+_TASK_FIX = (
+    "Name a column of answers with --completion-column. Or have the teacher answer, with its prompt in a file:\n"
+    "  tc distil TEACHER inputs.csv --system prompt.txt --student MODEL --out student"
+)
 
 
 class TokenIds(NamedTuple):
@@ -128,13 +132,18 @@ class FormReader:
     def read(self, source: Source) -> Iterator[tuple[Row, Content | Unwanted | MalformedError]]:
         return ((row, self.content(row)) for row in self.rows(source))
 
-    def rows(self, source: Source) -> Iterator[Row]:
+    def other_cells(self, row: Row) -> dict[str, Any]:
+        """The cells that no reader would take for a part of a conversation, such as an id."""
+        known = {name for names in self._columns(tuple(row.cells)).values() for name in names}
+        return {name: value for name, value in row.cells.items() if name not in known and name.strip()}
+
+    def rows(self, source: Source, *others: str) -> Iterator[Row]:
         """A source's rows. This is cheap beside `content`, so a second reading parses only the rows that it wants."""
         options = self._options
         if options.whole_files and is_lines(source) and isinstance(source, Path):
             return iter([Row(source, "line", 1, {"text": read_whole(source, options.encoding)})])
         columns = [name for names in (*self._kinds.values(), *(x for _, x in _BESIDE.values())) for name in names]
-        return read_rows(source, columns, options.encoding)
+        return read_rows(source, [*columns, *others], options.encoding)
 
     def content(self, row: Row) -> Content | Unwanted | MalformedError:
         if is_lines(row.source):
@@ -215,8 +224,14 @@ def _content(cells: "_Cells") -> Content | Unwanted:
     # Ids may be another tokenizer's, so their text is preferred unless they have a mask.
     if cells.find("input_ids") and (not text or any(isinstance(cells.get(name), list) for name in _MASKS[:-1])):
         return _token_ids(cells)
-    if text:
+    if text and cells.find("system"):  # so the text is an input
+        prompt = text
+        if answer:
+            return _answered(cells, text, answer)
+    elif text:
         return cells.text(text)
+    if prompt and "answer" not in cells.columns and not cells.find("rejected"):
+        raise TeacherCacheError(f"{cells.place}: its {prompt!r} has no answer beside it. {_TASK_FIX}")
     if cells.find("rejected") and not answer:
         return _MARKED
     if "prompt" in cells.columns and "answer" in cells.columns:
@@ -282,6 +297,10 @@ class _Cells:
         cells = row.cells
         self._filled = {kind: x for kind, names in columns.items() for x in names[::-1] if cells[x] not in _EMPTY}
         self.find = self._filled.get  # gives the first column of a kind that is filled
+
+    @property
+    def place(self) -> str:
+        return self._row.place
 
     def get(self, kind: str, decode: bool = False) -> Any:
         return self.value(self._filled[kind], decode) if kind in self._filled else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
 
 CHARACTERS = 4  # in a token, roughly
 _ANCHOR = "\ue000"  # a character that no token joins to its neighbour
+_CHATML = (  # in its commonest spelling, which Ollama knows
+    "{% for message in messages %}{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + "
+    "'\n'}}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
 _Known = dict[str, tuple[list[int], int]]  # what `leading_ids` gave for each stretch of a conversation's text
 
 
@@ -54,10 +59,31 @@ class TextLayout:
         own = self.tokenizer.convert_tokens_to_ids(self.template.stops)
         return [x for x in dict.fromkeys([*self.model_stops, self.tokenizer.eos_token_id, *own]) if x is not None]
 
+    @property
+    def plain_template(self) -> str:
+        """A chat template that lays a conversation out as is done for a tokenizer that has none."""
+        separator = json.dumps(self.options.separator, ensure_ascii=False)
+        turn = f"{{{{ m.content }}}}{{{{ eos_token if m.role == 'assistant' else {separator} }}}}"
+        return "{{ bos_token or eos_token }}" * self.options.bos + f"{{% for m in messages %}}{turn}{{% endfor %}}"
+
+    def for_a_task(self) -> TextLayout:
+        """The layout of a task's student, whose tokenizer gets a template that adds no system prompt of its own."""
+        prompt = self.template.prompt(Conversation.asking("?"))
+        if not self.tokenizer.chat_template:
+            self.tokenizer.chat_template = self.plain_template
+        elif prompt.endswith("<|im_end|>\n<|im_start|>user\n?<|im_end|>\n<|im_start|>assistant\n"):
+            self.tokenizer.chat_template = _CHATML
+        return self.changed()
+
     def prompt_ids(self, conversation: Conversation) -> list[int]:
         """The tokens that stand before an answer to this conversation."""
         [(ids, _)] = self._chat_ids([self.template.prompt(conversation)], {}, None)
         return ids
+
+    def answer_ids(self, answer: str) -> list[int]:
+        """The targets of an answer, the last of which ends the turn."""
+        [piece] = self._conversation(Conversation((Message("user", "?"), Message("assistant", answer)))).pieces
+        return piece.ids[piece.targets[0].start :]
 
     def encode(self, contents: Sequence[Content]) -> list[Encoded | MalformedError]:
         """Lay each row out. Plain texts are tokenised together, which uses the tokenizer's threads."""

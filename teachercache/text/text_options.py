@@ -1,6 +1,7 @@
 """The options that turn rows of text into tokens."""
 
 import json
+import warnings
 from typing import Any, Literal
 
 from teachercache.errors import TeacherCacheError
@@ -52,6 +53,17 @@ class TextOptions(TemplateOptions):
         Role.LAYOUT,
     )
     skip_malformed: bool = option(False, "Skip and count rows that cannot be used, instead of stopping.", Role.LAYOUT)
+
+
+with warnings.catch_warnings(action="ignore"):  # of `schema`, which is also a deprecated method of pydantic's
+
+    class TaskOptions(Options):
+        """A task"""
+
+        system: Location | None = option(None, "A file with the prompt, which only the teacher sees.", Role.DATA)
+        examples: Location | None = option(None, "A table of inputs and labels, shown as earlier turns.", Role.DATA)
+        choices: str | None = option(None, "The answers that are allowed, as in yes,no.", Role.READING)
+        schema: Location | None = option(None, "A JSON Schema file that each answer must fit.", Role.DATA)  # type: ignore[assignment]
 
 
 def parse_variable(assignment: str, flag: str = "--template-var") -> tuple[str, Any]:

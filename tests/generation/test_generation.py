@@ -11,7 +11,7 @@ from transformers import TopPLogitsWarper
 import tiny
 import writers
 from teachercache import TeacherCacheError, sql
-from teachercache.generation import GenerateConfig, batching, generate, local
+from teachercache.generation import GenerateConfig, batching, decoder, generate, local
 from teachercache.generation.prompts import read_prompts
 from teachercache.train import TrainConfig, train
 
@@ -57,15 +57,15 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(teacher):
 )  # fmt: skip
 def test_tokens_are_drawn_from_the_tempered_distribution(options, expected):
     logits = torch.tensor([0.1, 0, 0.3, 0.6]).log().repeat(8000, 1)
-    chosen = local.next_tokens(logits, np.arange(8000, dtype=np.uint64), 0, GenerateConfig(**options))
+    chosen = decoder.next_tokens(logits, np.arange(8000, dtype=np.uint64), 0, GenerateConfig(**options))
     assert (chosen.bincount() / 8000).tolist() == pytest.approx(expected, abs=0.02)
 
 
 @pytest.mark.parametrize("top_p", [0.3, 0.99])
 def test_the_nucleus_is_that_of_transformers_whether_or_not_the_candidates_hold_it(monkeypatch, top_p):
-    monkeypatch.setattr(local, "CANDIDATES", 20)
+    monkeypatch.setattr(decoder, "CANDIDATES", 20)
     logits = 2 * torch.randn(30, 200, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(local.nucleus(logits.softmax(-1), top_p) > 0, TopPLogitsWarper(top_p)(None, logits).isfinite())
+    assert torch.equal(decoder.nucleus(logits.softmax(-1), top_p) > 0, TopPLogitsWarper(top_p)(None, logits).isfinite())
 
 
 def test_refilled_slots_give_the_answers_of_padded_batches(monkeypatch):
@@ -74,8 +74,8 @@ def test_refilled_slots_give_the_answers_of_padded_batches(monkeypatch):
     prompts = [line[:n] for n, line in enumerate(PROMPTS, 1)]
     ours = answer(teacher, batch_size=3, prompts=prompts)
     assert {row["finish_reason"] for row in ours} >= {"stop", "length"}
-    monkeypatch.setattr(local, "with_slots", lambda _: None)
-    monkeypatch.setattr(local, "LOOP_CHECK", 3)
+    monkeypatch.setattr(decoder, "with_slots", lambda *_, **__: None)
+    monkeypatch.setattr(decoder, "LOOP_CHECK", 3)
     assert answer(teacher, "plain.jsonl", prompts) == ours
 
 
@@ -105,7 +105,7 @@ def test_replaced_weights_give_new_answers():
 
 def scripted(monkeypatch, token_at):
     """Make every model say `token_at(places)`. Token 0 ends an answer."""
-    monkeypatch.setattr(local, "next_tokens", lambda _, __, places, ___: torch.tensor(token_at(places.astype(int))))
+    monkeypatch.setattr(decoder, "next_tokens", lambda _, __, places, ___: torch.tensor(token_at(places.astype(int))))
 
 
 def test_an_answer_is_whole_by_default_and_a_huge_context_costs_nothing(monkeypatch):
@@ -129,7 +129,7 @@ def test_a_model_that_never_stops_ends_when_it_loops_or_fills_its_context(monkey
 def test_each_prompt_gets_the_room_that_it_leaves(monkeypatch, packs):
     scripted(monkeypatch, lambda places: 33 + 0 * places)
     if not packs:
-        monkeypatch.setattr(local, "with_slots", lambda _: None)
+        monkeypatch.setattr(decoder, "with_slots", lambda *_, **__: None)
     rows = answer(tiny.save(Path("model"), n_positions=12), prompts=["#", "#" * 6, "#" * 20], max_new_tokens=99)
     assert [len(row["output"]) for row in rows] == [9, 4, 0]
     assert [row["finish_reason"] for row in rows] == ["length", "length", "request_refused"]

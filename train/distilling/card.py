@@ -2,69 +2,69 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData, hf_hub_download
 
 from teachercache import __version__
+from teachercache.generation.generate_options import RequestOptions
 from teachercache.model.finding import ModelSource
 from teachercache.model.loading import public_name
-from teachercache.options import flag
+from teachercache.options import Role, flag
 from teachercache.runtime.devices import choose_device, describe_hardware
 from teachercache.runtime.terminal import count
 from teachercache.train.distilling.distil_options import DistilConfig
-from teachercache.train.distilling.showcase import Showcase
+from teachercache.train.run.training import TrainResult
 
+_MARKUP = r"[|<>\[\]`\n]"  # which the name of a user's field could hold
 COLUMNS = ("teacher", "untrained start", "student")
 
 
-def score_rows(teacher: Showcase, start: Showcase, student: Showcase) -> list[tuple[str, ...]]:
-    """The table of the three models: each measure, and its value for each. Brackets hold 95% intervals."""
-    forms = {
-        "parameters": "{0.parameters:,}",
-        "tokens a second, generating": "{0.tokens_per_second:.1f}",
-        "targets scored": "{0.tokens:,}",
-        "perplexity": "{0.perplexity:.2f} ({0.perplexity_low:.2f} to {0.perplexity_high:.2f})",
-        "KL to the teacher": "{0.kl:z.3f} ({0.kl_low:z.3f} to {0.kl_high:z.3f})",
-        "top-1 agreement": "{0.top1_agreement:.1%} ({0.top1_low:.1%} to {0.top1_high:.1%})",
-    }
-    models = (teacher, start, student)
-    rows = [(measure, *map(form.format, models)) for measure, form in forms.items()]
-    return [*rows, ("sample answers that loop", *(f"{sum(x.loops)} of {len(x.loops)}" for x in models))]
+def score_rows(*models: Any) -> list[tuple[str, ...]]:
+    """The table of some models: each measure that the last has, and its value for each."""
+    columns = [model.described() for model in models]
+    return [(measure, *(column.get(measure, "") for column in columns)) for measure in columns[-1]]
 
 
 def model_card(
     teacher: ModelSource,
     start: ModelSource | None,
-    corpus: list[str],
+    corpus: Sequence[str],
     config: DistilConfig,
-    tokens: int,
+    trained: TrainResult,
     scores: list[tuple[str, ...]],
     failure: str | None,
+    notes: Sequence[str] = (),
+    columns: Sequence[str] = COLUMNS,
 ) -> str:
     """The card as Markdown. `start` is the model that the student began as, if it was not cut from the teacher.
 
-    It may be published, so of a local path it gives only the last step.
+    It may be published, so of a local path it gives only the last step, and of a server nothing.
     """
     parents = {"Teacher": teacher} | ({"Started as": start} if start else {})
-    licences = {role: _licence(source) for role, source in parents.items()}
-    on_the_hub = [source.name for source in parents.values() if not Path(source.name).exists()]
+    served = [teacher] if config.endpoint else []
+    licences = {role: None if source in served else _licence(source) for role, source in parents.items()}
+    on_the_hub = [x.name for x in parents.values() if x not in served and not Path(x.name).exists()]
     agreed = licences["Teacher"] if len(set(licences.values())) == 1 else None
     header = ModelCardData(
         base_model=on_the_hub or None,
         license=agreed,
-        library_name="transformers",
+        library_name="gguf" if config.gguf else "transformers",
         pipeline_tag="text-generation",
         tags=["distillation"],
     )
     words = ["tc", "distil", public_name(teacher.name), *map(public_name, corpus), "--out", "student"]
-    for name, value in config.model_dump(exclude_unset=True, exclude_none=True, exclude={"name", "device"}).items():
+    words += ["--endpoint", "URL"] if served else []
+    private = {"name", "device", *RequestOptions.model_fields}
+    for name, value in config.model_dump(exclude_unset=True, exclude_none=True, exclude=private).items():
         if value is True:
             words.append(flag(name))
         elif value is False:
             words += [flag(f"no_{name}")] if type(config).model_fields[name].default else []
-        elif name == "student" or (name == "chat_template" and "{" not in value):
+        elif name in config.names(Role.DATA | Role.MODEL) or (name == "chat_template" and "{" not in value):
             words += [flag(name), public_name(value)]
         else:
             for each in value if isinstance(value, list) else [value]:
@@ -73,6 +73,7 @@ def model_card(
         f"{role}: {public_name(source.name)}, licence {licences[role] or 'not stated'}"
         for role, source in parents.items()
     ]
+    tokens = trained.tokens * (trained.best_step or 0) // trained.steps
     facts += [f"Data: {', '.join(map(public_name, corpus))}", f"Trained on: about {tokens:,} targets"]
     device = choose_device(config.device)
     hardware = describe_hardware(device)
@@ -89,9 +90,10 @@ def model_card(
             f"Made by teachercache {__version__}. The terms of its teacher and of its data may apply to it.\n",
             _verbatim("\n".join(facts)),
             _verbatim(shlex.join(words)),
-            "Scores are on text of that data which neither trained nor chose it. Brackets hold 95% intervals.\n",
-            f"| | {' | '.join(map(str.capitalize, COLUMNS))} |\n|---|---|---|---|",
-            *(f"| {' | '.join(row)} |" for row in scores),
+            *(f"{note}\n" for note in notes),
+            "Scores are on rows that neither trained nor chose it. Brackets hold 95% intervals.\n",
+            f"| | {' | '.join(map(str.capitalize, columns))} |\n|---|---|---|---|",
+            *(f"| {' | '.join(re.sub(_MARKUP, ' ', cell) for cell in row)} |" for row in scores),
             "",
         ]
     )

@@ -17,8 +17,9 @@ from teachercache.model.loading import check_same_tokens, context_length
 from teachercache.model.teacher import LocalTeacher
 from teachercache.model.text_settings import layout_of
 from teachercache.runtime.hashes import fingerprint
+from teachercache.runtime.terminal import say, silenced
 from teachercache.text.corpus import Corpus, spread_copies, take
-from teachercache.text.sequences import Sequences
+from teachercache.text.sequences import Sequences, tokenise
 from teachercache.text.text_layout import CHARACTERS
 from teachercache.text.text_options import TextOptions
 from teachercache.train.distilling.distil_options import DistilConfig
@@ -36,15 +37,16 @@ class DistilInputs:
     def __init__(
         self,
         source: ModelSource,
-        start: ModelSource | StudentShape,
+        start: ModelSource | None,
+        shape: StudentShape | None,
         locations: Sequence[str],
         config: DistilConfig,
         results: str | Path,
     ) -> None:
         self.source = source
-        self.start = start
+        self.shape = shape
         self.layout = layout_of(source, config)
-        if isinstance(start, ModelSource):
+        if start:
             if not config.retokenize:
                 fix = "Choose a student with the teacher's tokenizer, or give it that one with --retokenize."
                 check_same_tokens(start.name, start.tokenizer, source.tokenizer, fix)
@@ -58,7 +60,7 @@ class DistilInputs:
 
         self.teacher = LocalTeacher(source, config.device, max_memory=config.max_memory)
         self.student = None
-        if isinstance(start, ModelSource):
+        if start:
             model = start.load(dtype=torch.float32)
             self.student = LoadedModel(model, weights_fingerprint(model))
         tokenizer = [tokenizer_fingerprint(source.tokenizer), fingerprint(source.tokenizer.chat_template)]
@@ -79,7 +81,20 @@ class DistilInputs:
     def cache_folder(self, name: str) -> Path:
         return self._caches / self.teacher.precision / name
 
-    def cache(self, name: str, sequences: Sequences, exact: bool = False) -> TeacherCache:
+    def make_caches(
+        self, spans: list[tuple[int, int]]
+    ) -> tuple[TeacherCache, TeacherCache, list[TeacherCache], list[Sequences]]:
+        """The caches of the test rows, the validation rows and these spans of training rows; and the spans' text."""
+        samples = [self.test, self.validation, *(self.training[first:stop] for first, stop in spans)]
+        test_text, validation_text, *texts = tokenise(self.corpus, self.layout, samples)
+        say(texts[-1].describe())
+        with silenced():
+            test = self._cache("test", test_text, exact=True)
+            validation = self._cache("validation", validation_text, exact=True)
+        caches = [self._cache("train-{}-{}".format(*span), text) for span, text in zip(spans, texts, strict=True)]
+        return test, validation, caches, texts
+
+    def _cache(self, name: str, sequences: Sequences, exact: bool = False) -> TeacherCache:
         return write_cache(self.teacher, self.source, sequences, self.cache_folder(name), self.cache_config(exact))
 
     def cached_spans(self, start: int = 0) -> list[tuple[int, int]]:

@@ -21,7 +21,6 @@ from teachercache.train.distilling.inputs import DistilInputs
 from teachercache.train.run.data import Data
 from teachercache.train.run.resolving import resolve
 from teachercache.train.run.training import seconds_a_token
-from teachercache.train.shrinking.shapes import StudentShape
 from teachercache.train.students.student import Student
 
 # On top of the defaults of any student with trained weights. Cross-entropy would pull it away from its teacher.
@@ -87,8 +86,9 @@ def make_plan(inputs: DistilInputs, minutes: float, started: float) -> DistilPla
     precision = teacher.use_fastest_precision(collate([TokenSequence(0, 0, 0, {"input_ids": x}) for x in openings]))
     forward, bytes_a_token = trial_pass(teacher, inputs.source, preview, inputs.cache_config())
 
-    cuts = isinstance(inputs.start, StudentShape)
-    parameters = inputs.student.model.num_parameters() if inputs.student else getattr(inputs.start, "parameters", 0)
+    cuts = inputs.shape is not None
+    whole = inputs.student.model if inputs.student else teacher.model.model
+    parameters = inputs.shape.parameters if inputs.shape else whole.num_parameters()
     student_forward = forward * parameters / teacher.model.model.num_parameters()
     test, validation = (tokens_a_character * x["characters"].sum() for x in (inputs.test, inputs.validation))
     fixed = forward * (test + validation + SAMPLES_COST)

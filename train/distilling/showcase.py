@@ -31,6 +31,17 @@ class Showcase(Agreement):
     samples: list[str]  # greedy
     loops: list[bool]  # for each sample
 
+    def described(self) -> dict[str, str]:
+        return {
+            "parameters": f"{self.parameters:,}",
+            "tokens a second, generating": f"{self.tokens_per_second:.1f}",
+            "targets scored": f"{self.tokens:,}",
+            "perplexity": f"{self.perplexity:.2f} ({self.perplexity_low:.2f} to {self.perplexity_high:.2f})",
+            "KL to the teacher": f"{self.kl:z.3f} ({self.kl_low:z.3f} to {self.kl_high:z.3f})",
+            "top-1 agreement": f"{self.top1_agreement:.1%} ({self.top1_low:.1%} to {self.top1_high:.1%})",
+            "sample answers that loop": f"{sum(self.loops)} of {len(self.loops)}",
+        }
+
 
 class Questions(NamedTuple):
     prompts: list[list[int]]

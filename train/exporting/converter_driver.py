@@ -1,6 +1,7 @@
 """Runs llama.cpp's converter, with what it cannot know of a student. It is a program, since the converter is one.
 
-python converter_driver.py CONVERTER METADATA FOLDER ARGUMENTS..., where METADATA is JSON of integers to store.
+python converter_driver.py CONVERTER METADATA UNCUT_TOKENIZER FOLDER ARGUMENTS...
+METADATA is a JSON object of integers to store.
 """
 
 import json
@@ -9,13 +10,11 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
-UNCUT_TOKENIZER = "uncut-tokenizer.json"  # beside a tokenizer whose vocabulary was cut
+from transformers import PreTrainedTokenizerFast
 
 
 def main() -> None:
-    from transformers import PreTrainedTokenizerFast
-
-    _, script, metadata, folder, *arguments = sys.argv
+    _, script, metadata, uncut, folder, *arguments = sys.argv
     spec: Any = spec_from_file_location("converter", script)
     converter: Any = module_from_spec(spec)
     sys.modules["converter"] = converter
@@ -26,8 +25,8 @@ def main() -> None:
 
     def name_pre_tokenizer(model: Any, tokenizer: Any) -> str:
         """The converter knows one by the ids of a test string, which a cut vocabulary changes."""
-        if Path(folder, UNCUT_TOKENIZER).exists():
-            tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(Path(folder, UNCUT_TOKENIZER)))
+        if Path(uncut).exists():
+            tokenizer = PreTrainedTokenizerFast(tokenizer_file=uncut)
         try:
             return look_up(model, tokenizer)
         except NotImplementedError:  # the export's check compares the tokens

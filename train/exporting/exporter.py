@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource, find_model
+from teachercache.model.loading import UNCUT_TOKENIZER
 from teachercache.model.model_files import save_model
 from teachercache.model.model_options import DeviceOptions
 from teachercache.model.prefixes import common_length
@@ -85,19 +86,20 @@ def convert(model: PreTrainedModel, layout: TextLayout, out: Path) -> None:
         folder = Path(scratch, "student")  # which names the model in the file
         save_model(model, tokenizer, folder)
         if not tokenizer.chat_template:  # or servers would wrap each prompt in a template of their own choice
-            separator = json.dumps(layout.options.separator, ensure_ascii=False)
-            turn = f"{{{{ m.content }}}}{{{{ eos_token if m.role == 'assistant' else {separator} }}}}"
-            start = "{{ bos_token or eos_token }}" * layout.options.bos
-            (folder / "chat_template.jinja").write_text(
-                f"{start}{{% for m in messages %}}{turn}{{% endfor %}}", "utf-8"
-            )
+            (folder / "chat_template.jinja").write_text(layout.plain_template, "utf-8")
         settings = json.loads((folder / "config.json").read_bytes())
         rope = settings.get("rope_parameters") or {}
         if rope.get("rope_type") == "llama3":  # the converter looks for it only here
             settings["original_max_position_embeddings"] = rope["original_max_position_embeddings"]
         (folder / "config.json").write_text(json.dumps(settings))
         precision = {torch.bfloat16: "bf16", torch.float16: "f16"}.get(model.dtype, "f32")
-        driver = ["-P", converter_driver.__file__, find_program(CONVERTER), json.dumps(metadata)]
+        driver = [
+            "-P",
+            converter_driver.__file__,
+            find_program(CONVERTER),
+            json.dumps(metadata),
+            folder / UNCUT_TOKENIZER,
+        ]
         run_program("convert the model", sys.executable, *driver, folder, "--outfile", out, "--outtype", precision)
 
 
@@ -149,11 +151,11 @@ class Reference:
             "logit_bias": [[tokenizer.encode("a", add_special_tokens=False)[-1], 1e4]],
         }
         kls = []
-        with served(file, len(self._ids) + 8) as ask:
-            prompt = ask("apply-template", messages=[{"role": "user", "content": QUESTION}])["prompt"]
-            tokens = ask("tokenize", content=prompt, add_special=True)["tokens"]
+        with served(file, len(self._ids) + 8) as server:
+            prompt = server.ask("apply-template", messages=[{"role": "user", "content": QUESTION}])["prompt"]
+            tokens = server.ask("tokenize", content=prompt, add_special=True)["tokens"]
             for place in np.unique(np.linspace(1, len(self._ids) - 1, POSITIONS, dtype=int)):
-                [reply] = ask("completion", prompt=self._ids[: place + 1], **options)["completion_probabilities"]
+                [reply] = server.ask("completion", prompt=self._ids[: place + 1], **options)["completion_probabilities"]
                 q = np.exp([each["logprob"] for each in reply["top_logprobs"]])
                 p = self._probs[place, [each["id"] for each in reply["top_logprobs"]]]
                 p, q = (np.append(x, 1 - x.sum()).clip(1e-7) for x in (p, q))  # all other tokens count as one

@@ -7,10 +7,10 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.request import ProxyHandler, Request, build_opener
 
 import torch
@@ -49,29 +49,33 @@ def run_program(doing: str, program: str, *arguments: object) -> str:
     return done.stdout
 
 
+class LlamaServer(NamedTuple):
+    url: str
+
+    def ask(self, route: str, **fields: Any) -> Any:
+        request = Request(f"{self.url}/{route}", json.dumps(fields).encode() if fields else None)
+        with build_opener(ProxyHandler({})).open(request) as reply:
+            return json.load(reply)
+
+
 @contextmanager
-def served(file: Path, context: int) -> Iterator[Callable[..., Any]]:
-    """Serve a file on the loopback interface. Yields a function from a route and a request's fields to the reply."""
+def served(file: Path, context: int) -> Iterator[LlamaServer]:
+    """Serve a file on the loopback interface."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [find_program("llama-server"), "--model", file, "--host", "127.0.0.1", "--port", port, "--no-warmup"]
     command += ["--ctx-size", context, "--parallel", 1, "--threads", torch.get_num_threads()]
     command += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]  # so only the file rounds
-
-    def ask(route: str, **fields: Any) -> Any:
-        request = Request(f"http://127.0.0.1:{port}/{route}", json.dumps(fields).encode() if fields else None)
-        with build_opener(ProxyHandler({})).open(request) as reply:
-            return json.load(reply)
-
+    address = LlamaServer(f"http://127.0.0.1:{port}")
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         server = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
         try:
             while server.poll() is None:
                 with suppress(OSError):  # it is still loading
-                    if ask("health"):
+                    if address.ask("health"):
                         break
                 time.sleep(0.05)
-            yield ask
+            yield address
         except OSError:
             log.seek(0)
             raise _failure("run the model", log.read()) from None

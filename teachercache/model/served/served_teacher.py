@@ -1,7 +1,6 @@
 """A teacher on a vLLM or SGLang server, and the probes that the server must pass. None of it needs the weights."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -85,16 +84,7 @@ class ServedTeacher:
         ids = torch.from_numpy(whole.ids)[None]
         logprobs = torch.from_numpy(whole.logprobs).float()[None]
         logmass = torch.from_numpy(whole.tail_mass(self.shape.vocab_size)).log().float()[None]
-        return replace(
-            batch,
-            teacher=self.shape,
-            top_ids=ids,
-            top_logprobs=logprobs,
-            tail_ids=ids[..., :0],
-            tail_logprobs=logprobs[..., :0],
-            tail_logmass=logmass,
-            tail_threshold=torch.full_like(logmass, -torch.inf),
-        )
+        return batch.with_top_k(self.shape, ids, logprobs, logmass)
 
     def _probe_row(self, tokens: int) -> list[int]:
         start = [] if self._tokenizer.bos_token_id is None else [self._tokenizer.bos_token_id]

@@ -18,7 +18,7 @@ from teachercache.model.finding import ModelSource
 from teachercache.model.text_settings import layout_of
 from teachercache.text.forms import FormReader
 from teachercache.train import DistilConfig, distil
-from teachercache.train.distilling import distiller, planning, showcase
+from teachercache.train.distilling import planning, rounds, showcase, stages
 from teachercache.train.distilling.planning import Speeds, divide
 from teachercache.train.run.trainer import Trainer
 
@@ -30,7 +30,7 @@ def fixed_speeds(monkeypatch):
     monkeypatch.setattr(planning, "RECIPE", planning.RECIPE | {"lr": 3e-4, "warmup_steps": 0})
     monkeypatch.setattr(planning, "STEP_TOKENS", 256)
     monkeypatch.setattr(planning, "FEWEST_STEPS", 4)
-    monkeypatch.setattr(distiller, "fit_schedule", lambda *_: None)
+    monkeypatch.setattr(stages, "fit_schedule", lambda *_: None)
     monkeypatch.setattr(showcase, "NEW_TOKENS", 2)
     monkeypatch.setattr(showcase, "TIMED_TOKENS", 1)
 
@@ -55,7 +55,7 @@ def test_a_job_reads_twice_loads_once_and_reports_on_rows_of_its_own(tc, monkeyp
             AutoModelForCausalLM, "from_pretrained", lambda x, **given: calls.update([Path(x).name]) or load(x, **given)
         )
         result = tc("distill", teacher, corpus, "--out", "student", "--size", 0.8, "--minutes", 1, "--json").json
-    assert calls == {"corpus": 2, "teacher": 1, "model": 1}
+    assert calls == {"corpus": 2, "teacher": 1, ".cut.partial": 1, ".model.partial": 1, "model": 1}
     assert tiny.load("student").num_parameters() == result["student"]["parameters"]
     assert result["student"]["parameters"] <= 0.8 * result["teacher"]["parameters"]
     assert result["teacher"]["kl"] == pytest.approx(0, abs=1e-3)
@@ -179,7 +179,7 @@ def test_each_of_a_few_books_is_trained_on_and_none_is_held_out_whole(teacher):
 
 
 def test_the_clock_decides_the_steps(teacher, corpus, monkeypatch):
-    monkeypatch.setattr(distiller, "fit_schedule", planning.fit_schedule)
+    monkeypatch.setattr(stages, "fit_schedule", planning.fit_schedule)
     monkeypatch.setattr(planning, "seconds_a_token", lambda *_: 10.0)
     distil(teacher, corpus, "student", DistilConfig(size=0.9, minutes=500))
     [tokens] = sql("SELECT tokens FROM runs")["tokens"].to_pylist()
@@ -220,3 +220,39 @@ def test_a_budget_fills_the_time_and_caches_only_what_it_trains_on(seconds, avai
     if budget.trained_tokens < planning.MOST_EPOCHS * available:
         assert budget.seconds == pytest.approx(seconds, rel=0.01)
     assert budget.seconds < 1.01 * seconds
+
+
+def test_a_given_student_is_cut_to_a_share_of_its_own_size(teacher, corpus):
+    whole = tiny.load(tiny.save("other", seed=1, n_layer=4))
+    result = distil(teacher, corpus, "student", DistilConfig(student="other", size=0.8))
+    assert 0.7 < result.student.parameters / whole.num_parameters() <= 0.8
+
+
+def test_rounds_train_on_the_students_own_answers_with_one_optimiser_and_resume(monkeypatch):
+    monkeypatch.setattr(rounds, "ANSWER_TOKENS", 6)
+    rows = (json.dumps({"messages": chats.turns(line, line[::-1])}) for line in tiny.LINES[:40])
+    corpus = tiny.write_lines(Path("chats.jsonl"), rows)
+    teacher = chats.teacher("teacher")
+    config = DistilConfig(student=str(chats.teacher("other", seed=1)), rounds=2, name="run")
+    seen = []
+    step = Trainer.step
+
+    def noting(trainer, number, batches, rate):
+        seen.append((id(trainer.optimizer), len(batches)))
+        if len(batches) == 2 and not Path("stopped").exists():
+            Path("stopped").touch()
+            os.kill(os.getpid(), signal.SIGINT)
+        return step(trainer, number, batches, rate)
+
+    monkeypatch.setattr(Trainer, "step", noting)
+    with pytest.raises(KeyboardInterrupt):
+        distil(teacher, corpus, "student", config)
+    assert len({optimiser for optimiser, _ in seen}) == 1
+    assert [sources for _, sources in seen[-2:]] == [1, 2]
+    first = Path("results/runs/run/rounds/round-1.jsonl").read_bytes()
+    distil(teacher, corpus, "student", config)
+    assert Path("results/runs/run/rounds/round-1.jsonl").read_bytes() == first
+    record = TeacherCache.open("results/runs/run/rounds/round-2")[0]
+    expected = tiny.alone(tiny.load(teacher), record.input_ids[:-1])[0][record.target_mask]
+    assert tiny.distance(record.top_logprobs[record.target_mask], expected.topk(32).values) < 1e-2
+    assert record.target_mask.sum() <= 6

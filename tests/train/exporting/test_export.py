@@ -37,8 +37,10 @@ def test_a_quantised_file_has_the_token_that_its_template_ends_a_turn_with(tc):
     tokenizer.save_pretrained("model")
     assert tc("export", "model", "--gguf", "q8_0", "--out", "model.gguf", "--json").json["type"] == "Q8_0"
     assert "Q8_0" in {tensor.tensor_type.name for tensor in GGUFReader("model.gguf").tensors}
-    with served(Path("model.gguf"), 64) as ask:
-        assert ask("completion", prompt="Hello", logit_bias=[[tiny.VOCAB, 1e4]], n_predict=4)["stop_type"] == "eos"
+    with served(Path("model.gguf"), 64) as server:
+        assert (
+            server.ask("completion", prompt="Hello", logit_bias=[[tiny.VOCAB, 1e4]], n_predict=4)["stop_type"] == "eos"
+        )
 
 
 @pytest.mark.slow
