@@ -80,13 +80,17 @@ def _report(result: "DistilResult", json: bool) -> None:
     if json:
         print_json(asdict(result))
     else:
-        print()
-        print_table(["", *COLUMNS], score_rows(result.teacher, result.start, result.student))
-        samples = zip(result.prompts, result.teacher.samples, result.student.samples, strict=True)
-        for prompt, teacher, student in list(samples)[:SAMPLES_SHOWN]:
+        if result.prompts:
             print()
-            texts = {"prompt": prompt[-200:], "teacher": teacher, "student": student}
-            print_table(["", ""], [(role, repr(text)) for role, text in texts.items()])
+            print_table(["", *COLUMNS], score_rows(result.teacher, result.start, result.student))
+            samples = zip(result.prompts, result.teacher.samples, result.student.samples, strict=True)
+            for prompt, teacher, student in list(samples)[:SAMPLES_SHOWN]:
+                print()
+                texts = {"prompt": prompt[-200:], "teacher": teacher, "student": student}
+                print_table(["", ""], [(role, repr(text)) for role, text in texts.items()])
+        if result.files:
+            print()
+            print_table(["in llama.cpp", *result.files], score_rows(*result.files.values()))
         if result.page:
             print(printable(f"\nIts confusions and its worst disagreements are in {result.page}."))
         print(printable(f"\nThe student is in {result.model}, and its run is {result.run}."))

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from teachercache.model.attention import Pass
+from teachercache.model.cpu.allocator import release_freed_blocks
 from teachercache.model.cpu.kernels import dropout, gelu, rms_norm, swiglu
 from teachercache.model.cpu.matmul import linear, prepacked
 from teachercache.runtime.fast_paths import agree, noise, trusted
@@ -213,7 +214,8 @@ class FlatBlocks:
 def _is_plain(module: nn.Module) -> bool:
     weight = getattr(module, "weight", None)
     is_known = type(module) in (nn.Linear, Conv1D) or type(module).__name__.endswith("Norm")
-    return "forward" not in vars(module) and (weight is None or (is_known and type(weight) is nn.Parameter))
+    has_weights = next(module.parameters(recurse=False), weight) is not None
+    return "forward" not in vars(module) and (not has_weights or (is_known and type(weight) is nn.Parameter))
 
 
 def _norm(module: Any) -> Norm:
@@ -233,6 +235,7 @@ def _joined(weights: list[nn.Parameter]) -> Tensor:
             whole = torch.cat([*weights])
         for weight, rows in zip(weights, whole.split([len(x) for x in weights]), strict=True):
             weight.data = rows
+        release_freed_blocks()
     return _Whole.apply(*weights)
 
 

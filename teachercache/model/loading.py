@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from logging import getLogger
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -43,6 +44,7 @@ from teachercache.model.weights.quantised import (
 )
 from teachercache.runtime.memory import is_out_of_memory
 
+GGUF_FILE = "model.gguf"  # in the folder of a quantised student
 SHORTEN = "Use --max-length {}."
 _FRESH = "For a fresh student, leave out --pretrained."
 _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
@@ -81,7 +83,7 @@ def _own_config(name: str, revision: str | None) -> PreTrainedConfig:
     with _loading("model", name):
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        text = getattr(config, "text_config", None)
+        text: Any = getattr(config, "text_config", None)
         if type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise TeacherCacheError(f"{name} is a {config.model_type} model. Choose a causal language model.")
         # A wrapper such as Mistral 3's, of which only the text model is used.
@@ -157,6 +159,7 @@ def load_model(
     vocab_size = text.vocab_size
     if adapter:
         text.vocab_size = _own_config(base, base_revision).get_text_config().vocab_size
+    unpacks = Path(base, GGUF_FILE).exists() and not any(Path(base).glob("model*.safetensors"))
     saved_as = " ".join(config.architectures or ())
     unwraps = "ForConditionalGeneration" in saved_as and config is text
     with _loading("weights of", name), quietly(logging.ERROR if unwraps else logging.WARNING):
@@ -172,7 +175,8 @@ def load_model(
             device_map=places if quantizer or places != {"": "cpu"} else None,
             offload_folder=scratch and scratch.name,
             adapter_kwargs={"subfolder": "-"} if Path(base).is_dir() else {},  # so that it finds no adapter to apply
-            use_safetensors=None if allow_pickle else True,
+            use_safetensors=None if allow_pickle or unpacks else True,
+            gguf_file=GGUF_FILE if unpacks else None,
             trust_remote_code=False,
             attn_implementation="eager",
             output_loading_info=True,

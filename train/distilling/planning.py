@@ -70,8 +70,11 @@ class DistilPlan:
     bytes: int
 
 
-def make_plan(inputs: DistilInputs, minutes: float, started: float) -> DistilPlan:
-    """Time the teacher on a few rows, and divide what is left of the minutes. Refuses too few of them."""
+def make_plan(inputs: DistilInputs, minutes: float, started: float, cuts: bool) -> DistilPlan:
+    """Time the teacher on a few rows, and divide what is left of the minutes. Refuses too few of them.
+
+    Rounding a quantised student costs about what a cut does, and counts as one.
+    """
     passages = inputs.corpus.preview()
     tokenising = time.monotonic()
     preview = Sequences(inputs.corpus, inputs.layout)
@@ -86,7 +89,6 @@ def make_plan(inputs: DistilInputs, minutes: float, started: float) -> DistilPla
     precision = teacher.use_fastest_precision(collate([TokenSequence(0, 0, 0, {"input_ids": x}) for x in openings]))
     forward, bytes_a_token = trial_pass(teacher, inputs.source, preview, inputs.cache_config())
 
-    cuts = inputs.shape is not None
     whole = inputs.student.model if inputs.student else teacher.model.model
     parameters = inputs.shape.parameters if inputs.shape else whole.num_parameters()
     student_forward = forward * parameters / teacher.model.model.num_parameters()
@@ -148,7 +150,7 @@ def schedule(trained_tokens: float, tokens: int, rows: int, device: torch.device
 def fastest_softmax(student: Student, data: Data) -> dict[str, int]:
     """The option of a sampled softmax, where the head would otherwise take much of a CPU's step."""
     head = student.model.head
-    is_large = (
+    is_large = head.weight.requires_grad and (
         head.weight.numel() > HEAD_SHARE * student.model.model.num_parameters() and len(head.weight) > 8 * SAMPLED
     )
     return {"sampled_softmax": SAMPLED} if is_large and data.ranks.device.type == "cpu" and not head.softcap else {}

@@ -103,7 +103,7 @@ def planned(job: DistilJob, inputs: DistilInputs, started: float) -> tuple[Disti
         say(f"Going on with {job.folder.name!r}.")
         inputs.teacher.use_precision(stored["precision"])
         return DistilPlan(**stored), None
-    plan = make_plan(inputs, job.config.minutes, started)
+    plan = make_plan(inputs, job.config.minutes, started, bool(inputs.shape or job.config.gguf))
     with job.folder.locked():
         free = shutil.disk_usage(job.folder.path).free
         if plan.bytes > free:

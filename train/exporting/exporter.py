@@ -20,13 +20,14 @@ from teachercache.model.model_files import save_model
 from teachercache.model.model_options import DeviceOptions
 from teachercache.model.prefixes import common_length
 from teachercache.model.text_settings import layout_of, trained_options
-from teachercache.model.weights.placement import Placement
+from teachercache.runtime.devices import choose_device
 from teachercache.runtime.files import staged
 from teachercache.runtime.terminal import say
 from teachercache.text.chat.messages import Conversation
 from teachercache.text.text_layout import TextLayout
 from teachercache.train.exporting import converter_driver
 from teachercache.train.exporting.llama_cpp import CONVERTER, check_type, find_program, run_program, served
+from teachercache.train.shrinking.layer_search import LayerProbe
 
 POSITIONS = 24  # that are compared
 TOP = 20
@@ -133,7 +134,9 @@ class Reference:
 
     @torch.no_grad()
     def __init__(self, source: ModelSource, layout: TextLayout, device: str) -> None:
-        model = source.load(placement=Placement(device, precision="fp32"), dtype=torch.float32)
+        # Layer by layer, so that a model is never whole in fp32.
+        probe = LayerProbe(source.load(), choose_device(device), streamed=True)
+        model = probe.packed.model
         self._parameters = model.num_parameters()
         self._layout = layout
         self._prompt = layout.prompt_ids(Conversation.asking(QUESTION))

@@ -1,6 +1,7 @@
 """llama.cpp's programs, which are looked for on the PATH."""
 
 import json
+import os
 import re
 import shutil
 import socket
@@ -26,12 +27,12 @@ def find_program(name: str) -> str:
     found = shutil.which(name)
     if found is None:
         raise TeacherCacheError(f"llama.cpp's {name} is not on the PATH. Install it with: {INSTALL}")
-    return found
+    return os.path.abspath(found)  # noqa: PTH100 (a link to a virtual environment's Python must stay one)
 
 
 def check_type(name: str) -> str:
     """A GGUF type as llama.cpp spells it. Refuses an unknown one, and an installation that lacks a program."""
-    for program in (CONVERTER, "llama-server"):
+    for program in (CONVERTER, "llama-server", "llama-imatrix", "llama-perplexity", "llama-bench"):
         find_program(program)
     usage = subprocess.run([find_program("llama-quantize"), "--help"], capture_output=True, text=True).stdout
     known = re.findall(r"^ *\d+ +or +(\w+)", usage, re.MULTILINE)
@@ -40,10 +41,12 @@ def check_type(name: str) -> str:
     return name.upper()
 
 
-def run_program(doing: str, program: str, *arguments: object) -> str:
+def run_program(doing: str, program: str, *arguments: object, folder: Path | None = None) -> str:
     """Run a program to its end, and give all that it printed."""
     command = [find_program(program), *map(str, arguments)]
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    done = subprocess.run(
+        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    )
     if done.returncode:
         raise _failure(doing, done.stdout)
     return done.stdout

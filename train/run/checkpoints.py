@@ -151,7 +151,8 @@ class Checkpoints:
                 shutil.copytree(self._folder("best", step), draft, ignore=shutil.ignore_patterns(STATE))
             else:
                 save_rounded(self._folder("best", step), dtype, self._tokenizer, draft)
-            load_as_served(draft)
+            if not hasattr(self._model, "gguf"):  # which llama.cpp runs instead
+                load_as_served(draft)
 
     def _check_best(self, step: int) -> None:
         folder = self._folder("best", step)

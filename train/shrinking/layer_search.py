@@ -1,7 +1,8 @@
 """Chooses the layers to keep, by how far the model's predictions move without each."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from teachercache.batches.batch import NO_TARGET, Batch
+from teachercache.model.layouts import Layout
 from teachercache.model.packed import PackedModel
 from teachercache.runtime.devices import autocast, has_fast_bf16
 from teachercache.runtime.hashes import fingerprint
@@ -33,6 +35,7 @@ class LayerProbe:
     def __init__(self, model: PreTrainedModel, device: torch.device, streamed: bool = False) -> None:
         self.layers = list(find_layers(model))
         self._device = device
+        self._shared_keys: dict[int, dict[str, Any]] = defaultdict(dict)  # that Gemma 4's layers lend, by batch
         self._away = set(self.layers if streamed else ())
         staying = {x for layer in self._away for x in layer.parameters()}
         for tensor in {*model.parameters(), *model.buffers()} - staying:
@@ -54,6 +57,36 @@ class LayerProbe:
             for module, forward in replaced.items():
                 stack.enter_context(patch.object(module, "forward", forward))
             return self.packed(batch).hidden[0]
+
+    def run_layer(
+        self,
+        index: int,
+        batch: Batch,
+        stream: Tensor | None,
+        forwards: Mapping[nn.Module, Callable[..., Any]] = {},
+        watched: nn.Module | None = None,
+    ) -> list[Tensor]:
+        """Run one layer on a (1, T, d) stream, or else on the embeddings.
+
+        Gives the layer's input, the input of any `watched` module in it, and the layer's output.
+        """
+        layer = self.layers[index]
+        forward = layer.forward
+        padded = self.packed.rectangles(Layout(batch.lengths.numpy(), self._device))
+        pieces = padded.gather(stream[0]) if padded and stream is not None else iter([stream])
+        seen: list[Any] = []  # the results, for each rectangle in turn
+
+        def substitute(embeddings: Tensor, *arguments: Any, **options: Any) -> Tensor:
+            seen.append(embeddings if stream is None else next(pieces))
+            if "shared_kv_states" in options:  # they must outlive the pass, which runs only this layer
+                options["shared_kv_states"] = self._shared_keys[id(batch)]
+            seen.append(forward(seen[-1], *arguments, **options))
+            return embeddings
+
+        with watched.register_forward_pre_hook(lambda _, x: seen.append(x[0])) if watched else nullcontext():
+            self.hidden(batch, (), {layer: substitute, **forwards})
+        results = 3 if watched else 2
+        return [padded.scatter(seen[i::results])[None] for i in range(results)] if padded else seen
 
     @contextmanager
     def holding(self, layer: nn.Module, changes: bool = False) -> Iterator[None]:

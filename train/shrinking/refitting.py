@@ -8,7 +8,6 @@ new weights V minimise ‖XV − (XW + E)‖² + λ‖V − W‖². The last ter
 That needs only `gram`, XᵀX + λI, and `cross`, XᵀE. A bias is one more input, always 1, and the last.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -20,7 +19,6 @@ from transformers.pytorch_utils import Conv1D
 
 from teachercache.batches.batch import Batch
 from teachercache.model.cpu.matmul import linear
-from teachercache.model.layouts import Layout
 from teachercache.runtime.terminal import progress
 from teachercache.train.shrinking.anatomy import Anatomy, find_anatomy, find_layers, matrix, tables_by_layer
 from teachercache.train.shrinking.layer_search import LayerProbe
@@ -44,7 +42,6 @@ class Refitter:
         # Whether a layer runs in one piece, as where both halves read its input. Only its MLP is then refitted.
         self._whole = not anatomy.attention_out or getattr(self._config, "use_parallel_residual", False)
         self._neurons = len(matrix(probe.layers[0].get_submodule(anatomy.mlp_out)))  # some later layers have more
-        self._shared_keys: dict[int, dict[str, Any]] = defaultdict(dict)  # that Gemma 4's layers lend, by batch
         self._teacher = [self._run(0, batch, None)[0] for batch in batches]
         self._student = self._teacher.copy()
 
@@ -118,28 +115,14 @@ class Refitter:
         Gives the layer's input, the (1, T, n) input of the last output map that ran, and the layer's output.
         """
         layer = self._probe.layers[index]
-        forward = layer.forward
-        padded = self._probe.packed.rectangles(Layout(batch.lengths.numpy(), batch.input_ids.device))
-        pieces = padded.gather(stream[0]) if padded and stream is not None else iter([stream])
-        seen: list[Tensor] = []  # the three results, for each rectangle in turn
-
-        def substitute(embeddings: Tensor, *arguments: Any, **options: Any) -> Tensor:
-            seen.append(embeddings if stream is None else next(pieces))
-            if "shared_kv_states" in options:  # they must outlive the pass, which runs only this layer
-                options["shared_kv_states"] = self._shared_keys[id(batch)]
-            seen.append(forward(seen[-1], *arguments, **options))
-            return embeddings
-
-        forwards: dict[Any, Any] = {layer: substitute}
+        forwards: dict[Any, Any] = {}
         if half == "attention":
             forwards[layer.mlp] = torch.zeros_like
         elif half == "mlp" and not self._whole and self._anatomy.attention_out:
             attention = layer.get_submodule(self._anatomy.attention_out.split(".")[0])
             forwards[attention] = lambda hidden_states, **_: (torch.zeros_like(hidden_states), None)
         output = layer.get_submodule(getattr(self._anatomy, f"{half or 'mlp'}_out"))
-        with output.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
-            self._probe.hidden(batch, (), forwards)
-        return [padded.scatter(seen[i::3])[None] for i in range(3)] if padded else seen
+        return self._probe.run_layer(index, batch, stream, forwards, output)
 
 
 def add_products(products: Tensor, x: Tensor) -> None:

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -12,10 +13,11 @@ from transformers.pytorch_utils import Conv1D
 
 from teachercache.errors import TeacherCacheError, gist
 from teachercache.model.loading import fresh_model, load_model
-from teachercache.model.model_files import save_model
+from teachercache.model.model_files import hide_local_paths, save_model, save_tokenizer
 from teachercache.runtime.devices import DTYPES
 from teachercache.runtime.launch import launched
 from teachercache.runtime.ranks import whole
+from teachercache.train.quantising.gguf_student import TRAINED_FILE
 
 ADAPTER = "adapter"  # a folder inside the model's, where `from_pretrained` does not look
 
@@ -30,6 +32,13 @@ def save_student(
     model: PreTrainedModel, weights: dict[str, Tensor] | None, tokenizer: PreTrainedTokenizerBase, folder: Path
 ) -> None:
     """A sharded or adapted model needs its gathered `weights`. It is saved through a plain copy that holds them."""
+    if hasattr(model, "gguf"):
+        model.config.save_pretrained(folder)
+        model.generation_config.save_pretrained(folder)
+        save_tokenizer(tokenizer, folder)
+        hide_local_paths(folder)
+        model.gguf.save(folder)
+        return
     if weights is not None:
         with torch.device("meta"):
             plain = fresh_model(copy.deepcopy(model.config))
@@ -59,6 +68,8 @@ def save_rounded(source: Path, dtype: str, tokenizer: PreTrainedTokenizerBase, f
 
 def saved_weights(folder: Path) -> dict[str, Tensor]:
     """A saved student's weights, or those of its adapters, by their names in training."""
+    if (folder / TRAINED_FILE).exists():
+        return safetensors.torch.load_file(folder / TRAINED_FILE)
     model = load_model(str(folder), dtype=torch.float32)
     if (folder / ADAPTER).exists():
         load_adapters(model, folder)

@@ -78,7 +78,8 @@ def _prepare(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, made_fr
             vars(holder).update(dict.fromkeys(_dropout_rates(holder), config.dropout))
             if isinstance(holder, nn.Dropout):
                 holder.p = config.dropout
-    model.requires_grad_()
+    if not hasattr(model, "gguf"):  # which has chosen what it trains
+        model.requires_grad_()
     untrained = _untrained_tokens(model, data.layout) if config.lora else []
     model.generation_config = settings = generation_config_for(data.layout, data.generation)
     model.config.get_text_config().update(

@@ -33,6 +33,12 @@ def keep_large_blocks() -> None:
     _set_malloc(MALLOC_MMAP_MAX_=0)
 
 
+def release_freed_blocks() -> None:
+    """Hand back the gaps that weights left when they moved. Aligned blocks of their size would not fit them."""
+    with suppress(OSError, AttributeError, TypeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _set_malloc(**settings: int) -> None:
     if tricks_enabled() and platform.libc_ver()[0] == "glibc" and not any(name in os.environ for name in _MALLOC):
         with suppress(OSError, AttributeError):  # a static or unusual build of Python

@@ -114,7 +114,7 @@ def test_a_stopped_job_goes_on_with_its_plan(teacher, corpus, monkeypatch):
 
 
 def test_a_student_that_is_no_better_than_its_start_is_a_failure(tc, teacher, corpus, monkeypatch):
-    monkeypatch.setattr(planning, "RECIPE", planning.RECIPE | {"lr": 100})
+    monkeypatch.setattr(planning, "RECIPE", planning.RECIPE | {"lr": 10})
     said = tc("distil", teacher, corpus, "--out", "student", "--size", 0.9, "--json")
     result = json.loads(said.out)
     assert said.code == 1
@@ -199,7 +199,7 @@ def test_too_few_minutes_are_refused_with_the_minutes_that_would_do(teacher, cor
     ("out", "options", "cause"),
     [
         ("new", {"size": 0.01}, "The smallest is --size"),
-        ("new", {"size": 0.5, "student": "x"}, "not both"),
+        ("new", {"size": 0.5, "student": "x", "retokenize": True}, "not cut"),
         ("out", {"size": 0.9}, "did not write"),
         (".", {"size": 0.9}, "lies in --out"),
         ("results", {"size": 0.9}, "lies in --out"),

@@ -170,7 +170,9 @@ def test_a_student_with_another_tokenizer_is_cut_in_its_vocabulary_too():
     assert result.student.parameters == tiny.load("student").num_parameters() <= 0.8 * whole.num_parameters()
     assert len(tokenizer) == tiny.load("student").config.vocab_size < tiny.VOCAB
     assert result.teacher.accuracy is None
-    before, after = (sql("SELECT value FROM metrics WHERE name = 'val_loss' ORDER BY step")["value"][i] for i in (0, -1))
+    before, after = (
+        sql("SELECT value FROM metrics WHERE name = 'val_loss' ORDER BY step")["value"][i] for i in (0, -1)
+    )
     assert after.as_py() < before.as_py() / 2
 
 
@@ -214,7 +216,9 @@ def test_rounds_serve_a_task():
 )
 def test_bad_input_is_refused_before_the_teacher_answers(header, options, cause):
     with pytest.raises(TeacherCacheError, match=cause):
-        distil("teacher", table("bad.csv", header, [["A cat"] * len(header)]), "student", DistilConfig(size=0.9, **options))
+        distil(
+            "teacher", table("bad.csv", header, [["A cat"] * len(header)]), "student", DistilConfig(size=0.9, **options)
+        )
     assert not Path("results/runs").exists()
 
 

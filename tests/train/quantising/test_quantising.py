@@ -1,0 +1,128 @@
+"""Blocks against the `gguf` package's own unpacking, the rounding, and the whole job in llama.cpp."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader
+from gguf.quants import dequantize
+
+import tiny
+from families import needs_llama_cpp
+from teachercache.model.loading import load_model
+from teachercache.train import DistilConfig, distil
+from teachercache.train.distilling import gguf_job, planning
+from teachercache.train.quantising import blocks, own_text
+from teachercache.train.quantising.gguf_student import GgufStudent, QuantisedLinear
+from teachercache.train.quantising.rounding import best_codes
+from teachercache.train.shrinking.refitting import with_ridge
+
+
+def random_blocks(kind):
+    packed = np.random.default_rng(0).integers(256, size=(40, GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+    scales = torch.randn(len(blocks.SCALES[kind.name]), 40, 1, generator=torch.Generator().manual_seed(0))
+    blocks.write_scales(packed, kind, scales)
+    return packed
+
+
+@pytest.mark.parametrize("name", blocks.SCALES)
+def test_a_weight_is_its_scales_times_their_multiples_bit_for_bit(name):
+    kind = GGMLQuantizationType[name]
+    packed = random_blocks(kind)
+    ours = sum(
+        x.float() * y for x, y in zip(blocks.read_scales(packed, kind), blocks.multiples(packed, kind), strict=True)
+    )
+    assert np.array_equal(ours.numpy(), dequantize(packed, kind))
+
+
+@pytest.mark.parametrize("name", blocks.CODES)
+def test_any_codes_unpack_to_their_places_on_the_grid(name):
+    kind = GGMLQuantizationType[name]
+    packed = random_blocks(kind)
+    low, span, levels = blocks.grid(packed, kind)
+    codes = torch.randint(len(levels), low.shape, generator=torch.Generator().manual_seed(0))
+    blocks.write_codes(packed, kind, codes)
+    assert (levels.diff() > 0).all()
+    assert tiny.distance(torch.from_numpy(dequantize(packed, kind)), low + span * levels[codes]) < 1e-6
+
+
+def test_rounding_makes_up_for_its_errors_where_inputs_are_correlated(monkeypatch):
+    monkeypatch.setattr("teachercache.train.quantising.rounding.COLUMNS", 16)
+    torch.manual_seed(0)
+    x = torch.randn(4000, 8) @ torch.randn(8, 40) + 0.3 * torch.randn(4000, 40)
+    weight = torch.randn(40, 30)
+    grid = torch.full_like(weight, -4), torch.full_like(weight, 8), torch.linspace(0, 1, 16)
+
+    def error(gram):
+        return (x @ (-4 + 8 * grid[2][best_codes(weight, gram, *grid).long()] - weight)).square().mean()
+
+    nearest = ((weight + 4) * 15 / 8).round().clamp(0, 15)
+    assert torch.equal(best_codes(weight, torch.eye(40), *grid).float(), nearest)
+    assert error(with_ridge((x.T @ x).triu(), len(x))) < error(torch.eye(40)) / 2
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr(planning, "seconds_a_token", lambda *_: 1e-6)
+    monkeypatch.setattr(planning, "MOST_EPOCHS", 2)
+    monkeypatch.setattr(gguf_job, "WRITING_SHARE", 0)
+    monkeypatch.setattr(own_text, "TOKENS", 24)
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+@pytest.mark.parametrize(("kind", "gguf", "width"), [("llama", "Q3_K_M", 256), ("gpt2", "iq4_nl", 64)])
+def test_what_was_trained_is_what_is_written_and_it_beats_llama_quantize(tc, quick, monkeypatch, kind, gguf, width):
+    shape = {"n_embd": width} if kind == "gpt2" else {"hidden_size": width, "intermediate_size": width}
+    teacher = tiny.save(Path("clients/north/teacher").absolute(), kind, initializer_range=width**-0.5, **shape)
+    trained = {}
+    save = GgufStudent.save
+
+    def noting(student, folder):
+        save(student, folder)
+        maps = {name: x for name, x in student._model.named_modules() if isinstance(x, QuantisedLinear)}
+        weights = {student._counterparts[f"{name}.weight"].name: x.unpacked().detach() for name, x in maps.items()}
+        trained[(folder / "model.gguf").read_bytes()] = weights
+
+    monkeypatch.setattr(GgufStudent, "save", noting)
+    command = ["distil", teacher, tiny.write_lines(Path("text.txt"), tiny.LINES), "--gguf", gguf, "--out", "student"]
+    result = tc(*command, "--json").json
+    files = result["files"]
+    assert files["student"]["kl"] < files["llama-quantize"]["kl"]
+    assert files["student"]["bytes"] == files["llama-quantize"]["bytes"]
+    data = Path("student/model.gguf").read_bytes()
+    assert str(Path.cwd()).encode() not in data
+    assert data != Path("results/runs", result["run"], "gguf/rounded.gguf").read_bytes()
+    tensors = {tensor.name: tensor for tensor in GGUFReader("student/model.gguf").tensors}
+    assert len(trained[data]) >= 8
+    for name, weight in trained[data].items():
+        assert np.array_equal(dequantize(tensors[name].data, tensors[name].tensor_type), weight.numpy())
+
+    ids = torch.tensor([[1, 2, 3]])
+    assert tiny.distance(load_model("student")(ids).logits.detach(), tiny.load(teacher)(ids).logits.detach()) < 0.5
+    assert tc(*command, "--json").json == result
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+def test_with_no_corpus_the_teacher_writes_and_a_worse_file_is_never_published(quick, monkeypatch):
+    teacher = tiny.save(Path("teacher"), "llama", intermediate_size=64, initializer_range=0.1)
+    monkeypatch.setattr("teachercache.train.quantising.rounding.best_codes", lambda x, *_: torch.zeros_like(x).byte())
+    result = distil(teacher, [], "student", DistilConfig(gguf="Q4_0"))
+    [written] = Path("results/caches").glob("written-*")
+    assert len({json.dumps(row) for row in written.read_text().splitlines()}) == 64
+    assert "did not beat llama-quantize" in result.failure
+    assert Path("student/model.gguf").read_bytes() == Path("results/runs", result.run, "gguf/theirs.gguf").read_bytes()
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+def test_with_a_size_the_quantised_student_comes_last(quick):
+    teacher = tiny.save(Path("teacher"), "llama", num_hidden_layers=4, intermediate_size=512, initializer_range=0.1)
+    corpus = tiny.write_lines(Path("text.txt"), tiny.LINES[:200])
+    result = distil(teacher, corpus, "student", DistilConfig(gguf="Q4_0", size=0.7))
+    assert sum(x.n_elements for x in GGUFReader("student/model.gguf").tensors) == result.student.parameters
+    assert result.student.parameters <= 0.7 * result.teacher.parameters
+    assert "## Quantised" in Path("student/README.md").read_text()
