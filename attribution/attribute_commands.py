@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -20,13 +20,13 @@ MoreTeachers = Annotated[list[str] | None, typer.Argument(metavar="[NAME=FILE]..
 @flags_from(AttributeConfig)
 def attribute(
     config: AttributeConfig,
-    teacher: Teachers,
+    teacher: Teachers = [],  # noqa: B006 (typer copies it)
     student: Annotated[str | None, typer.Option(metavar="FILE", help="The suspect model's answers.")] = None,
     more: MoreTeachers = None,
     results: Results = Path("results"),
     json: Json = False,
 ) -> None:
-    """Rank a student's candidate teachers by its text or weights, and test the first against any controls.
+    """Test a student for a --mark, or rank its candidate teachers by its text or weights.
 
     Example: tc attribute --student suspect.jsonl --teacher a=a.jsonl --teacher b=b.jsonl --teacher c=c.jsonl
     """
@@ -36,6 +36,13 @@ def attribute(
     if json:
         return print_json(asdict(result))
     print(printable(result.summary), end="\n\n")
+    if not config.mark:
+        _print_leads(result)
+    print(printable(f"Run: {result.run}"))
+    print(printable(f"Report: {result.report}"))
+
+
+def _print_leads(result: Any) -> None:
     leads: dict[str, dict[str, str]] = {name: {} for name in result.scores}
     for row in result.evidence:
         leads[row.candidate][row.test] = f"{row.lead:6.3f}"
@@ -43,8 +50,6 @@ def attribute(
             leads[row.candidate]["95% interval"] = f"{row.low:6.3f} to {row.high:6.3f}"
     print_table(["candidate", *leads[result.likeliest]], [(name, *row.values()) for name, row in leads.items()])
     print("\nEach figure is a lead over the best rival.")
-    print(printable(f"Run: {result.run}"))
-    print(printable(f"Report: {result.report}"))
 
 
 @app.command("attribute-study")

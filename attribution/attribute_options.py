@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import Literal
 
 from teachercache.errors import TeacherCacheError
-from teachercache.model.model_options import DeviceOptions
+from teachercache.model.model_options import DeviceOptions, MarkOptions
 from teachercache.options import Location, Options, Role, Seed, option
 from teachercache.text.text_options import EncodingOptions
 
@@ -30,7 +30,7 @@ class _Answers(Options):
 class _Models(Options):
     """For the methods that run a model"""
 
-    teacher_model: list[str] | None = option(None, "NAME=MODEL is a candidate's weights, for perplexity. Repeatable.")
+    teacher_model: list[str] | None = option(None, "NAME=MODEL is a candidate's weights. Repeatable.")
     bert_model: Location = option("google-bert/bert-base-uncased", "The encoder of bert and bertscore.")
     bert_tokens: int = option(256, "The encoder reads at most N tokens of each answer.", ge=3)
     seed: Seed = option(0, "The seed for training the BERT classifier.")
@@ -40,7 +40,7 @@ class MethodOptions(DeviceOptions, _Models, EncodingOptions, _Answers):
     """What an attribution and a study share."""
 
 
-class AttributeConfig(MethodOptions):
+class AttributeConfig(MarkOptions, MethodOptions):
     """The verdict"""
 
     method: Method = option("combined", "How to rank. All but combined are those of Wadhwa et al.")

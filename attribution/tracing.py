@@ -9,13 +9,15 @@ from typing import Any
 
 from teachercache.attribution import pages
 from teachercache.attribution.attribute_options import AttributeConfig, by_name, groups_of
-from teachercache.attribution.features.answers import Answers, read_lineup
+from teachercache.attribution.features.answers import Answers, read_answers, read_lineup
 from teachercache.attribution.features.tagging import TEMPLATE_LENGTH
 from teachercache.attribution.inquiry import Inquiry, inquire
 from teachercache.attribution.methods.verdict import Finding
 from teachercache.attribution.pages import drawings
 from teachercache.errors import TeacherCacheError
+from teachercache.results.jobs import Job
 from teachercache.results.rendering import check_replaceable, write_page
+from teachercache.runtime.hashes import fingerprint
 
 _NOT_WORDS = {"XX", "NFP", "SYM", "HYPH", "LS", "ADD"}
 
@@ -46,12 +48,14 @@ def attribute(
         check_replaceable(page)
     if (student is None) == (config.student_model is None):
         raise TeacherCacheError("Give either the suspect's answers, as --student FILE, or a --student-model.")
+    if config.mark:
+        return _find_mark(config.mark, student, teachers, config, results, page)
     if (config.student_model is None) != (config.base_model is None):
         raise TeacherCacheError("--base-model and --student-model go together, or judge answers with --student.")
     if student is None and (config.method != "combined" or config.base is not None):
         raise TeacherCacheError("--method and --base are for a suspect's answers. Leave them out with --student-model.")
     if config.teacher_model and config.method != "perplexity":
-        raise TeacherCacheError("--teacher-model is only for --method perplexity. Leave it out.")
+        raise TeacherCacheError("--teacher-model is only for --mark and --method perplexity. Leave it out.")
     groups = groups_of(config.group or (), teachers)
     controls = by_name("--control", config.control or ())
     if both := sorted(controls.keys() & teachers.keys()):
@@ -87,6 +91,45 @@ def attribute(
         refused=sum(each.skipped["refused"] for each in lineup.roles),
         report=page,
     )
+
+
+def _find_mark(
+    keyfile: str,
+    student: str | Path | None,
+    teachers: Mapping[str, str | Path],
+    config: AttributeConfig,
+    results: str | Path,
+    page: Path | None,
+) -> Attribution:
+    from teachercache.attribution.methods.mark_test import expected_counts, judge_mark, word_counts  # these need torch
+    from teachercache.model.marks import Mark
+
+    mark = Mark(keyfile)
+    models = by_name("--teacher-model", config.teacher_model or (), "NAME=MODEL")
+    if (not teachers or models) if student else (not models or teachers):
+        raise TeacherCacheError(
+            "--mark compares like with like: --student FILE with the unmarked teacher's answers as --teacher "
+            "NAME=FILE, or --student-model MODEL with --teacher-model NAME=MODEL."
+        )
+    suspect = str(student or config.student_model)
+    if student:
+        files = [read_answers(name, file, config) for name, file in [("student", student), *teachers.items()]]
+        counts = [word_counts(each.texts) for each in files]
+    else:
+        files = []
+        counts = [expected_counts(model, config, results) for model in (suspect, *models.values())]
+    finding = judge_mark(mark, counts[0], dict(zip(teachers or models, counts[1:], strict=True)), bool(student))
+    inputs = {"the key": mark.fingerprint, "the counts": fingerprint([str(sorted(each.items())) for each in counts])}
+    job = Job(results, "attribute", config.name, config, inputs)
+    name = Path(suspect).resolve().name
+    page = (page or job.folder.path / "report.html").absolute()
+    with job.folder.locked(wait=True):
+        job.claim()
+        job.folder.write("verdicts", "mark-0", [vars(finding) | {"method": "mark", "student": name}])
+        write_page(page, pages.__name__, "mark.html", run=job.folder.name, suspect=name, finding=finding)
+    read = {why: sum(each.skipped[why] for each in files) for why in ("empty", "refused")}
+    read["answers"] = len(files[0].rows) if files else 0
+    return Attribution(**vars(finding) | read, run=job.folder.name, method="mark", report=page)
 
 
 def _shared_templates(inquiry: Inquiry, name: str) -> Iterator[dict[str, Any]]:

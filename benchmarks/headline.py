@@ -1,4 +1,4 @@
-"""Draw the README's picture from stored scores: a student beside another model, on benchmarks and held-out caches."""
+"""Draw docs/distil.md's picture from stored scores: a student beside another model, on benchmarks and caches."""
 
 import argparse
 from pathlib import Path

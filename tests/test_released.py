@@ -9,6 +9,7 @@ import torch
 
 import tiny
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, repair_cache, sql
+from teachercache.batches.batch import NO_TARGET
 from teachercache.cache.store import manifest
 from teachercache.evaluate import EvalConfig, evaluate
 from teachercache.options import option
@@ -26,16 +27,19 @@ def expected(request):
     return json.loads(Path("expected.json").read_bytes())
 
 
-def assert_same_records(expected, tolerance):
+def assert_same_records(expected, tolerance, only_targets=False):
     cache = TeacherCache.open("cache")
     assert cache.verify() == {}
     assert [batch.indices.tolist() for batch in cache.loader(5, seed=2, epoch=1)] == expected["order"]
     for record, then in zip(cache, expected["records"], strict=True):
-        assert (record.input_ids.tolist(), record.top_ids.tolist()) == (then["input_ids"], then["top_ids"])
+        assert record.input_ids.tolist() == then["input_ids"]
         assert record.target_mask.tolist() == then.get("target_mask", [True] * len(record.top_ids))
-        now = {"top_logprobs": record.top_logprobs, "probs": record.probs()[-1, :20]}
-        for name, tensor in (now | {"attention": record.attention[..., -1, :].float()}).items():
-            torch.testing.assert_close(tensor, torch.tensor(then[name]), atol=tolerance, rtol=0)
+        places = record.target_mask if only_targets else slice(None)
+        for name in ("top_ids", "top_logprobs"):
+            now = getattr(record, name)[places]
+            torch.testing.assert_close(now, torch.tensor(then[name])[places].to(now.dtype), atol=tolerance, rtol=0)
+        for name, now in {"probs": record.probs()[-1, :20], "attention": record.attention[..., -1, :].float()}.items():
+            torch.testing.assert_close(now, torch.tensor(then[name]), atol=tolerance, rtol=0)
 
 
 def test_the_current_versions_have_a_fixture():
@@ -52,11 +56,12 @@ def test_a_cache_reads_the_same_and_counts_as_built(expected):
 
 
 def test_a_repair_draws_the_same_tail(expected):
-    then = next(iter(TeacherCache.open("cache").loader())).tail_ids
+    then = next(iter(TeacherCache.open("cache").loader()))
     shutil.rmtree("cache/parts/00000/tail")
     repair_cache("cache")
-    assert torch.equal(next(iter(TeacherCache.open("cache").loader())).tail_ids, then)
-    assert_same_records(expected, 1e-2)
+    targets = then.labels != NO_TARGET  # a repair stores nothing for a prompt's positions
+    assert torch.equal(next(iter(TeacherCache.open("cache").loader())).tail_ids[targets], then.tail_ids[targets])
+    assert_same_records(expected, 1e-2, only_targets=True)
 
 
 def test_every_view_has_its_rows(expected):

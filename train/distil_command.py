@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 SAMPLES_SHOWN = 3
 DEMO_TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEMO_STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEMO_CHOICES = "billing,shipping,login,bug"
+DEMO_CHOICES = "money,delivery,login,software"
 
 app = typer.Typer()
 

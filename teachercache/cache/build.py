@@ -136,6 +136,7 @@ def adopt(destination: Destination, plan: Plan, fix: str = "Restore them to resu
         fingerprints = {
             "the number of corpus files": len(manifest.sources),
             "the teacher's checkpoint": manifest.fingerprints.teacher_weights,
+            "the key of --mark": manifest.fingerprints.mark,
             "the teacher's config": manifest.fingerprints.teacher_config,
             "the teacher's tokenizer": manifest.fingerprints.tokenizer,
         }

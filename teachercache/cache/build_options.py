@@ -2,7 +2,13 @@
 
 from typing import Literal
 
-from teachercache.model.model_options import DEFAULT_TEACHER, DeviceOptions, ModelOptions, TeacherMemoryOptions
+from teachercache.model.model_options import (
+    DEFAULT_TEACHER,
+    DeviceOptions,
+    MarkOptions,
+    ModelOptions,
+    TeacherMemoryOptions,
+)
 from teachercache.model.served.endpoint_options import ServedTeacherOptions
 from teachercache.options import Location, Locations, Options, Role, Seed, option
 from teachercache.text.text_options import EncodingOptions, TaskOptions, TextOptions
@@ -40,11 +46,13 @@ class _Targets(Options):
     )
 
 
-class CacheConfig(ServedTeacherOptions, TeacherMemoryOptions, ModelOptions, TextOptions, TaskOptions, _Targets):
+class CacheConfig(
+    ServedTeacherOptions, MarkOptions, TeacherMemoryOptions, ModelOptions, TextOptions, TaskOptions, _Targets
+):
     """Everything that `tc cache build` takes but the corpus, the destination and the shard."""
 
 
-class RepairConfig(ServedTeacherOptions, TeacherMemoryOptions, DeviceOptions, EncodingOptions):
+class RepairConfig(ServedTeacherOptions, MarkOptions, TeacherMemoryOptions, DeviceOptions, EncodingOptions):
     """With --repair"""
 
     corpus: Locations | None = option(None, "Where the corpus is now. Default: where it was. Repeatable.", Role.DATA)

@@ -23,6 +23,7 @@ from teachercache.errors import TeacherCacheError
 from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint
 from teachercache.model.loading import check_fit, hub_commit, public_name
+from teachercache.model.marks import Mark
 from teachercache.model.prefixes import SAMPLE_ROWS
 from teachercache.model.teacher import LocalTeacher, Teacher
 from teachercache.model.text_settings import layout_of
@@ -61,6 +62,8 @@ class Plan:
 
 def plan_build(locations: Sources, config: CacheConfig) -> Plan:
     """Tokenise the corpus and load the teacher. What can be refused without them is refused first."""
+    if config.mark:
+        Mark(config.mark)
     if config.endpoint is not None:
         config = served_options(config)
     elif config.served_model:
@@ -160,6 +163,7 @@ def plan_with(teacher: Teacher, source: ModelSource, corpus: Sequences, config: 
             teacher_config=config_fingerprint(source.name, source.revision),
             tokenizer=tokenizer_fingerprint(source.tokenizer),
             tokens=corpus.fingerprint,
+            mark=teacher_pass.mark.fingerprint if teacher_pass.mark else None,
         ),
         sources=[file.model_copy(update={"name": public_name(file.name)}) for file in corpus.sources],
         rows=corpus.counts,

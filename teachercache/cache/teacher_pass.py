@@ -3,14 +3,15 @@
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from rich.filesize import decimal
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from teachercache.batches.batch import NO_TARGET, collate
 from teachercache.batches.hidden_codes import pack
@@ -22,10 +23,12 @@ from teachercache.cache.store.manifest import Manifest, PartManifest
 from teachercache.cache.store.parts import PartWriter
 from teachercache.cache.whitening import Whitening
 from teachercache.errors import TeacherCacheError
+from teachercache.model.constraints import token_bytes
 from teachercache.model.head import Head
+from teachercache.model.marks import TARGET_STRENGTH, Mark, marked_head, marked_top_k
 from teachercache.model.prefixes import SAMPLE_ROWS
 from teachercache.model.teacher import Teacher
-from teachercache.runtime.devices import fetch, send
+from teachercache.runtime.devices import fetch, send, token_budget
 from teachercache.runtime.memory import PassSize, free_bytes, out_of_memory_as
 from teachercache.text.sequences import Sequences
 
@@ -36,27 +39,42 @@ LARGEST_MAPS = 4 * 10**9  # bytes, of one row. A reader holds at least 16 rows
 
 _Fetched = Callable[[], dict[str, Tensor]]
 # A whitening and its head cost a product of the whole head with a square matrix, and one job writes several caches.
-_whitenings: WeakKeyDictionary[Teacher, Whitening] = WeakKeyDictionary()
+_whitenings = WeakIdKeyDictionary()
+
+
+def _whitening(head: Head) -> Whitening:
+    if head not in _whitenings:
+        _whitenings[head] = Whitening(replace(head))  # a copy, or the entry would keep its own key alive
+    return _whitenings[head]
 
 
 class TeacherPass:
     def __init__(self, teacher: Teacher, corpus: Sequences, config: CacheConfig) -> None:
         self.teacher = teacher
         self._config = config
-        if teacher.head and config.hidden_bits and teacher not in _whitenings:
-            _whitenings[teacher] = Whitening(teacher.head)
-        self._whitening = _whitenings[teacher] if teacher.head and config.hidden_bits else None
-        self._sampler = teacher.head and Sampler(teacher.head, config.top_k, config.samples, config.seed)
+        self.mark = Mark(config.mark) if config.mark else None
         fix = "Hold less of the teacher there with --max-memory, or build with a lower --max-length or --no-attention."
         self._size = PassSize(teacher.budget, teacher.device, fix)
+        self._head = teacher.head
+        self._shifts = None
+        sample = corpus.read(0, SAMPLE_ROWS)
         with out_of_memory_as(f"{teacher.device} ran out of memory on a single row. {fix}"):
-            teacher.find_prefix(collate(corpus.read(0, SAMPLE_ROWS)))
+            teacher.find_prefix(collate(sample))
+            if self.mark:
+                self._shifts = self.mark.shifts(
+                    token_bytes(corpus.layout.tokenizer), teacher.shape.vocab_size, TARGET_STRENGTH
+                )
+                if self._head:
+                    self._head = marked_head(self._head, self._shifts, _typical_states(teacher, sample))
+        self._whitening = _whitening(self._head) if self._head and config.hidden_bits else None
+        self._sampler = self._head and Sampler(self._head, config.top_k, config.samples, config.seed)
 
     def stored_head(self) -> Head | None:
         """The head that reads the hidden states which are kept, if any are."""
         if self._whitening:
             return self._whitening.head
-        return self.teacher.head.to(self.teacher.weights_dtype) if self.teacher.head and self._config.exact else None
+        dtype = torch.float32 if self.mark else self.teacher.weights_dtype  # 16 bits would round the mark away
+        return self._head.to(dtype) if self._head and self._config.exact else None
 
     def row_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of a row of each array of targets, found by running one short sequence."""
@@ -122,6 +140,9 @@ class TeacherPass:
             kept |= self._sampler(hidden, self._sampler.windows(rows)[wanted])
             if self._whitening:
                 kept["hidden_codes"] = pack(self._whitening(hidden), self._config.hidden_bits or 0)
+        elif self._shifts is not None:
+            names = "top_ids", "top_logprobs", "tail_logmass"
+            kept.update(zip(names, marked_top_k(self._shifts, *map(kept.__getitem__, names)), strict=True))
         targets = {}
         for name, values in kept.items():
             values = values.to(getattr(torch, "int32" if STORAGE[name].dtype == IDS else STORAGE[name].dtype))
@@ -130,6 +151,14 @@ class TeacherPass:
         if batch.attention is not None and self._config.attention is not False:
             targets["attention"] = batch.attention.half()
         return targets
+
+
+def _typical_states(teacher: Teacher, rows: list[TokenSequence]) -> Tensor:
+    """The hidden states at the targets of the first rows, which are the same for every shard."""
+    batch = next(collate(rows).split(token_budget(torch.device("cpu"))))
+    hidden = teacher.targets(batch).hidden
+    assert hidden is not None
+    return hidden[0, (batch.labels[0] != NO_TARGET).to(hidden.device)]
 
 
 def check_maps_fit(longest: int, maps: int, device: torch.device) -> None:

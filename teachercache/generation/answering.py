@@ -90,10 +90,16 @@ class Answerer:
         # All that decides an answer but its prompt and its length.
         self.settings = fingerprint([*self._backend.settings, *([task.fingerprint] if task else [])])
 
+    def count_stored(self, asked: Mapping[int, Prompt]) -> int:
+        """How many of these prompts would cost nothing."""
+        wanted = set(_hashes(asked).values())
+        stored = _stored_answers(self._results, self.settings, wanted, self._backend.max_new_tokens)
+        return sum(not _is_missing(answer) for answer in stored.values())
+
     def answer(self, asked: Mapping[int, Prompt]) -> tuple[list[Answer], RunFolder]:
         """Each prompt's answer in order, and the folder of the job that has them. A labelled prompt keeps its label."""
         limit = self._backend.max_new_tokens
-        hashes = {key: fingerprint([key, x.as_json() or x.request, x.ending]) for key, x in asked.items()}
+        hashes = _hashes(asked)
         inputs = {"the model or its server": self.settings}
         if self._config.name is None:  # so that jobs on other prompts have other folders, and can run beside this one
             inputs["the prompts"] = fingerprint(list(hashes.values()))
@@ -154,6 +160,10 @@ def _backend(model: str, config: GenerateConfig, results: Path, task: Task | Non
     from teachercache.generation.local import LocalModel
 
     return LocalModel(model, config, results, task)
+
+
+def _hashes(asked: Mapping[int, Prompt]) -> dict[int, str]:
+    return {key: fingerprint([key, x.as_json() or x.request, x.ending]) for key, x in asked.items()}
 
 
 def _stored_answers(results: Path, settings: str, wanted: set[str], max_new_tokens: int | None) -> dict[str, Answer]:

@@ -35,10 +35,12 @@ class Decoder:
         config: GenerateConfig,
         sample: Sequence[list[int]],
         constraint: Constraint | None = None,
+        shifts: Tensor | None = None,
     ) -> None:
         self._model = model
         self._config = config
         self._constraint = constraint
+        self._shifts = None if shifts is None else shifts.to(model.device)  # of a mark
         with out_of_memory_as(f"{model.device} ran out of memory on a single row. {SAVE_MEMORY}"):
             self._packed = packed = with_slots(model, hold=not config.max_memory)
             self._prefix = Prefix.of(packed, [ids[:-1] for ids in sample], sum(map(len, sample))) if packed else None
@@ -58,6 +60,8 @@ class Decoder:
                 yield from finished
 
     def _sample(self, logits: Tensor, drafts: list[Draft]) -> Tensor:
+        if self._shifts is not None:
+            logits += self._shifts
         if self._constraint:
             self._constraint.apply(logits, [draft.tokens for draft in drafts])
         keys = np.array([draft.key for draft in drafts], np.uint64)
@@ -80,7 +84,7 @@ class Decoder:
             ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
             mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device)
             steps = min(LOOP_CHECK, *(draft.room - len(draft.tokens) for draft in batch))
-            steps = min(steps, short - width + 1) if width <= short else steps
+            steps = int(min(steps, short - width + 1)) if width <= short else steps
 
             def force(_: Tensor, logits: Tensor, batch: list[Draft] = batch) -> Tensor:
                 """Leave greedy search only the token that is drawn."""

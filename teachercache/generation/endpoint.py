@@ -42,6 +42,8 @@ _PLAIN_SAMPLING: dict[str, Mapping[str, Any]] = {
 class Endpoint:
     def __init__(self, model: str, config: GenerateConfig, task: Task | None = None) -> None:
         self._connection = Connection(config, "The answers so far are kept, and the same command goes on from them.")
+        if config.mark:
+            raise TeacherCacheError("Only a local model's answers can be marked. Leave out --mark, or --endpoint.")
         if config.chat_template:
             raise TeacherCacheError("A server applies its own chat template. Leave out --chat-template.")
         self._model = model

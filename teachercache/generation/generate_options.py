@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from teachercache.model.model_options import DeviceOptions, TeacherMemoryOptions
+from teachercache.model.model_options import DeviceOptions, MarkOptions, TeacherMemoryOptions
 from teachercache.model.served.endpoint_options import EndpointOptions
 from teachercache.options import Options, Role, Seed, option
 from teachercache.text.text_options import TaskOptions, TemplateOptions
@@ -55,5 +55,5 @@ class RequestOptions(EndpointOptions):
     )
 
 
-class GenerateConfig(RequestOptions, _Local, _Sampling, TemplateOptions, TaskOptions, _Prompts):
+class GenerateConfig(RequestOptions, MarkOptions, _Local, _Sampling, TemplateOptions, TaskOptions, _Prompts):
     """Everything that `tc generate` takes but the model, the prompts, the destination and the results folder."""

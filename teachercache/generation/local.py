@@ -11,6 +11,7 @@ from teachercache.model.constraints import Constraint, token_bytes
 from teachercache.model.finding import find_model
 from teachercache.model.fingerprints import config_fingerprint, tokenizer_fingerprint, weights_fingerprint
 from teachercache.model.loading import check_fit
+from teachercache.model.marks import ANSWER_STRENGTH, Mark
 from teachercache.model.prefixes import SAMPLE_ROWS
 from teachercache.model.teacher import load_to_generate
 from teachercache.model.text_settings import layout_of, trained_options
@@ -34,12 +35,16 @@ class LocalModel:
         tokenizer = self._layout.tokenizer
         self._constraint = Constraint.of(task, self._layout)
         self._spellings = token_bytes(tokenizer) if task and config.temperature == 0 else None
+        mark = Mark(config.mark) if config.mark else None
+        vocab_size = source.config.get_text_config().vocab_size
+        self._shifts = mark.shifts(token_bytes(tokenizer), vocab_size, ANSWER_STRENGTH) if mark else None
         self._model = load_to_generate(source, Placement(config.device, config.max_memory, config.precision))
         self._decoder: Decoder | None = None
         self.max_new_tokens = config.max_new_tokens
         self.settings = [weights_fingerprint(self._model), config_fingerprint(source.name, source.revision)]
         self.settings += [tokenizer_fingerprint(tokenizer), tokenizer.chat_template, self._layout.options.separator]
         self.settings += [str([self._layout.stop_ids, config.temperature, config.top_p, config.seed])]
+        self.settings += [mark.fingerprint] if mark else []
 
     def answer(self, prompts: Mapping[int, Prompt]) -> Generator[tuple[int, Reply], None, None]:
         """Get ready at once, and give the replies as they are asked for."""
@@ -48,7 +53,7 @@ class LocalModel:
         if order and not self._decoder:
             sample = [self._draft(key, prompts[key]) for key in order[:: len(order) // SAMPLE_ROWS + 1]]
             fitting = [draft.prompt for draft in sample if draft.room > 0]
-            self._decoder = Decoder(self._model, self._config, fitting, self._constraint)
+            self._decoder = Decoder(self._model, self._config, fitting, self._constraint, self._shifts)
         return self._replies(prompts, order)
 
     def _replies(self, prompts: Mapping[int, Prompt], order: list[int]) -> Generator[tuple[int, Reply], None, None]:

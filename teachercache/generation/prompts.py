@@ -135,9 +135,8 @@ def _own(sources: list[Source], config: GenerateConfig, task: Task | None) -> It
             text = "\n\n".join(message.content for message in conversation.messages if message.content)
             is_one_question = conversation == Conversation.asking(text)
             prompt = Prompt(text.strip() if task else text, row.place, columns=reader.other_cells(row))
-            yield prompt._replace(
-                conversation=None if is_one_question else conversation, label=task and task.label_of(row)
-            )
+            label = task.label_of(row) if task else None
+            yield prompt._replace(conversation=None if is_one_question else conversation, label=label)
 
 
 def _summaries(column: str, request: str, sources: list[Source], config: GenerateConfig) -> Iterator[Prompt]:

@@ -14,6 +14,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
+import transformers
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from torch import nn
@@ -177,11 +178,14 @@ def load_model(
             adapter_kwargs={"subfolder": "-"} if Path(base).is_dir() else {},  # so that it finds no adapter to apply
             use_safetensors=None if allow_pickle or unpacks else True,
             gguf_file=GGUF_FILE if unpacks else None,
+            quantization_config=transformers.GgufConfig(dequantize=True) if unpacks else None,
             trust_remote_code=False,
             attn_implementation="eager",
             output_loading_info=True,
             **{"key_mapping": _INSIDE_WRAPPER} if unwraps else {},
         )
+    if unpacks and is_quantised(model):
+        model.hf_quantizer.remove_quantization_config(model)
     if unwraps:
         model._weight_conversions = None  # or saving would give the weights the wrapper's names again
     if scratch:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from pydantic import ByteSize, TypeAdapter, field_validator
 
-from teachercache.options import Options, Role, option
+from teachercache.options import Location, Options, Role, option
 
 DEFAULT_TEACHER = "openai-community/gpt2"
 
@@ -21,6 +21,14 @@ class ModelOptions(DeviceOptions):
     """Loading and running models"""
 
     revision: str | None = option(None, "The teacher's branch, tag or commit on the Hub.", Role.READING)
+
+
+class MarkOptions(Options):
+    """A mark"""
+
+    mark: Location | None = option(
+        None, "A file of 16 or more secret bytes, the key of a mark. It is never stored.", Role.DATA
+    )
 
 
 class TeacherMemoryOptions(Options):

@@ -180,8 +180,10 @@ def progress(label: str, total: int, unit: str, done: float = 0) -> Iterator[Cal
 
         def advance(amount: float, note: str = "") -> None:
             nonlocal done, logged
-            done += amount
             now = time.monotonic()
+            if done == done_before:  # the first item has paid for the start of many, and says little of the rate
+                logged = now
+            done += amount
             rate = max(done - done_before, 1) / max(now - started, 1e-9)
             left = duration(max(total - done, 0) / rate)
             text = f"{done:,.0f}/{total:,} {unit}, {rate:,.{2 if rate < 100 else 0}f}/s, {left} left  {note}".rstrip()

@@ -134,7 +134,9 @@ class FormReader:
 
     def other_cells(self, row: Row) -> dict[str, Any]:
         """The cells that no reader would take for a part of a conversation, such as an id."""
-        known = {name for names in self._columns(tuple(row.cells)).values() for name in names}
+        columns = self._columns(tuple(row.cells))
+        judges = "answer" in columns or "messages" in columns  # a label is then of that answer, and not of the prompt
+        known = {name for kind, names in columns.items() for name in names if judges or kind != "label"}
         return {name: value for name, value in row.cells.items() if name not in known and name.strip()}
 
     def rows(self, source: Source, *others: str) -> Iterator[Row]:

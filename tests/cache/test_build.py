@@ -179,10 +179,15 @@ class Replaying:
     precision = "fp32"
     fingerprint = "replayed"
     budget = 1024
+    prefix = None
+    weights_dtype = torch.float32
 
     def __init__(self, cache):
         self._cache = cache
         self.shape = cache.teacher
+
+    def find_prefix(self, sample):
+        pass
 
     def targets(self, batch):
         rows = [self._cache.read(i, i + 1, ["slot_ids", "slot_logprobs", "tail"])[0] for i in batch.indices.tolist()]

@@ -1,5 +1,6 @@
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,9 +23,10 @@ def pass_on_meta(kind, fast, monkeypatch):
     teacher.device = META
     teacher.head = teacher.model.to(META).head
     monkeypatch.setattr(sampling, "trusted", lambda *_: fast)
+    corpus = SimpleNamespace(read=lambda *_: tiny.sentences([3, 20, 1]))
     with one_device() as calls:
-        running = teacher_pass.TeacherPass(teacher, CacheConfig(top_k=2, samples=2, exact=True))
-        targets = running._targets(tiny.sentences([3, 20, 1]))
+        running = teacher_pass.TeacherPass(teacher, corpus, CacheConfig(top_k=2, samples=2, exact=True))
+        targets = running._targets(corpus.read())
     assert {"hidden", "attention", "tail_ids"} < targets.keys()
     assert all(x.is_meta for x in targets.values())
     return calls

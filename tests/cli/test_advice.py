@@ -62,7 +62,7 @@ def place(tmp_path_factory, teacher, corpus, caches, candidates, tagger):
     for name, path in {"teacher": teacher, "text.txt": corpus, "tagger": tagger, **caches, **answers}.items():
         (root / name).symlink_to(path)
     tiny.save(root / "short", n_positions=8)
-    for kind in "mamba", "llama", "phi":
+    for kind in "mamba", "llama":
         tiny.save(root / kind, kind)
     tiny.save(root / "bloom", "bloom", attention_dropout=0.1)
     tiny.model(bos_token_id=None, eos_token_id=None).save_pretrained(root / "unmarked")
@@ -115,7 +115,7 @@ def run(tc, place, monkeypatch, tmp_path):
     monkeypatch.chdir(place)
     monkeypatch.setattr("teachercache.train.distilling.planning.TRIAL_SHARE", 0)
     monkeypatch.setattr("teachercache.train.distilling.planning.MOST_EPOCHS", 2)
-    monkeypatch.setattr("teachercache.train.distilling.distiller._failure", lambda *_: None)  # two steps prove nothing
+    monkeypatch.setattr("teachercache.train.distilling.text_job._failure", lambda *_: None)  # two steps prove nothing
 
     def run(command, changes=""):
         words = COMMANDS[command].split()

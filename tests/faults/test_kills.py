@@ -24,12 +24,13 @@ import tiny
 from teachercache import sql
 from teachercache.results.schemas import SCHEMAS
 from teachercache.runtime.files import remove, staged
-from teachercache.train.distilling import distiller, planning, showcase
+from teachercache.train.distilling import planning, showcase, stages
 
 BASIC = ["build", "train", "eval", "generate"]
 EVERY = [*BASIC, "distil", "shrink", "extend", "sweep", "attribute"]
 WITH_RESULTS = [name for name in EVERY if name not in ("build", "shrink")]
-TIMED = {"runs": "seconds, tokens_per_second, started, updated"}  # columns that differ from run to run
+# Columns that differ from run to run.
+TIMED = {"runs": "seconds, tokens_per_second, started, updated", "generations": "seconds"}
 SWEEP = """corpus = "{}"
 teacher = "{}"
 train = {{steps = 6, batch_size = 8, checkpoint_every = 2, device = "cpu"}}
@@ -95,7 +96,7 @@ def prepare(name, moment=0, number=signal.SIGKILL, delay=0):
     # So that the plan of `tc distil` is the same each time.
     divide = planning.divide
     planning.divide = lambda _, __, tokens, ___, cuts: divide(12, planning.Speeds(0.002, 0.006, 0), tokens, 0, cuts)
-    distiller.fit_schedule = lambda *_: None
+    stages.fit_schedule = lambda *_: None
     moments = count(1)
     tally = os.open("../moments", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     send = partial(os.kill, os.getpid(), number)

@@ -13,6 +13,7 @@ import tiny
 from teachercache import CacheConfig, TeacherCacheError, build_cache
 from teachercache.model import loading
 from teachercache.model.finding import ModelSource
+from teachercache.model.model_files import save_model
 from teachercache.model.teacher import LocalTeacher, load_to_generate
 from teachercache.model.weights import adapters, quantised
 from teachercache.model.weights.placement import Placement
@@ -55,7 +56,7 @@ def test_an_adapter_gives_pefts_logits_whole_streamed_or_merged(kind, settings):
     expected = adapt(tiny.save("base", kind), **settings)
     source = ModelSource("tuned")
     whole, streamed = (LocalTeacher(source, "cpu", max_memory=cap) for cap in (None, "1kB"))
-    loading.save_model(source.load(), source.tokenizer, Path("merged"))
+    save_model(source.load(), source.tokenizer, Path("merged"))
     for found in (logits(whole), logits(streamed), tiny.load("merged")(BATCH.input_ids).logits[0].detach()):
         assert tiny.distance(found, expected) < 1e-4
     assert whole.fingerprint == streamed.fingerprint
@@ -123,7 +124,7 @@ def test_a_quantised_checkpoint_runs_is_fingerprinted_and_can_be_trained(kind, b
     with torch.no_grad():
         expected = tiny.load("small")(BATCH.input_ids).logits[0]
     teacher = LocalTeacher(ModelSource("small"), "cpu")
-    loading.save_model(loading.load_model("small"), tiny.tokenizer(), Path("plain"))
+    save_model(loading.load_model("small"), tiny.tokenizer(), Path("plain"))
     assert tiny.distance(logits(teacher), expected) < 5e-3
     assert tiny.distance(tiny.load("plain")(BATCH.input_ids).logits[0].detach(), expected) < 2e-2
 

@@ -74,8 +74,9 @@ def test_only_the_user_or_their_own_program_may_fetch_a_kernel(teacher, monkeypa
     monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
     for module, name in (kernels, "get_kernel"), (theirs, "get_kernel_hub"):
         monkeypatch.setattr(module, name, lambda repo_id, **_: repo_id)
+    monkeypatch.setattr(kernels.LayerRepository, "load", lambda repository: repository)
     hub_kernels.guard_hub_kernels.__wrapped__()
-    for fetch in kernels.get_kernel, theirs.get_kernel:
+    for fetch in kernels.get_kernel, theirs.get_kernel, kernels.LayerRepository.load:
         assert fetch("owner/kernel") == "owner/kernel"
         model = LocalTeacher(ModelSource(str(teacher)), "cpu")
         model.model.model.get_input_embeddings().register_forward_pre_hook(

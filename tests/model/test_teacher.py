@@ -47,7 +47,7 @@ def test_the_weights_are_a_separate_plain_model(stored, max_memory, monkeypatch)
     if not max_memory:
         monkeypatch.delattr(ModelSource, "load")
     weights = teacher.weights()
-    assert torch.equal(weights(BATCH.input_ids).logits, tiny.load("teacher").float()(BATCH.input_ids).logits)
+    assert torch.equal(weights.float()(BATCH.input_ids).logits, tiny.load("teacher").float()(BATCH.input_ids).logits)
     for parameter in weights.parameters():
         parameter.data.zero_()
     assert torch.equal(teacher.targets(BATCH).hidden, before)

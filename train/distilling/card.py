@@ -74,7 +74,7 @@ def model_card(
         for role, source in parents.items()
     ]
     tokens = trained.tokens * (trained.best_step or 0) // trained.steps
-    facts += [f"Data: {', '.join(map(public_name, corpus))}", f"Trained on: about {tokens:,} targets"]
+    facts += [f"Data: {', '.join(map(public_name, corpus)) or 'none given'}", f"Trained on: about {tokens:,} targets"]
     device = choose_device(config.device)
     hardware = describe_hardware(device)
     where = (

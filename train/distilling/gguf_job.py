@@ -31,7 +31,7 @@ from teachercache.train.quantising.own_text import write_own_text
 from teachercache.train.quantising.rounding import round_again
 from teachercache.train.students.student import LoadedModel
 
-RECIPE = {"lr": 1e-4, "warmup_steps": 8, "weight_decay": 0, "save_dtype": "fp32"}
+RECIPE = {"lr": 4e-5, "warmup_steps": 8, "weight_decay": 0, "save_dtype": "fp32"}
 WRITING_SHARE = 0.3  # of the time, where the teacher writes the text
 CHECKPOINTED = 5 * 10**8  # bytes of a file, past which a pass's activations would outweigh its codes
 

@@ -41,6 +41,7 @@ MOST_TRIAL_SECONDS = 30
 CUT_SHARE = 0.15  # of the time
 CUT_TOKENS = (2048, 2**17)  # the fewest and the most
 CUT_COST = 3.0  # a token of the cut, in tokens of the teacher's pass
+QUANTISING_COST = 2.2  # in cuts: the importance matrix, the rounding, and llama.cpp's scores
 CACHE_SHARE = 0.25  # of the time after the cut, at most. Past that, another epoch is cheaper than new text
 TRAINING_COST = 3.3  # a token of training, in tokens of a forward pass
 SAMPLES_COST = 1500  # a model's sample outputs, likewise
@@ -70,10 +71,10 @@ class DistilPlan:
     bytes: int
 
 
-def make_plan(inputs: DistilInputs, minutes: float, started: float, cuts: bool) -> DistilPlan:
+def make_plan(inputs: DistilInputs, minutes: float, started: float, cuts: float) -> DistilPlan:
     """Time the teacher on a few rows, and divide what is left of the minutes. Refuses too few of them.
 
-    Rounding a quantised student costs about what a cut does, and counts as one.
+    Making the student takes as long as so many `cuts`.
     """
     passages = inputs.corpus.preview()
     tokenising = time.monotonic()
@@ -117,13 +118,13 @@ def make_plan(inputs: DistilInputs, minutes: float, started: float, cuts: bool) 
     return DistilPlan(spans, budget.cut_tokens, budget.trained_tokens, recipe, precision, spent + budget.seconds, size)
 
 
-def divide(seconds: float, speeds: Speeds, available: float, cached: float, cuts: bool) -> Budget:
+def divide(seconds: float, speeds: Speeds, available: float, cached: float, cuts: float) -> Budget:
     """Share the time among the cut, the teacher's pass and training. Of the `available` tokens, some are `cached`.
 
     If the fewest useful steps do not fit, the budget is for those, and takes longer than `seconds`.
     """
     cut_tokens = min(np.clip(CUT_SHARE * seconds / (CUT_COST * speeds.caching), *CUT_TOKENS), max(available, 64))
-    fixed = speeds.fixed + (CUT_COST * speeds.caching * cut_tokens if cuts else 0)
+    fixed = speeds.fixed + cuts * CUT_COST * speeds.caching * cut_tokens
     left = max(seconds - fixed, 0)
 
     def affordable(epochs: int) -> float:

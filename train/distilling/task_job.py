@@ -109,8 +109,8 @@ def distil_task(
     say("\n[1/4] Scoring the teacher, and having it answer the inputs")
     tested = _test_teacher(teacher, test, config, started if deadline else None)
     of_teacher = show("teacher", tested, None if config.endpoint else skeleton(source.config).num_parameters())
-    inputs = _affordable(job, inputs, of_teacher.answers_per_second, deadline)
-    answers, _ = teacher.answer(dict(with_keys(Prompt(x.text, x.place, label=x.label) for x in inputs)))
+    prompts = dict(with_keys(Prompt(x.text, x.place, label=x.label) for x in inputs))
+    answers, _ = teacher.answer(_affordable(job, teacher, prompts, of_teacher.answers_per_second, deadline))
     del teacher
     files = _write_rows(job, task, answers, tested)
 
@@ -217,19 +217,21 @@ def _test_teacher(teacher: Answerer, test: TaskTest, config: DistilConfig, start
     return answers
 
 
-def _affordable(job: DistilJob, inputs: list[Example], speed: float | None, deadline: float | None) -> list[Example]:
+def _affordable(
+    job: DistilJob, teacher: Answerer, prompts: dict[int, Prompt], speed: float | None, deadline: float | None
+) -> dict[int, Prompt]:
     """The labelled inputs, and as many others as the teacher has time for. The first call stores that number."""
+    unlabelled = {key: prompt for key, prompt in prompts.items() if not prompt.label}
     plan = stored_plan(job)
     if plan is None:
-        answers = TEACHER_SHARE * (deadline - time.monotonic()) * speed if deadline and speed else len(inputs)
-        plan = {"answers": max(int(answers), FEWEST_INPUTS)}
+        new = TEACHER_SHARE * (deadline - time.monotonic()) * speed if deadline and speed else len(prompts)
+        plan = {"answers": teacher.count_stored(unlabelled) + max(int(new), FEWEST_INPUTS)}
         with job.folder.locked():
             job.claim(plan=json.dumps(plan))
-    unlabelled = [example for example in inputs if not example.label]
-    late = set(unlabelled[plan["answers"] :])
+    late = set(list(unlabelled)[plan["answers"] :])
     if late:
         say(f"There is time to answer {plan['answers']:,} of {count(len(unlabelled), 'input')}.")
-    return [example for example in inputs if example not in late]
+    return {key: prompt for key, prompt in prompts.items() if key not in late}
 
 
 def _write_rows(job: DistilJob, task: Task, answers: list[Answer], tested: list[Answer]) -> dict[Path, list[Answer]]:

@@ -76,8 +76,8 @@ def convert(model: PreTrainedModel, layout: TextLayout, out: Path) -> None:
     text = model.config.get_text_config()
     metadata = {}
     others = [x for x in tokenizer.convert_tokens_to_ids(layout.template.stops) if x != tokenizer.eos_token_id]
-    for name, token in zip(("eot", "eom"), others, strict=False):
-        metadata[f"tokenizer.ggml.{name}_token_id"] = token
+    for name, token in zip(("eot_token_id", "eom_token_id"), others, strict=False):
+        metadata[f"tokenizer.ggml.{name}"] = token
     if text.model_type == "gpt2" and text.n_inner:  # for these two, the converter assumes four times the width
         metadata["gpt2.feed_forward_length"] = text.n_inner
     if text.model_type == "phi":

@@ -68,7 +68,7 @@ def write_own_text(source: ModelSource, config: DistilConfig, seconds: float, ha
     trial = list(decoder.finish([draft(key, 8) for key in islice(keys, SLOTS // 4)]))
     speed = sum(len(each.prompt) / 2 + len(each.tokens) for each in trial) / (time.monotonic() - started)
     rows: list[str] = []
-    if have < speed * seconds:
+    if have <= speed * seconds:
         say("The teacher writes text of its own, since there is too little for the time.")
         cost = SLOTS * TOKENS / speed  # of a batch
         while not rows or time.monotonic() - started + cost / 2 < seconds:

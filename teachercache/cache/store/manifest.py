@@ -55,6 +55,7 @@ class Fingerprints(BaseModel):
     teacher_config: str
     tokenizer: str
     tokens: str
+    mark: str | None = None
 
 
 class _TargetOptions(BaseModel, strict=True):
@@ -113,7 +114,7 @@ class Manifest(BaseModel):
             raise ValueError(f"a teacher may have a width of {MAX_WIDTH:,} and {MAX_LAYERS:,} heads")
         if not self.identity:
             sources = [source.hash for source in self.sources]
-            self.identity = fingerprint([self.options, self.fingerprints.model_dump(), sources])
+            self.identity = fingerprint([self.options, self.fingerprints.model_dump(exclude_none=True), sources])
         return self
 
     @property

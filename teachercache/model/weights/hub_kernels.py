@@ -30,6 +30,8 @@ def guard_hub_kernels() -> None:
         for name, function in ("kernels", "get_kernel"), ("transformers.integrations.hub_kernels", "get_kernel_hub"):
             if fetch := getattr(import_module(name), function, None):
                 setattr(import_module(name), function, partial(_guarded, fetch))
+        layers = import_module("kernels").LayerRepository  # which transformers loads for some GGUF files
+        layers.load = lambda self, load=layers.load: _guarded(load, self)
         # bitsandbytes has a kernel of its own, and would advise installing what is installed.
         logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda x: "USE_HUB_KERNELS" not in x.getMessage())
 

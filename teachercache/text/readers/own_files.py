@@ -20,7 +20,7 @@ def holds_cache(entries: Callable[[str], Collection[str]], head: Callable[[str],
         return True
     for part in list(filter(str.isdecimal, entries("parts")))[:2]:  # a copy may have left the hidden locks out
         with suppress(OSError):
-            if re.search(rb'"top_mass":[^"]+"group_hash"', head(f"parts/{part}/manifest.json")):
+            if re.search(rb'(?s)"top_mass":.+"group_hash"', head(f"parts/{part}/manifest.json")):
                 return True
     return False
 

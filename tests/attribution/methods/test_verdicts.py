@@ -212,7 +212,7 @@ TWO = "--teacher a={a} --teacher b={b}"
         (f"--student {{c}} {TWO} --tagger en_core_web_none", "not installed", "-m spacy download en_core_web_none"),
         (f"--student {{c}} {TWO} --method perplexity --teacher-model a=y", "the candidates' weights", "each one's"),
         (f"--student {{c}} {TWO} --method perplexity --teacher-model x=y", "'x' is no candidate", "Use: a, b"),
-        (f"--student {{c}} {TWO} --teacher-model a=y", "only for --method perplexity", "Leave it out"),
+        (f"--student {{c}} {TWO} --teacher-model a=y", "only for --mark and --method", "Leave it out"),
         (f"--student spanish.json {TWO} --method cosine", "share 0 prompts", "instruction column"),
     ],
 )

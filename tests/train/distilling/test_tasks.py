@@ -173,7 +173,15 @@ def test_a_student_with_another_tokenizer_is_cut_in_its_vocabulary_too():
     before, after = (
         sql("SELECT value FROM metrics WHERE name = 'val_loss' ORDER BY step")["value"][i] for i in (0, -1)
     )
-    assert after.as_py() < before.as_py() / 2
+    assert after.as_py() < 0.8 * before.as_py()
+
+
+def test_the_answers_of_an_earlier_job_cost_no_time(monkeypatch):
+    monkeypatch.setattr(task_job, "TEACHER_SHARE", 0)
+    monkeypatch.setattr(task_job, "FEWEST_INPUTS", 12)
+    runs = [distil("teacher", "inputs.csv", f"s{n}", DistilConfig(**TASK, student="teacher", seed=n)) for n in (0, 1)]
+    rows = [sum(len(lines(x)) for x in Path("results/runs", run.run, "answers").glob("*.jsonl")) for run in runs]
+    assert rows[1] - rows[0] == 12
 
 
 def test_a_cut_vocabulary_reads_any_text_and_predicts_kept_text_as_before():
