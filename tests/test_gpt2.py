@@ -49,6 +49,7 @@ def test_gpt2_has_no_loss_against_itself(cache, gpt2, tail, dtype, tolerance):
 
 
 @pytest.mark.skipif(not (DATA / "reference").is_dir(), reason="needs BLiMP and minicons' scores in ../shared/data")
+@pytest.mark.slow
 def test_gpt2_scores_blimp_as_minicons_does():
     lines = (DATA / "reference" / "gpt2_blimp_first10.jsonl").read_text().splitlines()
     reference = {(row["UID"], int(row["pairID"])): row for row in map(json.loads, lines)}

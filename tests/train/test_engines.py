@@ -28,6 +28,7 @@ def succeed(ranks, work):
     assert [code for code, _ in ended] == [0] * ranks, ended
 
 
+@pytest.mark.slow
 def test_ranks_give_the_losses_scores_and_model_of_one(caches, held_out):
     llama, bloom, experts = (tiny.save(kind, kind) for kind in ("llama", "bloom", "phimoe"))
     variants = {

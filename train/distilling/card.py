@@ -92,7 +92,7 @@ def model_card(
             _verbatim(shlex.join(words)),
             *(f"{note}\n" for note in notes),
             "Scores are on rows that neither trained nor chose it. Brackets hold 95% intervals.\n",
-            f"| | {' | '.join(map(str.capitalize, columns))} |\n|---|---|---|---|",
+            f"| | {' | '.join(columns)} |\n|---{'|---' * len(columns)}|",
             *(f"| {' | '.join(re.sub(_MARKUP, ' ', cell) for cell in row)} |" for row in scores),
             "",
         ]

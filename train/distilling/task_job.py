@@ -275,9 +275,10 @@ def _make_start(
         needed = {token for row in text.read(0, len(text)) for token in row.arrays["input_ids"].tolist()}
         tokenizer = cut_vocabulary(model, parent.tokenizer, needed, tokens)
         say(f"Keeping {len(tokenizer):,} of {count(len(parent.tokenizer), 'token')}.")
-        with staged(job.folder.path / "vocabulary") as draft:
+        folder = job.folder.path / "vocabulary" / Path(parent.name).resolve().name
+        with staged(folder) as draft:
             save_model(model, tokenizer, draft)
-        parent = ModelSource(str(job.folder.path / "vocabulary"))
+        parent = ModelSource(str(folder))
         layout = layout_of(parent, TextOptions())
         model = parent.load()
     shape = plan_shape(parent.config, ShrinkConfig(size=min(budget / model.num_parameters(), 1)))

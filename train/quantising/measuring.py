@@ -62,6 +62,7 @@ def measure(file: Path, text: Path, logits: Path) -> GgufScores:
 
 
 def _speed(file: Path) -> float:
-    options = ["-p", 0, "-n", 16, "-r", 2, "-t", torch.get_num_threads(), "-o", "jsonl"]
+    options = ["-p", 0, "-n", 16, "-r", 5, "-t", torch.get_num_threads(), "-o", "jsonl"]
     said = run_program("time the model", "llama-bench", "-m", file, *options)
-    return float(next(json.loads(line) for line in said.splitlines() if line.startswith("{"))["avg_ts"])
+    [report] = [json.loads(line) for line in said.splitlines() if line.startswith("{")]
+    return float(max(report["samples_ts"]))  # other work only ever slows a trial

@@ -92,6 +92,7 @@ def test_what_was_trained_is_what_is_written_and_it_beats_llama_quantize(tc, qui
     files = result["files"]
     assert files["student"]["kl"] < files["llama-quantize"]["kl"]
     assert files["student"]["bytes"] == files["llama-quantize"]["bytes"]
+    assert {line.count("|") for line in Path("student/README.md").read_text().splitlines() if "|" in line} == {6}
     data = Path("student/model.gguf").read_bytes()
     assert str(Path.cwd()).encode() not in data
     assert data != Path("results/runs", result["run"], "gguf/rounded.gguf").read_bytes()

@@ -102,7 +102,7 @@ def test_a_file_as_windows_saves_it_gives_the_same_cells_or_names_the_cause(writ
         read_cells(file, results)
 
 
-@pytest.mark.parametrize("split", ["shards", "devices"])
+@pytest.mark.parametrize("split", ["shards", pytest.param("devices", marks=pytest.mark.slow)])
 def test_cells_split_without_gap_or_overlap(write, small_parts, split, capsys):
     file = write()
     done = (
