@@ -127,7 +127,7 @@ def _find_mark(
         job.claim()
         job.folder.write("verdicts", "mark-0", [vars(finding) | {"method": "mark", "student": name}])
         write_page(page, pages.__name__, "mark.html", run=job.folder.name, suspect=name, finding=finding)
-    read = {why: sum(each.skipped[why] for each in files) for why in ("empty", "refused")}
+    read: dict[str, Any] = {why: sum(each.skipped[why] for each in files) for why in ("empty", "refused")}
     read["answers"] = len(files[0].rows) if files else 0
     return Attribution(**vars(finding) | read, run=job.folder.name, method="mark", report=page)
 

@@ -44,7 +44,7 @@ def find_counterparts(model: PreTrainedModel, whole: Path) -> dict[str, Counterp
     for name, weight in model.named_parameters():
         tensor = tensors.get(names.get_name(name, try_suffixes=(".weight",)) or "")
         ours = weight.detach().float()
-        ours = ours.T if isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D) else ours
+        ours = ours.t() if isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D) else ours
         if tensor is None or tensor.n_elements != ours.numel():
             continue
         theirs = values_of(tensor).view(ours.shape)
