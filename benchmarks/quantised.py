@@ -50,12 +50,13 @@ def main() -> None:
     options = parser.parse_args()
     keep_large_blocks()
     work = options.work
-    results = work / "results"
     files = {}  # llama-quantize's and ours, of each job
     for job in options.jobs:
         kind, _, alone = job.partition(":")
+        folder = work / job.replace(":", "-")
+        results = folder / "results"  # its own, or a later job would have an earlier one's cache for nothing
         config = DistilConfig(gguf=kind, minutes=options.minutes)
-        made = distil(options.model, [] if alone else options.corpus, work / job.replace(":", "-"), config, results)
+        made = distil(options.model, [] if alone else options.corpus, folder / "student", config, results)
         files[job] = results / "runs" / made.run / "gguf" / "theirs.gguf", made.model / "model.gguf"
 
     theirs, ours = files[options.jobs[0]]
@@ -82,7 +83,7 @@ def main() -> None:
     if options.blimp:
         peer = shutil.copytree(ours.parent, work / "peer", dirs_exist_ok=True)
         shutil.copyfile(theirs, peer / "model.gguf")
-        print(compare(ours.parent, peer, CompareConfig(blimp=options.blimp, limit=40), results).differences[0])
+        print(compare(ours.parent, peer, CompareConfig(blimp=options.blimp, limit=40), work / "results").differences[0])
 
 
 if __name__ == "__main__":
