@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from teachercache.batches.ragged import position_ids
 from teachercache.errors import TeacherCacheError
 from teachercache.model.attention import Pass, attend_after
+from teachercache.model.cpu.allocator import release_freed_blocks
 from teachercache.model.layouts import Layout
 from teachercache.model.packed import PackedModel
 from teachercache.model.prefixes import Prefix
@@ -84,7 +85,8 @@ class Slots(Pass):
         slots = np.concatenate([np.arange(running), np.repeat(running + np.arange(len(prompts)), lengths)])
         places = np.concatenate([np.array(self._lengths, np.int64), position_ids(lengths)])
         longest = int(places.max()) + 1
-        if running + len(prompts) > self._size[0] or longest > self._size[1]:  # slots that have emptied go now
+        grows = running + len(prompts) > self._size[0] or longest > self._size[1]
+        if grows:  # slots that have emptied go now
             self._size = (running + len(prompts), longest + max(longest // 4, GROWTH))
         ids = [*tokens, *(x for prompt, length in zip(prompts, lengths, strict=True) for x in prompt[-length:])]
         table = np.stack([ids, places + np.array(self._shared)[slots], slots, places])
@@ -94,6 +96,8 @@ class Slots(Pass):
         if self._prompts:
             self._prompts.position_ids = positions[running:]
         hidden = self._model.run(input_ids, positions, self)
+        if grows:
+            release_freed_blocks()
         self._lengths = [length + 1 for length in self._lengths] + lengths.tolist()
         return hidden[[*range(running), *(running + lengths.cumsum() - 1).tolist()]] if prompts else hidden
 
@@ -185,7 +189,7 @@ def continue_in_slots(
             yield ended
 
 
-def with_slots(model: PreTrainedModel, hold: bool = True) -> PackedModel | None:
+def with_slots(model: PreTrainedModel, hold: bool = True, consume: bool = False) -> PackedModel | None:
     """The model ready for `continue_in_slots`, or None if it needs transformers' own `generate`."""
     try:
         packed = PackedModel(model)
@@ -193,7 +197,7 @@ def with_slots(model: PreTrainedModel, hold: bool = True) -> PackedModel | None:
         return None
     if not (packed.is_uniform and passes("continuous batching", model.device, partial(_check_slots, packed))):
         return None
-    packed.hold_weights(hold, few_rows=True)
+    packed.hold_weights(hold, few_rows=True, consume=consume)
     packed.compile_on_gpu(model.dtype)
     return packed
 

@@ -27,7 +27,10 @@ CANDIDATES = 1024  # which nearly always hold the top p, so that the vocabulary 
 
 
 class Decoder:
-    """The model's weights must not change while it lives. It looks for a shared prefix in a `sample` of prompts."""
+    """The model's weights must not change while it lives. It looks for a shared prefix in a `sample` of prompts.
+
+    Let it `consume` a model that has no other use, and a CPU holds the weights once instead of twice.
+    """
 
     def __init__(
         self,
@@ -36,13 +39,14 @@ class Decoder:
         sample: Sequence[list[int]],
         constraint: Constraint | None = None,
         shifts: Tensor | None = None,
+        consume: bool = False,
     ) -> None:
         self._model = model
         self._config = config
         self._constraint = constraint
         self._shifts = None if shifts is None else shifts.to(model.device)  # of a mark
         with out_of_memory_as(f"{model.device} ran out of memory on a single row. {SAVE_MEMORY}"):
-            self._packed = packed = with_slots(model, hold=not config.max_memory)
+            self._packed = packed = with_slots(model, hold=not config.max_memory, consume=consume)
             self._prefix = Prefix.of(packed, [ids[:-1] for ids in sample], sum(map(len, sample))) if packed else None
         slots = config.batch_size or (GPU_SLOTS if model.device.type == "cuda" else SLOTS)
         self._size = PassSize(slots, model.device, SAVE_MEMORY)  # a pass has one token of each answer

@@ -53,7 +53,7 @@ class LocalModel:
         if order and not self._decoder:
             sample = [self._draft(key, prompts[key]) for key in order[:: len(order) // SAMPLE_ROWS + 1]]
             fitting = [draft.prompt for draft in sample if draft.room > 0]
-            self._decoder = Decoder(self._model, self._config, fitting, self._constraint, self._shifts)
+            self._decoder = Decoder(self._model, self._config, fitting, self._constraint, self._shifts, consume=True)
         return self._replies(prompts, order)
 
     def _replies(self, prompts: Mapping[int, Prompt], order: list[int]) -> Generator[tuple[int, Reply], None, None]:

@@ -93,6 +93,7 @@ class FlatBlocks:
         self._layers = self._body.h if self._gpt2 else self._body.layers
         self._held: dict[tuple[nn.Module, torch.dtype], BlockWeights] | None = None
         self._prepacks = False
+        self._consumes = False
         self._before: Callable[..., tuple[Tensor, Tensor, Tensor]] = before_attention
         self._after: Callable[..., Tensor] = after_attention
 
@@ -109,16 +110,18 @@ class FlatBlocks:
         """Whether the layers are still plain: not adapted, quantised, sharded, streamed or patched."""
         return self._held is not None or all(map(_is_plain, self._layers.modules()))
 
-    def hold(self, holding: bool, few_rows: bool = False) -> None:
+    def hold(self, holding: bool, few_rows: bool = False, consume: bool = False) -> None:
         """Keep the working weights from pass to pass, if there is room. Meanwhile the model's own must not change.
 
         For passes of `few_rows` without a gradient, as in decoding, a CPU also gets them in the order that it reads.
+        That is a second copy, unless it may `consume` the model's own, which can then never run or be saved again.
         """
         self._held = None
         if holding and self.is_usable():
             size = sum(x.nbytes for x in self._layers.parameters())
-            self._held = {} if 2 * size < free_bytes(self._body.device) else None
+            self._held = {} if consume or 2 * size < free_bytes(self._body.device) else None
         self._prepacks = few_rows and self._held is not None
+        self._consumes = consume
 
     def compile(self, dtype: torch.dtype) -> bool:
         """Let `torch.compile` fuse the two functions, if one block then gives the same results on this device."""
@@ -190,6 +193,10 @@ class FlatBlocks:
             block = BlockWeights(*first, *second, True, (queries, keys, values), norms)
         if self._held is not None:
             self._held[layer, dtype] = block
+        if self._consumes and all(part.weight.is_mkldnn for part in block if isinstance(part, Affine)):
+            for matrix in (x for x in layer.parameters() if x.ndim == 2):
+                matrix.data = matrix.new_empty(0, 0)
+            release_freed_blocks()
         return block
 
     def _check(self, before: Callable[..., Any], after: Callable[..., Tensor], dtype: torch.dtype) -> bool:

@@ -140,10 +140,10 @@ class PackedModel(nn.Module):
             return layout.divided(self.short_context)
         return None if self.packs else layout
 
-    def hold_weights(self, holding: bool = True, few_rows: bool = False) -> None:
+    def hold_weights(self, holding: bool = True, few_rows: bool = False, consume: bool = False) -> None:
         """Promise that the weights will not change until the next call, so that passes can share their casts."""
         if self.flat:
-            self.flat.hold(holding, few_rows)
+            self.flat.hold(holding, few_rows, consume)
 
     def compile_on_gpu(self, dtype: torch.dtype) -> None:
         """Fuse the blocks for a long job whose matmuls are in `dtype`. On a CPU the compiler's code is slower."""

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 import tiny
 from teachercache import PackedModel
 from teachercache.model import flat
+from teachercache.model.cpu import matmul
 from teachercache.runtime import fast_paths
 
 LENGTHS = [1, 9, 140, 5, 17]
@@ -58,6 +59,20 @@ def test_working_weights_in_bf16_give_the_fp32_masters_their_gradient_from_every
         torch.nn.functional.cross_entropy(logits, piece.labels[0], reduction="sum").div(27).backward()
     assert {block.qkv.weight.dtype for block in packed.flat._held.values()} == {torch.bfloat16}
     assert tiny.distance(torch.cat([x.grad.flatten() for x in packed.parameters()]), expected) < 0.03
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize(("fewest", "freed"), [(1, True), (32 * 32 + 1, False)])
+@torch.no_grad()
+def test_a_model_that_only_decodes_holds_its_matrices_once(kind, fewest, freed, monkeypatch):
+    monkeypatch.setattr(matmul, "MIN_WEIGHTS", fewest)  # the larger leaves attention's output map as it is
+    packed = PackedModel(varied(kind).eval())
+    batch = tiny.batch(LENGTHS)
+    expected = packed(batch).logits
+    packed.hold_weights(few_rows=True, consume=True)
+    for _ in range(2):
+        assert tiny.distance(packed(batch).logits, expected) < 1e-4
+    assert {x.numel() == 0 for block in packed.blocks for x in block.parameters() if x.ndim == 2} == {freed}
 
 
 def test_joined_weights_are_no_copy_follow_every_change_and_save_apart():

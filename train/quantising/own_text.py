@@ -51,7 +51,8 @@ def write_own_text(source: ModelSource, config: DistilConfig, seconds: float, ha
     layout = layout_of(source, config)
     tokenizer = layout.tokenizer
     model = load_to_generate(source, Placement(config.device, config.max_memory))
-    decoder = Decoder(model, GenerateConfig(temperature=1, top_p=0.95, max_memory=config.max_memory), [])
+    sampling = GenerateConfig(temperature=1, top_p=0.95, max_memory=config.max_memory)
+    decoder = Decoder(model, sampling, [], consume=True)
     forms = [*OPENINGS, *(QUESTIONS if tokenizer.chat_template else ())]
     random = np.random.default_rng(0)
     keys = count()
