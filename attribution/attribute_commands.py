@@ -12,7 +12,7 @@ from teachercache.runtime.terminal import print_json, print_table, printable, sa
 
 app = typer.Typer()
 
-Teachers = Annotated[list[str], typer.Option(metavar="NAME=FILE", help="A candidate's answers. Give two or more.")]
+Teachers = Annotated[list[str], typer.Option(metavar="NAME=FILE", help="A candidate's answers. A ranking needs two.")]
 MoreTeachers = Annotated[list[str] | None, typer.Argument(metavar="[NAME=FILE]...", help="More candidates.")]
 
 

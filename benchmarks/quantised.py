@@ -25,12 +25,14 @@ WIDER = ["Q4_1", "Q5_0", "Q5_1"]  # types of llama-quantize's that only the pict
 def draw(theirs: dict[str, GgufScores], ours: dict[str, GgufScores], out: Path) -> None:
     figure = Figure((6, 3), dpi=120, layout="constrained")
     axes = figure.subplots()
-    for label, files, colour in [("llama-quantize --imatrix", theirs, "#7b848e"), ("tc distil", ours, "#1f6fb2")]:
+    sides = [("llama-quantize --imatrix", theirs, "#7b848e", "left"), ("tc distil", ours, "#1f6fb2", "right")]
+    for label, files, colour, alignment in sides:
         points = {kind: (scores.bytes / 1e6, scores.kl) for kind, scores in files.items()}
         axes.scatter(*zip(*points.values(), strict=True), color=colour, label=label)
         for kind, point in points.items():
-            axes.annotate(kind, point, (6, -3), textcoords="offset points", fontsize=8, color=colour)
-    axes.margins(0.1)
+            offset = (6 if alignment == "left" else -6, -3)
+            axes.annotate(kind, point, offset, textcoords="offset points", ha=alignment, fontsize=8, color=colour)
+    axes.margins(0.14)
     axes.set(xlabel="File size, MB", ylabel="KL to the teacher (lower is better)", ylim=0)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)

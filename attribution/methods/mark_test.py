@@ -89,7 +89,7 @@ def judge_mark(mark: Mark, suspect: Counts, teachers: Mapping[str, Counts], samp
     p_value = min(max(len(scores) * math.exp(-(max(z, 0) ** 2) / 2), 1e-300), 1.0)
     named = p_value <= LEVEL
     summary = (
-        f"The suspect carries this key's mark (p = {p_value:.2g}), so it learnt from marked data."
+        f"The suspect carries this key's mark (p = {p_value:.2g}), so it learnt from marked data or is marked itself."
         if named
         else f"No mark of this key was found (p = {p_value:.2g}). That does not show that the suspect never learnt "
         f"from {likeliest}: it may have had unmarked data, or too little marked data."

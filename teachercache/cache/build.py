@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import safetensors.torch
+from transformers import GenerationConfig
 
 from teachercache.cache.build_options import CacheConfig, RepairConfig
 from teachercache.cache.origins import find_corpus, note_origins
@@ -19,6 +20,7 @@ from teachercache.cache.store.manifest import MANIFEST, Manifest, PartManifest, 
 from teachercache.cache.store.parts import GROUP, missing_parts, part_faults, part_name
 from teachercache.cache.store.teacher_files import HEAD_FILE, TEACHER_FOLDER
 from teachercache.cache.stored import StoredCache, check_options
+from teachercache.cache.task_teacher import TaskTeacher
 from teachercache.errors import ServerError, TeacherCacheError
 from teachercache.model.finding import ModelSource, with_inputs_found
 from teachercache.model.model_files import hide_local_paths, save_tokenizer
@@ -164,6 +166,9 @@ def write_shared(destination: Destination, plan: Plan) -> None:
         plan.source.config.save_pretrained(root)
         save_tokenizer(plan.source.tokenizer, root)
         settings = load_generation_config(plan.source.name, plan.source.revision)
+        if isinstance(plan.teacher_pass.teacher, TaskTeacher):
+            # Its student is scored greedily, and must be served so. A top k of 1 is the form that servers read too.
+            settings = GenerationConfig(do_sample=True, top_k=1)
         generation_config_for(plan.corpus.layout, settings).save_pretrained(root)
         hide_local_paths(root)
         files |= {path.relative_to(scratch).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()}

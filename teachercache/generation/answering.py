@@ -69,9 +69,16 @@ def generate(
         (folder.path / _OUTPUTS / file_digest(draft)).touch()
 
     endings = Counter(answer["finish_reason"] or "unknown" for answer in answers)
-    if broken := [f"{n:,} {why}" for why, n in endings.items() if not is_whole(why) and why != "unknown"]:
-        say(f"Not whole, and so skipped in training: {', '.join(broken)} of {count(len(asked), 'answer')}.")
-    if endings["length"]:
+    broken = {why: n for why, n in endings.items() if not is_whole(why) and why != "unknown"}
+    if broken:
+        reasons = ", ".join(f"{n:,} {why}" for why, n in broken.items())
+        say(
+            f"Training will skip {sum(broken.values()):,} of {count(len(asked), 'answer')}. By finish reason: {reasons}."
+        )
+    blank = sum(not (x["output"] or x["reasoning"]) for x in answers if x["finish_reason"] in ("length", "loop"))
+    if blank:
+        say(f"Of those, {blank:,} are only white space. A base model may need a --chat-template.")
+    if endings["length"] > blank:
         say("A higher --max-new-tokens asks again for just the answers that were cut, as far as the context allows.")
     return Generation(folder.name, out, len(asked), dict(endings))
 

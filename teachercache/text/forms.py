@@ -167,7 +167,8 @@ class FormReader:
         try:
             cells = self._cells(row)
             if not any(kind in cells.columns for kind in ("messages", "prompt", "text")):
-                row.text("instruction", "Name the column with --prompt-column.")  # raises, and lists the columns
+                fix = "Call the inputs' column prompt, instruction or text, or name it with --prompt-column."
+                row.text("prompt", fix)  # raises, and lists the columns
             column = cells.find("prompt")
             if cells.find("text") and not cells.find("answer") and fold(column or "input") == "input":
                 column = cells.find("text")  # the input then adds to it

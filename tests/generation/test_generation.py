@@ -39,6 +39,15 @@ def test_a_batch_continues_each_prompt_as_the_model_does(kind):
         assert row == {"instruction": prompt, "output": tokenizer.decode(new).strip(), "finish_reason": ending}
 
 
+def test_answers_of_white_space_are_reported_and_not_blamed_on_the_limit(teacher, monkeypatch, capsys):
+    [newline] = tiny.tokenizer().encode("\n")
+    monkeypatch.setattr(decoder, "next_tokens", lambda logits, *_: torch.full((len(logits),), newline))
+    answer(teacher)
+    said = capsys.readouterr().err
+    assert "9 are only white space" in said
+    assert "--max-new-tokens" not in said
+
+
 def test_samples_depend_on_the_seed_and_not_on_the_batch(teacher):
     rows = answer(teacher)
     assert answer(teacher, "b.jsonl", batch_size=2) == rows

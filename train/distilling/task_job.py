@@ -61,6 +61,7 @@ TEACHER_SHARE = 0.5  # of the time after the test
 CUT_TOKENS = 16384
 VOCABULARY_SHARE = 0.25  # of a cut student's parameters, past which its vocabulary is cut too
 POOR = 0.5  # a score below which the teacher is called poor, and a share of valid answers that fails a student
+ROOM = 1.25  # for a student's answer, in the teacher's longest. An untrained start uses all of it
 SAMPLES = 6
 
 
@@ -121,13 +122,17 @@ def distil_task(
         train, validation, held_out = (_cache(x, rows, task, parent, layout, source.name) for x, rows in files.items())
     # The student answers as it will be served: with no prompt and no constraint.
     longest = max(len(layout.tokenizer.encode(answer["output"])) for rows in files.values() for answer in rows)
-    serving = {"temperature": 0, "max_new_tokens": 2 * longest + 8, "chat_template": layout.tokenizer.chat_template}
+    room = math.ceil(ROOM * longest) + 8
+    serving = {"temperature": 0, "max_new_tokens": room, "chat_template": layout.tokenizer.chat_template}
     bare = GenerateConfig(**serving, **config.model_dump(include={"device", "allow_pickle"}))
     training = Training(job, RECIPE, student, [train], validation, train.manifest.tokens)
     parameters = training.student.model.model.num_parameters()
     showing = time.monotonic()
-    of_start = show("start", Answerer(student[0], bare, results).answer(test.prompts)[0], parameters)
-    showing = time.monotonic() - showing
+    untrained, _ = Answerer(student[0], bare, results).answer(test.prompts)
+    of_start = show("start", untrained, parameters)
+    # The student will take about as long, but for the start's rambling.
+    brevity = held_out.manifest.rows.targets / sum(answer["tokens"] or 1 for answer in untrained)
+    showing = (time.monotonic() - showing) * min(max(brevity, 0.5), 2)
 
     say("\n[3/4] Training")
     rounds = _rounds(source, parent, task, layout, config) if config.rounds else None
@@ -140,7 +145,9 @@ def distil_task(
         page = test.store(job.folder, Path(config.test or "held-out inputs").name, trained.best_step or 0)
     failure = _failure(of_start, of_student, trained.best_step)
     learnt = "probabilities" if any(answer["logprobs"] for answer in answers) else "answers, with no probabilities"
-    notes = [f"Give it the bare input as the only user message. It learnt from its teacher's {learnt}."]
+    notes = [f"Give it the bare input as the only user message, at temperature 0. It learnt its teacher's {learnt}."]
+    if verdict := _why_poor(of_teacher):
+        notes.append(f"**{verdict}**")
     scores = score_rows(of_teacher, of_start, of_student)
     publish(folder, trained, model_card(source, start, locations, config, trained, scores, failure, notes))
     asked = [example.text for example in test.examples[:SAMPLES]]
@@ -194,12 +201,8 @@ def _test_teacher(teacher: Answerer, test: TaskTest, config: DistilConfig, start
     trial = dict(sorted(test.prompts.items())[:TRIAL_ROWS])
     examples = dict(zip(test.prompts, test.examples, strict=True))
     scores = TaskTest([examples[key] for key in trial], test.task).score("teacher", teacher.answer(trial)[0])
-    if min(x for x in (scores.score, scores.validity) if x is not None) < POOR:
-        found = "; ".join(f"{measure} {value}" for measure, value in list(scores.described().items())[:3])
-        warn(
-            f"the teacher is poor at this task, and its student will be too. On {count(scores.rows, 'test row')}: "
-            f"{found}. Try a larger teacher, a clearer --system or more --examples."
-        )
+    if verdict := _why_poor(scores):
+        warn(verdict)
     if started and scores.answers_per_second:
         # The rest of the test, and as long again for a few inputs and for the student.
         rows = len(test.examples) - len(trial) + 4 * FEWEST_INPUTS
@@ -211,10 +214,21 @@ def _test_teacher(teacher: Answerer, test: TaskTest, config: DistilConfig, start
             )
     answers, _ = teacher.answer(test.prompts)
     test.teacher = [answer["output"] for answer in answers]
-    say(
-        "The teacher: " + "; ".join(f"{x} {y}" for x, y in list(test.score("teacher", answers).described().items())[:3])
-    )
+    say(f"The teacher: {_in_brief(test.score('teacher', answers))}")
     return answers
+
+
+def _why_poor(teacher: TaskScores) -> str | None:
+    if min(x for x in (teacher.accuracy, teacher.validity) if x is not None) >= POOR:
+        return None
+    return (
+        f"The teacher is poor at this task, and a student learns its mistakes. On {count(teacher.rows, 'test row')}: "
+        f"{_in_brief(teacher)}. Try a larger teacher, a clearer --system, more --examples, or labels for some inputs."
+    )
+
+
+def _in_brief(scores: TaskScores) -> str:
+    return "; ".join(f"{measure} {value}" for measure, value in list(scores.described().items())[:3])
 
 
 def _affordable(

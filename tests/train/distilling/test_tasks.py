@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import ModelCard
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 import chats
 import tiny
@@ -142,7 +142,7 @@ def test_one_command_makes_a_student_that_needs_no_prompt(tc, monkeypatch):
     ]
     outcome = tc(*command, "--json")
     result = outcome.json
-    assert outcome.err.index("the teacher is poor at this task") < outcome.err.index("[2/4]")
+    assert outcome.err.index("The teacher is poor at this task") < outcome.err.index("[2/4]")
     assert (result["start"]["validity"], result["student"]["validity"], result["student"]["rows"]) == (0, 1, 10)
     right = [constrained(text, label)[0].argmax(-1).tolist() == constrained(text, label)[1] for text, label in tests]
     assert result["teacher"]["accuracy"] == sum(right) / 10
@@ -155,6 +155,8 @@ def test_one_command_makes_a_student_that_needs_no_prompt(tc, monkeypatch):
     assert sql("SELECT role, count(*) AS n FROM task_answers GROUP BY role")["n"].to_pylist() == [10] * 3
     assert "<b>" not in Path(result["page"]).read_text()
     assert "teacher's probabilities" in ModelCard.load("student/README.md").text
+    assert "The teacher is poor" in ModelCard.load("student/README.md").text
+    assert GenerationConfig.from_pretrained("student").top_k == 1
 
     scored = tc("eval", result["run"], "--test", "test.csv", "--json").json["task"]
     assert (scored["accuracy"], scored["agreement"]) == (result["student"]["accuracy"], result["student"]["agreement"])
