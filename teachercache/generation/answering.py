@@ -72,9 +72,8 @@ def generate(
     broken = {why: n for why, n in endings.items() if not is_whole(why) and why != "unknown"}
     if broken:
         reasons = ", ".join(f"{n:,} {why}" for why, n in broken.items())
-        say(
-            f"Training will skip {sum(broken.values()):,} of {count(len(asked), 'answer')}. By finish reason: {reasons}."
-        )
+        skipped = sum(broken.values())
+        say(f"Training will skip {skipped:,} of {count(len(asked), 'answer')}. By finish reason: {reasons}.")
     blank = sum(not (x["output"] or x["reasoning"]) for x in answers if x["finish_reason"] in ("length", "loop"))
     if blank:
         say(f"Of those, {blank:,} are only white space. A base model may need a --chat-template.")
