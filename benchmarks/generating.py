@@ -16,14 +16,12 @@ NEW_TOKENS = 256
 TEMPERATURE = 0.7
 
 
-def with_transformers(prompts: Path, out: Path) -> None:
+def with_transformers(prompts: Path, out: Path, dtype: str) -> None:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(
-        MODEL, dtype=torch.float32 if not torch.cuda.is_available() else "auto"
-    )
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     asked = sorted(json.loads(prompts.read_text()), key=lambda prompt: len(tokenizer.encode(prompt)))
     with out.open("w") as file:
@@ -41,10 +39,12 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=64)
     parser.add_argument("--endpoint", help="also ask the same model on this server, which has started already")
     parser.add_argument("--transformers", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--dtype", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.transformers:
-        return with_transformers(options.prompts, options.transformers)
+        return with_transformers(options.prompts, options.transformers, options.dtype)
     from teachercache.model.loading import load_tokenizer
+    from teachercache.runtime.devices import choose_device, has_fast_bf16
     from teachercache.text.readers.tables import read_rows
 
     asked = [row.text("instruction", "") for row in read_rows(options.prompts, ["instruction"])]
@@ -55,7 +55,10 @@ def main() -> None:
         prompts.write_text(json.dumps(asked[:: len(asked) // options.limit][: options.limit]))
         ours = [sys.executable, "-m", "teachercache", "generate", prompts, "--model", MODEL, "--results", scratch]
         ours += ["--max-new-tokens", str(NEW_TOKENS), "--temperature", str(TEMPERATURE)]
-        sides = {"transformers": [sys.executable, __file__, prompts, "--transformers"], "tc generate": [*ours, "--out"]}
+        dtypes = ["bfloat16", "float32"] if has_fast_bf16(choose_device("auto")) else ["float32"]
+        theirs = [sys.executable, __file__, prompts, "--dtype"]
+        sides = {f"transformers in {dtype}": [*theirs, dtype, "--transformers"] for dtype in dtypes}
+        sides["tc generate"] = [*ours, "--out"]
         if options.endpoint:
             sides["the server"] = [*ours, "--endpoint", options.endpoint, "--concurrency", str(BATCH_SIZE), "--out"]
         for name, command in sides.items():
@@ -65,7 +68,8 @@ def main() -> None:
             seconds = time.perf_counter() - started
             tokens = sum(len(tokenizer.encode(json.loads(line)["output"])) for line in out.read_text().split("\n")[:-1])
             rows.append((name, tokens, seconds, tokens / seconds))
-    print_table(["", "tokens", "seconds", "tokens a second", "times"], [(*row, row[3] / rows[0][3]) for row in rows])
+    fastest = max(row[3] for row in rows[: len(dtypes)])
+    print_table(["", "tokens", "seconds", "tokens a second", "times"], [(*row, row[3] / fastest) for row in rows])
 
 
 if __name__ == "__main__":

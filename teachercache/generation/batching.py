@@ -19,11 +19,12 @@ from teachercache.batches.ragged import position_ids
 from teachercache.errors import TeacherCacheError
 from teachercache.model.attention import Pass, attend_after
 from teachercache.model.cpu.allocator import release_freed_blocks
+from teachercache.model.head import Head
 from teachercache.model.layouts import Layout
 from teachercache.model.packed import PackedModel
 from teachercache.model.prefixes import Prefix
 from teachercache.runtime.devices import token_budget
-from teachercache.runtime.fast_paths import agree, passes
+from teachercache.runtime.fast_paths import passes
 
 GROWTH = 64  # the fewest positions by which the slots grow
 LOOP_TOKENS = 1024  # an answer loops if its last so many tokens hold no more than a quarter as many distinct 16-grams
@@ -158,6 +159,7 @@ class Slots(Pass):
 
 def continue_in_slots(
     model: PackedModel,
+    head: Head,
     prefix: Prefix | None,
     drafts: Sequence[Draft],
     count: int,
@@ -176,7 +178,7 @@ def continue_in_slots(
             starting.append(running[-1].prompt + running[-1].tokens)
             budget -= slots.cost(starting[-1])
         with torch.no_grad():
-            chosen = sample(model.head.logits(slots.advance(tokens, starting)), running).tolist()
+            chosen = sample(head.logits(slots.advance(tokens, starting)), running).tolist()
         ended = []
         for slot in reversed(range(len(running))):
             running[slot].add(chosen[slot])
@@ -206,11 +208,11 @@ def with_slots(model: PreTrainedModel, hold: bool = True, consume: bool = False)
 def _check_slots(model: PackedModel) -> bool:
     """Whether tokens that are added beside other sequences give what one pass over them gives."""
     device = model.model.device
-    ids = [i % len(model.head.weight) for i in range(1, 6)]
+    ids = model.probe_ids(range(5)).tolist()
     slots = Slots(model)
-    slots.advance([], [ids[::-1], ids[:3]])
+    states = [slots.advance([], [ids[::-1], ids[:3]])[1:]]
     slots.free(0)
-    slots.advance(ids[3:4], [ids[:1]])
+    states += [slots.advance(ids[3:4], [ids[:1]]), slots.advance([ids[4], ids[1]], [])]
     layout = Layout(np.array([5]), device)
     whole = model.run(torch.tensor(ids, device=device), torch.arange(5, device=device), Pass(layout))
-    return agree(slots.advance([ids[4], ids[1]], []), whole[[4, 1]], model.model.dtype)
+    return model.agrees(torch.cat(states), whole[[2, 3, 0, 4, 1]])

@@ -1,6 +1,7 @@
 """From prompts' token ids to their answers', with a model that is loaded."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -14,6 +15,8 @@ from teachercache.generation.batching import LOOP_CHECK, Draft, continue_in_slot
 from teachercache.generation.generate_options import GenerateConfig
 from teachercache.generation.prompts import RIVALS
 from teachercache.model.constraints import Constraint
+from teachercache.model.cpu.matmul import prepacked
+from teachercache.model.head import Head
 from teachercache.model.loading import short_context
 from teachercache.model.prefixes import Prefix
 from teachercache.runtime.draws import Use, uniform
@@ -48,6 +51,7 @@ class Decoder:
         with out_of_memory_as(f"{model.device} ran out of memory on a single row. {SAVE_MEMORY}"):
             self._packed = packed = with_slots(model, hold=not config.max_memory, consume=consume)
             self._prefix = Prefix.of(packed, [ids[:-1] for ids in sample], sum(map(len, sample))) if packed else None
+            self._head = _head_for_decoding(packed.head, hold=not config.max_memory) if packed else None
         slots = config.batch_size or (GPU_SLOTS if model.device.type == "cuda" else SLOTS)
         self._size = PassSize(slots, model.device, SAVE_MEMORY)  # a pass has one token of each answer
         self.group = slots * (GROUP if packed else 1)  # how many drafts to give `finish` at a time
@@ -56,8 +60,8 @@ class Decoder:
         """Write the drafts to their ends, and yield each as it gets there."""
         while left := [draft for draft in drafts if not draft.finish_reason]:  # again after running out of memory
             count = min(self._size.tokens, len(left))
-            if self._packed:
-                ended = continue_in_slots(self._packed, self._prefix, left, count, self._sample)
+            if self._packed and self._head:
+                ended = continue_in_slots(self._packed, self._head, self._prefix, left, count, self._sample)
             else:
                 ended = self._padded(left, count)
             while finished := self._size.once(partial(next, ended, []), count, count):
@@ -104,6 +108,15 @@ class Decoder:
                 self._model.generate(ids, attention_mask=mask, max_new_tokens=steps, logits_processor=forced)
             if finished := [draft for draft in batch if draft.finish_reason]:
                 yield finished
+
+
+@torch.no_grad()
+def _head_for_decoding(head: Head, hold: bool) -> Head:
+    """A copy in fp32, unless memory is short."""
+    if not hold:
+        return head
+    head = head.in_fp32()
+    return replace(head, weight=prepacked(head.weight))
 
 
 def next_tokens(logits: Tensor, keys: np.ndarray, places: np.ndarray | int, config: GenerateConfig) -> Tensor:

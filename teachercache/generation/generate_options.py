@@ -42,7 +42,7 @@ class _Local(TeacherMemoryOptions, DeviceOptions):
         None, "Prompts that are answered together. Default: 64; 256 on CUDA.", Role.RUNTIME, ge=1
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
-        "auto", "The model's precision. auto is fp32 on a CPU, else the checkpoint's.", Role.READING
+        "auto", "The model's precision. auto is the checkpoint's, or fp32 on a CPU that is slow at that.", Role.READING
     )
 
 

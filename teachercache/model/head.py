@@ -70,5 +70,9 @@ class Head:
         bias = None if self.bias is None else self.bias[ids]
         return replace(self, weight=self.weight.index_select(0, ids), bias=bias)
 
+    def in_fp32(self) -> "Head":
+        """bf16 would round a logit of 20 to the nearest eighth."""
+        return replace(self.to(torch.float32), bf16_values=self.weight.dtype == torch.bfloat16)
+
     def to(self, where: torch.device | torch.dtype) -> "Head":
         return replace(self, weight=self.weight.to(where), bias=None if self.bias is None else self.bias.to(where))

@@ -31,6 +31,7 @@ AttentionInterface.register(IMPLEMENTATION, packed_attention)
 # Not cuDNN's, which torch prefers on an H100: it plans each new shape for about a second, and a run has a thousand.
 SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 COMPILED_WIDTH = 512  # a narrower model's job is over before the compiler would have paid
+ORDINARY_ID = 1000  # past the special tokens and the bytes that open a vocabulary
 _CHECKPOINT = "_gradient_checkpointing_func"
 
 
@@ -161,6 +162,16 @@ class PackedModel(nn.Module):
         ids = torch.ones(1, 2, dtype=torch.int64, device=self.model.device)
         return self.packs or _has_maps(self._body("eager", ids, output_attentions=True)[1], self.layers)
 
+    def probe_ids(self, numbers: Sequence[int]) -> Tensor:
+        """Ordinary tokens for a check. On its special ones, rounding to bf16 can move SmolLM2's states by 70%."""
+        return (torch.tensor(numbers, device=self.model.device) + ORDINARY_ID) % len(self.head.weight)
+
+    def agrees(self, ours: Tensor, plain: Tensor) -> bool:
+        """Whether (T, d) hidden states differ only by rounding. In 16 bits, that can throw a few tokens far off."""
+        if self.model.dtype == torch.float32:
+            return _close(ours, plain, 1e-4)
+        return sum(_close(*pair, 5e-2) for pair in zip(ours, plain, strict=True)) >= 0.75 * len(plain)
+
     def _dtype(self, device: torch.device) -> torch.dtype:
         kind = device.type
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.head.weight.dtype
@@ -260,20 +271,20 @@ class PackedModel(nn.Module):
         return (
             len(state.maps) == self.layers
             and not (getattr(config, "attention_chunk_size", None) or (slides and not state.windowed))
-            and _close(packed, plain, 1e-4 if self.model.dtype == torch.float32 else 5e-2)
+            and self.agrees(packed, plain)
             and _close(changed[6:], packed[6:], 1e-5)
         )
 
     @torch.no_grad()
     def _probe_flat(self, flat: FlatBlocks) -> bool:
-        ids = torch.arange(1, 9, device=self.model.device) % len(self.head.weight)
+        ids = self.probe_ids(range(8))
         own, _ = self._body("eager", ids[None])
         ours = flat(ids, torch.arange(8, device=ids.device), Pass(Layout(np.array([8]), ids.device)), own.dtype)
-        return _close(ours, own[0], 1e-4 if own.dtype == torch.float32 else 5e-2)
+        return self.agrees(ours, own[0])
 
     def _probe(self, *rows: Sequence[int], packs: bool = True) -> tuple[Tensor, Pass]:
         lengths = np.array([len(row) for row in rows])
-        ids = torch.tensor([token for row in rows for token in row], device=self.model.device) % len(self.head.weight)
+        ids = self.probe_ids([token for row in rows for token in row])
         state = Pass(Layout(lengths, ids.device), range(self.layers if packs else 0))
         positions = torch.from_numpy(position_ids(lengths)).to(ids.device)
         return self._hidden(ids, positions, state, packs), state

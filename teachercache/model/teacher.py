@@ -102,7 +102,7 @@ class LocalTeacher:
         self.model.hold_weights(not self.placement.max_memory)
         self.model.compile_on_gpu(DTYPES[name])
         self.weights_dtype = self.model.head.weight.dtype
-        self.head = replace(self.model.head.to(torch.float32), bf16_values=self.weights_dtype == torch.bfloat16)
+        self.head = self.model.head.in_fp32()
 
     def use_fastest_precision(self, batch: Batch) -> str:
         """Switch to bf16 if the device is fast at it and the predictions on `batch` stay the same, or else to fp32."""
@@ -121,10 +121,13 @@ class LocalTeacher:
 
 
 def load_to_generate(source: ModelSource, placement: Placement) -> PreTrainedModel:
-    """Load a model with its weights in the precision that it runs in. On a CPU, `auto` is fp32."""
-    if placement.precision == "auto" and placement.device.type != "cpu" and not source.config.dtype:
+    """Load a model with its weights in the precision that it runs in. On a CPU, `auto` is fp32 unless bf16 is fast."""
+    stored = source.config.dtype
+    if placement.device.type == "cpu" and not (stored == torch.bfloat16 and has_fast_bf16(placement.device)):
+        stored = torch.float32
+    if placement.precision == "auto" and not stored:
         return source.load(placement=placement)
-    precision = placement.precision_for(torch.float32 if placement.device.type == "cpu" else source.config.dtype)
+    precision = placement.precision_for(stored)
     return source.load(placement=replace(placement, precision=precision), dtype=DTYPES[precision])
 
 

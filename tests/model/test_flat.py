@@ -8,8 +8,10 @@ from safetensors.torch import load_file
 
 import tiny
 from teachercache import PackedModel
+from teachercache.generation.batching import with_slots
 from teachercache.model import flat
 from teachercache.model.cpu import matmul
+from teachercache.model.loading import load_model
 from teachercache.runtime import fast_paths
 
 LENGTHS = [1, 9, 140, 5, 17]
@@ -127,3 +129,16 @@ def test_a_compiler_that_is_wrong_is_not_used(monkeypatch, capsys):
     packed = PackedModel(varied("llama"))
     assert not packed.flat.compile(torch.float32)
     assert "going on without compiled blocks" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_wrong_blocks_are_found_in_bf16_too(kind, monkeypatch):
+    assert PackedModel(varied(kind).bfloat16()).flat
+    monkeypatch.setattr(flat, "dropout", lambda x, _: 2 * x * x.sign())
+    assert not PackedModel(varied(kind).bfloat16()).flat
+
+
+def test_rounding_costs_a_real_model_in_bf16_none_of_its_fast_paths():
+    packed = with_slots(load_model("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.bfloat16))
+    assert packed.packs
+    assert packed.flat

@@ -51,11 +51,9 @@ def distil_text(
 ) -> DistilResult:
     """`start` is the model that the student begins as, or is cut from, where that is not the teacher."""
     size = config.size or (None if start else DEFAULT_SIZE)
-    if not (config.size or start):
-        say(
-            f"With no --system, --gguf, --student or --size, the teacher is cut to {size:.0%} and trained on this text."
-        )
     shape = plan_shape((start or source).config, ShrinkConfig(size=size)) if size else None
+    if not (config.size or start):
+        say(f"With no --system, --gguf, --student or --size, the student is the teacher cut to {size:.0%}.")
     inputs = DistilInputs(source, start, shape, locations, config, results)
     job = open_job(folder, config, inputs.fingerprints, results)
     plan, deadline = planned(job, inputs, started)

@@ -8,7 +8,7 @@ too. On AMD's without AVX-512, oneDNN wins only at an output as wide as a vocabu
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from teachercache.model.cpu import tricks_enabled
+from teachercache.runtime.devices import has_fast_bf16
 from teachercache.runtime.fast_paths import agree, noise, trusted
 
 MIN_WEIGHTS = 2**16  # oneDNN compiles a kernel for each new shape, which a smaller matmul does not repay
@@ -36,10 +37,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def prepacked(weight: Tensor) -> Tensor:
-    """A copy of an fp32 weight for `linear`, in oneDNN's own order. A few rows then multiply up to twice as fast."""
-    suits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
-    enabled = tricks_enabled() and torch.backends.mkldnn.enabled
-    if suits and enabled and trusted("prepacked weights", weight.device, _check_prepacking):
+    """A copy of a weight for `linear`, in oneDNN's own order. A few rows then multiply up to twice as fast."""
+    dtype = weight.dtype
+    is_fast = weight.is_cpu and (dtype == torch.float32 or (dtype == torch.bfloat16 and has_fast_bf16(weight.device)))
+    suits = is_fast and weight.numel() >= MIN_WEIGHTS and tricks_enabled() and torch.backends.mkldnn.enabled
+    if suits and trusted("prepacked weights", weight.device, partial(_check_prepacking, dtype), dtype):
         return _prepack(weight)
     return weight
 
@@ -80,8 +82,8 @@ def _prepack(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), FEW_ROWS)
 
 
-def _check_prepacking() -> bool:
-    x = noise(3, 40, device=torch.device("cpu"))
+def _check_prepacking(dtype: torch.dtype) -> bool:
+    x = noise(3, 40, device=torch.device("cpu")).to(dtype)
     return agree(_onednn_linear(x, _prepack(x), None), F.linear(x, x), x.dtype)
 
 

@@ -114,7 +114,7 @@ def test_a_stopped_job_goes_on_with_its_plan(teacher, corpus, monkeypatch):
 
 
 def test_a_student_that_is_no_better_than_its_start_is_a_failure(tc, teacher, corpus, monkeypatch):
-    monkeypatch.setattr(planning, "RECIPE", planning.RECIPE | {"lr": 10})
+    monkeypatch.setattr(planning, "RECIPE", planning.RECIPE | {"lr": 1})
     said = tc("distil", teacher, corpus, "--out", "student", "--size", 0.9, "--json")
     result = json.loads(said.out)
     assert said.code == 1
