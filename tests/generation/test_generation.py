@@ -39,6 +39,23 @@ def test_a_batch_continues_each_prompt_as_the_model_does(kind):
         assert row == {"instruction": prompt, "output": tokenizer.decode(new).strip(), "finish_reason": ending}
 
 
+@pytest.mark.parametrize(("fast", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_a_bf16_checkpoint_runs_in_bf16_only_where_that_is_fast_and_has_fp32_logits(fast, dtype, monkeypatch):
+    monkeypatch.setattr("teachercache.model.teacher.has_fast_bf16", lambda _: fast)
+    monkeypatch.setattr("teachercache.model.cpu.matmul.MIN_WEIGHTS", 1)
+    model = tiny.model("llama").bfloat16()
+    model.save_pretrained("model")
+    tiny.tokenizer().save_pretrained("model")
+    seen = []
+    monkeypatch.setattr(decoder, "next_tokens", lambda logits, *_: seen.append(logits) or logits.argmax(-1))
+    assert local.LocalModel("model", GenerateConfig(device="cpu"), "results")._model.dtype == dtype
+    answer("model", prompts=PROMPTS[:1])
+    [logits] = seen[0]
+    assert not torch.equal(logits, logits.bfloat16().float())
+    expected = tiny.alone(model.float().eval(), [0, *tiny.tokenizer().encode(f"{PROMPTS[0]}\n")])[0][-1]
+    assert torch.nn.functional.kl_div(logits.log_softmax(-1), expected, log_target=True, reduction="sum") < 0.01
+
+
 def test_answers_of_white_space_are_reported_and_not_blamed_on_the_limit(teacher, monkeypatch, capsys):
     [newline] = tiny.tokenizer().encode("\n")
     monkeypatch.setattr(decoder, "next_tokens", lambda logits, *_: torch.full((len(logits),), newline))
