@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -92,7 +93,7 @@ class Slots(Pass):
         ids = [*tokens, *(x for prompt, length in zip(prompts, lengths, strict=True) for x in prompt[-length:])]
         table = np.stack([ids, places + np.array(self._shared)[slots], slots, places])
         input_ids, positions, self._slots, self._places = torch.from_numpy(table).to(device)
-        self._back = self._places[:running, None] - torch.arange(max(self._lengths, default=0) + 1, device=device)
+        self._bands = _bands(self._lengths, device)
         self._prompts = Pass(Layout(lengths, device), prefix=self.prefix) if prompts else None
         if self._prompts:
             self._prompts.position_ids = positions[running:]
@@ -134,27 +135,47 @@ class Slots(Pass):
             self._stored[module] = [F.pad(x, padding) for x in self._stored[module]]
         for stored, new in zip(self._stored[module], (key, value), strict=True):
             stored[self._slots.to(key.device), :, self._places.to(key.device)] = new
-        outputs = [self._attend_to_stored(module, query[:running], scaling, window, softcap)] if running else []
+        outputs = [self._attend_to_stored(module, *band, query, scaling, window, softcap) for band in self._bands]
         if self._prompts:
             q, k, v = (x[running:] for x in (query, key, value))
             outputs.append(self._prompts.attend(module, q, k, v, scaling, 0.0, window, softcap))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _attend_to_stored(
-        self, module: nn.Module, query: Tensor, scaling: float, window: int | None, softcap: float | None
+        self,
+        module: nn.Module,
+        band: slice,
+        back: Tensor,
+        query: Tensor,
+        scaling: float,
+        window: int | None,
+        softcap: float | None,
     ) -> Tensor:
-        back = self._back.to(query.device)[:, None, None]  # how far each key lies behind its sequence's query
-        keys, values = (x[: len(back), :, : back.shape[-1]] for x in self._stored[module])
+        query = query[band]
+        back = back.to(query.device)[:, None, None]
+        keys, values = (x[band, :, : back.shape[-1]] for x in self._stored[module])
         if self.prefix or softcap:
             prefix = self.prefix[module] if self.prefix else (keys[0, :, :0], values[0, :, :0])
             places = back[:, 0, 0, :1]
-            shared = self.position_ids[: len(back)].to(query.device) - places[:, 0]
+            shared = self.position_ids[band].to(query.device) - places[:, 0]
             output = attend_after(prefix, shared, keys, values, scaling, window, softcap, query[:, :, None], places)
             return output[:, :, 0]
         visible = (back >= 0) & (back < window) if window else back >= 0
         # The heads that share a key head stand where a row's queries would, so that no key is repeated.
         queries = query.unflatten(1, (keys.shape[1], -1))
         return F.scaled_dot_product_attention(queries, keys, values, visible, scale=scaling).flatten(1, 2)
+
+
+def _bands(lengths: list[int], device: torch.device) -> list[tuple[slice, Tensor]]:
+    """Runs of slots of similar length, and in each how far every key lies behind its sequence's query.
+
+    The longest prompts start first, and on a CPU all others would pay for their width. A GPU takes one run.
+    """
+    widths = np.maximum.accumulate(np.array(lengths[::-1], np.int64))[::-1] + 1
+    sizes = np.ceil(np.log2(np.maximum(widths, GROWTH))) * (device.type == "cpu")
+    edges = [*np.flatnonzero(np.diff(sizes, prepend=-1)), len(lengths)]
+    places = torch.tensor(lengths, device=device)[:, None]
+    return [(slice(a, b), places[a:b] - torch.arange(widths[a], device=device)) for a, b in pairwise(edges)]
 
 
 def continue_in_slots(
@@ -167,7 +188,7 @@ def continue_in_slots(
 ) -> Iterator[list[Draft]]:
     """Finish the drafts, `count` at a time, and yield them as they end. `sample` draws their tokens from logits."""
     slots = Slots(model, prefix)
-    waiting = deque(drafts)
+    waiting = deque(sorted(drafts, key=lambda draft: -len(draft.prompt)))
     running: list[Draft] = []
     while waiting or running:
         tokens = [draft.tokens[-1] for draft in running]

@@ -56,6 +56,18 @@ def test_a_bf16_checkpoint_runs_in_bf16_only_where_that_is_fast_and_has_fp32_log
     assert torch.nn.functional.kl_div(logits.log_softmax(-1), expected, log_target=True, reduction="sum") < 0.01
 
 
+@pytest.mark.parametrize("opening", ["", "The same few words open all of these. "])
+def test_slots_in_bands_of_like_length_give_the_answers_of_one_band(teacher, opening, monkeypatch):
+    prompts = [opening + line[: 3 + 9 * number] for number, line in enumerate(PROMPTS)]
+    expected = answer(teacher, prompts=prompts, batch_size=6)
+    bands = batching._bands
+    seen = []
+    monkeypatch.setattr(batching, "GROWTH", 1)
+    monkeypatch.setattr(batching, "_bands", lambda *arguments: seen.append(bands(*arguments)) or seen[-1])
+    assert answer(teacher, "banded.jsonl", prompts, batch_size=6) == expected
+    assert max(map(len, seen)) > 1
+
+
 def test_answers_of_white_space_are_reported_and_not_blamed_on_the_limit(teacher, monkeypatch, capsys):
     [newline] = tiny.tokenizer().encode("\n")
     monkeypatch.setattr(decoder, "next_tokens", lambda logits, *_: torch.full((len(logits),), newline))
