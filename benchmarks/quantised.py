@@ -85,7 +85,8 @@ def main() -> None:
     if options.blimp:
         peer = shutil.copytree(ours.parent, work / "peer", dirs_exist_ok=True)
         shutil.copyfile(theirs, peer / "model.gguf")
-        print(compare(ours.parent, peer, CompareConfig(blimp=options.blimp, limit=40), work / "results").differences[0])
+        compared = compare(ours.parent, peer, CompareConfig(blimp=options.blimp, limit=40), work / "results")
+        print(next(each for each in compared.differences if each.phenomenon is None))
 
 
 if __name__ == "__main__":

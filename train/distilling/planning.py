@@ -157,15 +157,15 @@ def fastest_softmax(student: Student, data: Data) -> dict[str, int]:
     return {"sampled_softmax": SAMPLED} if is_large and data.ranks.device.type == "cpu" and not head.softcap else {}
 
 
-def fit_schedule(student: Student, data: Data, tokens: int, deadline: float) -> None:
-    """Time the student, and give the run as many steps as end by the deadline."""
+def fit_schedule(student: Student, data: Data, tokens: int, deadline: float, overhead: float = 0) -> None:
+    """Time the student, and give the run the steps that end by the deadline, beside `overhead` forward tokens."""
     assert data.validation
     data.config = data.config.model_copy(update=fastest_softmax(student, data))
     validated = sum(batch.labels.numel() for batch in data.validation.feed.epoch(256)) * (VALIDATIONS + 1)
     for _ in range(2):  # again if the new number of epochs takes another tail, which has another cost
         tails = data.train.tails(resolve(data, student.model))
         cost = seconds_a_token(student, data, min(TRIAL_SHARE * (deadline - time.monotonic()), MOST_TRIAL_SECONDS))
-        affordable = (deadline - time.monotonic()) / cost - validated / TRAINING_COST
+        affordable = (deadline - time.monotonic()) / cost - (validated + overhead) / TRAINING_COST
         options = schedule(max(affordable, FEWEST_STEPS * STEP_TOKENS), tokens, data.train.size, data.ranks.device)
         data.config = data.config.model_copy(update=options)
         if data.train.tails(resolve(data, student.model)) == tails:

@@ -29,6 +29,7 @@ NEW_SHARE = 0.25  # new answers for each row of a round's steps. They fill half 
 ANSWER_TOKENS = 256
 OPENING_TOKENS = 8  # of a plain text, from which the student goes on
 ANSWER_COST = 2.5  # a token of generation, in tokens of a forward pass
+STEP_COST = 128  # a step of generation beside that, however few answers it has
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class Rounds:
         """How many times as long the run takes with them. A token of training costs so many of a forward pass."""
         cost = ANSWER_COST + self.teacher_parameters / student.model.num_parameters()
         return 1 + self.number / (self.number + 1) * NEW_SHARE * cost / training_cost
+
+    def overhead(self, answer_tokens: float) -> float:
+        """What they cost in a run of any length, in tokens of a forward pass. A round lasts as its longest answer."""
+        return self.number * min(2 * answer_tokens, ANSWER_TOKENS) * STEP_COST
 
 
 class OnPolicyFeed(Feed):

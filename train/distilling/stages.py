@@ -102,6 +102,7 @@ class Training:
     ) -> None:
         self._job = job
         self._tokens = sum(cache.manifest.tokens for cache in caches)
+        self._targets = sum(cache.manifest.rows.targets for cache in caches)
         options = schedule(trained_tokens, self._tokens, sum(map(len, caches)), choose_device(job.config.device))
         if begun := job.folder.record():
             options = {name: json.loads(begun["config"])[name] for name in [*options, "sampled_softmax"]}
@@ -120,7 +121,9 @@ class Training:
         data = self._data
         if deadline and not self._job.folder.record():
             slowdown = rounds.slowdown(self.student.model, TRAINING_COST) if rounds else 1
-            fit_schedule(self.student, data, self._tokens, time.monotonic() + (deadline - time.monotonic()) / slowdown)
+            overhead = rounds.overhead(self._targets / data.train.size) / slowdown if rounds else 0
+            deadline = time.monotonic() + (deadline - time.monotonic()) / slowdown
+            fit_schedule(self.student, data, self._tokens, deadline, overhead)
         if rounds:
             data.train = OnPolicyFeed(
                 data.train, rounds, self.student.model, data.layout, self._job.folder.path / "rounds"

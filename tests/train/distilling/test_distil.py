@@ -186,6 +186,18 @@ def test_the_clock_decides_the_steps(teacher, corpus, monkeypatch):
     assert 2000 < tokens < 3000  # of the 3,000 that fit, validation takes some
 
 
+def test_the_steps_leave_time_for_a_rounds_longest_answer(teacher, corpus, monkeypatch):
+    monkeypatch.setattr(stages, "fit_schedule", planning.fit_schedule)
+    monkeypatch.setattr(planning, "seconds_a_token", lambda *_: 10.0)
+    monkeypatch.setattr(rounds, "ANSWER_TOKENS", 6)
+    steps = []
+    for cost in (0, 800):
+        monkeypatch.setattr(rounds, "STEP_COST", cost)
+        distil(teacher, corpus, f"student-{cost}", DistilConfig(size=0.9, minutes=500, rounds=1), f"results-{cost}")
+        steps += sql("SELECT step FROM runs", f"results-{cost}")["step"].to_pylist()
+    assert steps[1] < 0.7 * steps[0]
+
+
 def test_too_few_minutes_are_refused_with_the_minutes_that_would_do(teacher, corpus, monkeypatch):
     monkeypatch.setattr(planning, "divide", lambda seconds, _, *rest: divide(seconds, Speeds(0.1, 0.3, 0), *rest))
     with pytest.raises(TeacherCacheError, match=r"no time to train .* needs --minutes \d+") as refusal:
