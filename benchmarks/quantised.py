@@ -35,7 +35,7 @@ def draw(theirs: dict[str, GgufScores], ours: dict[str, GgufScores], out: Path) 
     axes.margins(0.14)
     axes.set(xlabel="File size, MB", ylabel="KL to the teacher (lower is better)", ylim=0)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend()
     figure.savefig(out)
 
 
