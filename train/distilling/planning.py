@@ -140,11 +140,12 @@ def divide(seconds: float, speeds: Speeds, available: float, cached: float, cuts
 
 def schedule(trained_tokens: float, tokens: int, rows: int, device: torch.device) -> dict[str, int]:
     """The options that train on so many tokens of caches that hold `tokens` in `rows`."""
+    trained_tokens = min(trained_tokens, MOST_EPOCHS * tokens)
     step_tokens = min(max(trained_tokens / GOOD_STEPS, STEP_TOKENS), MOST_STEP_TOKENS)
     if device.type == "cuda":
         step_tokens = max(step_tokens, min(GPU_STEP_TOKENS, trained_tokens / (10 * FEWEST_STEPS)))
     batch_size = min(max(round(step_tokens * rows / tokens), 1), rows)
-    steps = max(round(min(trained_tokens / tokens, MOST_EPOCHS) * math.ceil(rows / batch_size)), 1)
+    steps = max(round(trained_tokens / tokens * math.ceil(rows / batch_size)), 1)
     return {"batch_size": batch_size, "steps": steps, "validate_every": math.ceil(steps / VALIDATIONS)}
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import ModelCard
 from hypothesis import given
 from hypothesis import strategies as st
@@ -184,6 +185,13 @@ def test_the_clock_decides_the_steps(teacher, corpus, monkeypatch):
     distil(teacher, corpus, "student", DistilConfig(size=0.9, minutes=500))
     [tokens] = sql("SELECT tokens FROM runs")["tokens"].to_pylist()
     assert 2000 < tokens < 3000  # of the 3,000 that fit, validation takes some
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_time_to_spare_does_not_turn_a_few_rows_into_a_few_large_steps(device):
+    enough, ample = (planning.schedule(n, 5000, 200, torch.device(device)) for n in (planning.MOST_EPOCHS * 5000, 1e9))
+    assert ample == enough
+    assert ample["steps"] >= 40
 
 
 def test_the_steps_leave_time_for_a_rounds_longest_answer(teacher, corpus, monkeypatch):
