@@ -167,7 +167,7 @@ def write_shared(destination: Destination, plan: Plan) -> None:
         save_tokenizer(plan.source.tokenizer, root)
         settings = load_generation_config(plan.source.name, plan.source.revision)
         if isinstance(plan.teacher_pass.teacher, TaskTeacher):
-            # Its student is scored greedily, and must be served so. A top k of 1 is the form that servers read too.
+            # Its student is scored greedily, and must be served so. A top k of 1 also reaches a GGUF file.
             settings = GenerationConfig(do_sample=True, top_k=1)
         generation_config_for(plan.corpus.layout, settings).save_pretrained(root)
         hide_local_paths(root)
