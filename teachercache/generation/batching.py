@@ -93,7 +93,7 @@ class Slots(Pass):
         ids = [*tokens, *(x for prompt, length in zip(prompts, lengths, strict=True) for x in prompt[-length:])]
         table = np.stack([ids, places + np.array(self._shared)[slots], slots, places])
         input_ids, positions, self._slots, self._places = torch.from_numpy(table).to(device)
-        self._bands = _bands(self._lengths, device)
+        self._bands = _bands(self._lengths, self._places)
         self._prompts = Pass(Layout(lengths, device), prefix=self.prefix) if prompts else None
         if self._prompts:
             self._prompts.position_ids = positions[running:]
@@ -166,16 +166,17 @@ class Slots(Pass):
         return F.scaled_dot_product_attention(queries, keys, values, visible, scale=scaling).flatten(1, 2)
 
 
-def _bands(lengths: list[int], device: torch.device) -> list[tuple[slice, Tensor]]:
+def _bands(lengths: list[int], places: Tensor) -> list[tuple[slice, Tensor]]:
     """Runs of slots of similar length, and in each how far every key lies behind its sequence's query.
 
     The longest prompts start first, and on a CPU all others would pay for their width. A GPU takes one run.
+    `places` starts with the same lengths, on the model's device.
     """
+    device = places.device
     widths = np.maximum.accumulate(np.array(lengths[::-1], np.int64))[::-1] + 1
     sizes = np.ceil(np.log2(np.maximum(widths, GROWTH))) * (device.type == "cpu")
     edges = [*np.flatnonzero(np.diff(sizes, prepend=-1)), len(lengths)]
-    places = torch.tensor(lengths, device=device)[:, None]
-    return [(slice(a, b), places[a:b] - torch.arange(widths[a], device=device)) for a, b in pairwise(edges)]
+    return [(slice(a, b), places[a:b, None] - torch.arange(widths[a], device=device)) for a, b in pairwise(edges)]
 
 
 def continue_in_slots(
