@@ -1,13 +1,17 @@
 """Distilling into a quantised GGUF file. The caches, the trainer and its guard are those of any other job."""
 
+import gc
 import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from transformers import PreTrainedModel
+
 from teachercache.batches.batch import collate
 from teachercache.batches.ragged import TokenSequence
+from teachercache.model.cpu.allocator import release_freed_blocks
 from teachercache.model.finding import ModelSource
 from teachercache.model.fingerprints import config_fingerprint
 from teachercache.model.loading import GGUF_FILE
@@ -28,12 +32,12 @@ from teachercache.train.exporting.llama_cpp import run_program
 from teachercache.train.quantising.gguf_student import TRAINED_FILE, GgufStudent, find_counterparts
 from teachercache.train.quantising.measuring import CONTEXT, GgufScores, measure, measure_teacher, text_options
 from teachercache.train.quantising.own_text import write_own_text
-from teachercache.train.quantising.rounding import round_again
+from teachercache.train.quantising.rounding import round_again, sensitivities
 from teachercache.train.students.student import LoadedModel
 
 RECIPE = {"lr": 4e-5, "warmup_steps": 8, "weight_decay": 0, "save_dtype": "fp32"}
 WRITING_SHARE = 0.3  # of the time, where the teacher writes the text
-CHECKPOINTED = 5 * 10**8  # bytes of a file, past which a pass's activations would outweigh its codes
+CHECKPOINTED = 2 * 10**9  # bytes of an unquantised file, past which a pass's activations are worth computing twice
 
 
 def distil_gguf(
@@ -56,6 +60,7 @@ def distil_gguf(
     layout = texts[0].layout
     made_from = inputs.teacher.fingerprint
     del inputs
+    _free_models()
     rows = texts[0].read(0, int(texts[0].lengths.cumsum().searchsorted(plan.cut_tokens)) + 1)
     work = job.folder.path / "gguf"
     whole, theirs, rounded, logits = (work / name for name in ("whole.gguf", "theirs.gguf", "rounded.gguf", "logits"))
@@ -65,18 +70,24 @@ def distil_gguf(
         say(f"\n[2/4] Quantising to {config.gguf}")
         remove(whole)
         convert(source.load(), layout, whole)
-        model = source.load()
-        counterparts = find_counterparts(model, whole)
+        counterparts = find_counterparts(source.load(), whole)
+        checkpointed = whole.stat().st_size > CHECKPOINTED
+
+        def model_of(file: Path) -> PreTrainedModel:
+            return GgufStudent(source.load(), file, counterparts).model
+
         if not rounded.exists():
             Reference(source, layout, config.device).compare(whole, "the unquantised file")
+            _free_models()
             _quantise(whole, str(config.gguf), _as_text(rows, layout, work / "calibration.txt", special=True), theirs)
             device = choose_device(config.device)
+            batches = list(collate(rows).to(device).split(token_budget(device)))
+            weights = sensitivities(model_of(theirs), batches, checkpointed)
+            _free_models()
             with staged(rounded) as draft:
                 shutil.copyfile(theirs, draft)
-                round_again(
-                    source.load(), draft, counterparts, list(collate(rows).to(device).split(token_budget(device)))
-                )
-        GgufStudent(model, rounded, counterparts)
+                round_again(source.load(), draft, counterparts, batches, weights)
+        _free_models()
         scores = {"teacher": measure_teacher(whole, text, logits), "llama-quantize": measure(theirs, text, logits)}
         measuring = time.monotonic()
         scores["untrained start"] = measure(rounded, text, logits)
@@ -84,12 +95,13 @@ def distil_gguf(
         say(f"llama-quantize's KL is {scores['llama-quantize'].kl:.4f}; ours {scores['untrained start'].kl:.4f}.")
 
         say("\n[3/4] Training the scales")
-        recipe = plan.recipe | RECIPE | {"gradient_checkpointing": rounded.stat().st_size > CHECKPOINTED}
-        student = source.name, LoadedModel(model, made_from)
+        recipe = plan.recipe | RECIPE | {"gradient_checkpointing": checkpointed}
+        student = source.name, LoadedModel(model_of(rounded), made_from)
         trained = Training(job, recipe, student, caches, validation, plan.trained_tokens).run(
             deadline and deadline - 1.5 * measuring, results
         )
-        del model, student
+        del student
+        _free_models()
 
         say("\n[4/4] Scoring the file in llama.cpp")
         scores["student"] = measure(trained.model / GGUF_FILE, text, logits)
@@ -123,6 +135,12 @@ def distil_gguf(
     return DistilResult(
         job.folder.name, folder.path, Path(test.location), *models, [], published["failure"], files=files
     )
+
+
+def _free_models() -> None:
+    """Make room for the next stage's model, which may be llama.cpp's. Hooks tie each of ours into a cycle."""
+    gc.collect()
+    release_freed_blocks()
 
 
 def _own_text(source: ModelSource, locations: Sequence[str], config: DistilConfig, results: Path) -> list[str]:

@@ -22,6 +22,7 @@ SCALES |= dict.fromkeys(["IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S"], (0,))
 # The bytes that hold its codes, for the types in which each weight has a code of its own.
 CODES = {"Q4_0": (2, 18), "Q4_1": (4, 20), "Q5_0": (2, 22), "Q5_1": (4, 24), "IQ4_NL": (2, 18), "IQ4_XS": (8, 136)}
 CODES |= {"Q2_K": (16, 80), "Q3_K": (0, 96), "Q4_K": (16, 144), "Q5_K": (16, 176), "Q6_K": (0, 192)}
+GROUP = 16  # weights in the smallest part of a block that has a scale of its own
 _FILLER = 0x3C  # a byte that makes no scale of any type 0
 
 
@@ -40,16 +41,31 @@ def write_scales(blocks: np.ndarray, kind: Type, scales: Tensor) -> None:
         blocks[:, at : at + 2] = np.ascontiguousarray(values).view(np.uint8)
 
 
-def multiples(blocks: np.ndarray, kind: Type) -> list[Tensor]:
-    """For each scale, what it is multiplied by in each weight. They are in the narrowest type that holds them."""
+def multiples(blocks: np.ndarray, kind: Type) -> list[tuple[Tensor, Tensor]]:
+    """For each scale, what it is multiplied by in each weight: two factors that broadcast to (blocks, groups, GROUP).
+
+    The first is a group's own. The second is a weight's, and takes one byte wherever the multiples are whole numbers.
+    """
     found = []
-    for scales in torch.eye(len(SCALES[kind.name])):
+    for is_minimum, scales in enumerate(torch.eye(len(SCALES[kind.name]))):
         probe = blocks.copy()
         write_scales(probe, kind, scales[:, None, None].expand(-1, len(blocks), 1))
-        values = unpack(probe, kind)
-        narrow = (values.to(dtype) for dtype in (torch.int8, torch.int16))
-        found.append(next((x for x in narrow if torch.equal(x.float(), values)), values))
+        values = unpack(probe, kind).view(len(blocks), -1, GROUP)
+        shared = torch.ones(len(blocks), 1, 1, dtype=torch.int8)
+        if is_minimum:  # which is the same for a whole group
+            shared, values = values[..., :1], shared
+        elif "_K" in kind.name or kind == Type.IQ4_XS:  # each group has a whole-number scale of its own
+            shared = values.short()
+            while shared.shape[-1] > 1:
+                shared = torch.gcd(*shared.chunk(2, -1))
+            values /= shared.clamp_min(1)
+        found.append((_narrowest(shared), _narrowest(values)))
     return found
+
+
+def _narrowest(values: Tensor) -> Tensor:
+    narrow = (values.to(dtype) for dtype in (torch.int8, torch.int16))
+    return next((x for x in narrow if torch.equal(x.to(values.dtype), values)), values)
 
 
 def grid(blocks: np.ndarray, kind: Type) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,12 +9,12 @@ import safetensors.torch
 import torch
 from gguf import GGML_QUANT_SIZES, MODEL_ARCH_NAMES, GGUFReader, ReaderTensor, get_tensor_name_map
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from teachercache.errors import TeacherCacheError
+from teachercache.model.cpu.matmul import linear
 from teachercache.model.loading import GGUF_FILE
 from teachercache.runtime.fast_paths import noise
 from teachercache.train.quantising import blocks
@@ -53,7 +53,7 @@ def find_counterparts(model: PreTrainedModel, whole: Path) -> dict[str, Counterp
         if ours.ndim == 2 and not torch.equal(theirs, ours):
             direction = noise(ours.shape[1], device=ours.device).double()
             rows[(ours.double() @ direction).argsort()] = (theirs.double() @ direction).argsort()
-        if torch.allclose(theirs[rows], ours + offset, atol=1e-6):
+        if torch.equal(theirs, ours) or torch.allclose(theirs[rows], ours + offset, atol=1e-6):
             found[name] = Counterpart(tensor.name, rows, offset)
     if lost := [name for name, weight in model.named_parameters() if weight.ndim > 1 and name not in found]:
         raise TeacherCacheError(
@@ -69,24 +69,31 @@ def values_of(tensor: ReaderTensor) -> Tensor:
 
 def blocks_of(tensor: ReaderTensor) -> np.ndarray:
     """A view of the file's own bytes."""
-    return tensor.data.reshape(-1, GGML_QUANT_SIZES[tensor.tensor_type][1])
+    return np.asarray(tensor.data).reshape(-1, GGML_QUANT_SIZES[tensor.tensor_type][1])
 
 
 class QuantisedLinear(nn.Module):
-    """Its weight is unpacked for each pass and again for the backward one, so only the codes stay in memory."""
+    """Its weight is unpacked for each pass and again for the backward one, so only the codes stay in memory.
+
+    The outputs are the last dimension of all that it holds, so that scaling and its gradient run along whole rows.
+    """
 
     start: Tensor
-    rows: Tensor
 
     def __init__(self, tensor: ReaderTensor, rows: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.bias = bias
-        self.register_buffer("rows", rows, persistent=False)
-        self.register_buffer(
-            "start", blocks.read_scales(blocks_of(tensor), tensor.tensor_type).float(), persistent=False
-        )
-        for number, multiples in enumerate(blocks.multiples(blocks_of(tensor), tensor.tensor_type)):
-            self.register_buffer(f"multiples{number}", multiples, persistent=False)
+        self._rows = rows
+
+        def hold(name: str, values: Tensor) -> None:
+            by_row = values.unflatten(0, (len(rows), -1))[rows]
+            self.register_buffer(name, by_row.movedim(0, -1).contiguous(), persistent=False)
+
+        packed = blocks_of(tensor)
+        hold("start", blocks.read_scales(packed, tensor.tensor_type).float().transpose(0, 1))
+        for number, (shared, own) in enumerate(blocks.multiples(packed, tensor.tensor_type)):
+            hold(f"shared{number}", shared)
+            hold(f"own{number}", own)
         self.changes = nn.Parameter(torch.zeros_like(self.start))
 
     def scales(self) -> Tensor:
@@ -94,21 +101,33 @@ class QuantisedLinear(nn.Module):
         exact = self.start * (1 + GAIN * self.changes)
         return exact.detach().half().float() + (exact - exact.detach())
 
-    def unpacked(self) -> Tensor:
-        first, *others = (scale * self.get_buffer(f"multiples{i}") for i, scale in enumerate(self.scales()))
-        return sum(others, first).view(len(self.rows), -1)
+    def write_scales(self, tensor: ReaderTensor) -> None:
+        by_row = self.scales().movedim(-1, 0)[self._rows.argsort()]
+        blocks.write_scales(blocks_of(tensor), tensor.tensor_type, by_row.flatten(0, 1).transpose(0, 1))
+
+    def unpacked(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The (inputs, outputs) weight."""
+        first, *others = (
+            (scale * self.get_buffer(f"shared{i}")).to(dtype) * self.get_buffer(f"own{i}").to(dtype)
+            for i, scale in enumerate(self.scales().split(1, 1))
+        )
+        return sum(others, first).view(-1, len(self._rows))
 
     def forward(self, x: Tensor) -> Tensor:
-        output = checkpoint(lambda x: F.linear(x, self.unpacked()), x, use_reentrant=False, preserve_rng_state=False)
-        output = output.index_select(-1, self.rows)
-        return output if self.bias is None else output + self.bias.to(output.dtype)
+        device = x.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+        def multiply(x: Tensor) -> Tensor:
+            return linear(x, self.unpacked(dtype).T, self.bias)
+
+        return checkpoint(multiply, x.to(dtype), use_reentrant=False, preserve_rng_state=False)
 
 
 class GgufStudent:
     """Gives a model the weights of a quantised file, and becomes its `gguf`."""
 
     def __init__(self, model: PreTrainedModel, file: Path, counterparts: dict[str, Counterpart]) -> None:
-        self._model = model
+        self.model = model
         self._file = file
         self._counterparts = counterparts
         tensors = {tensor.name: tensor for tensor in GGUFReader(file).tensors}
@@ -132,15 +151,15 @@ class GgufStudent:
     @torch.no_grad()
     def save(self, folder: Path) -> None:
         """Write the file as it now is, and the trained values that a run can go on from."""
-        trained = {name: x.detach().cpu() for name, x in self._model.named_parameters() if x.requires_grad}
+        trained = {name: x.detach().cpu() for name, x in self.model.named_parameters() if x.requires_grad}
         safetensors.torch.save_file(trained, folder / TRAINED_FILE)
         shutil.copyfile(self._file, folder / GGUF_FILE)
         reader = GGUFReader(folder / GGUF_FILE, "r+")
         tensors = {tensor.name: tensor for tensor in reader.tensors}
         for name, (stored, _, offset) in self._counterparts.items():
-            module = self._model.get_submodule(name.rpartition(".")[0])
+            module = self.model.get_submodule(name.rpartition(".")[0])
             if isinstance(module, QuantisedLinear):
-                blocks.write_scales(blocks_of(tensors[stored]), tensors[stored].tensor_type, module.scales())
+                module.write_scales(tensors[stored])
             elif name in trained:
                 tensors[stored].data[:] = trained[name].numpy() + offset
         reader.data.flush()

@@ -1,97 +1,141 @@
 """Choosing each weight's code so that those not yet rounded make up for its error (GPTQ; Frantar et al., 2023).
 
+Each token counts by how much the model's predictions depend on the map's output there (GuidedQuant; Kim et al., 2025).
+Without that, a few tokens that matter far more than the rest, such as a row's first, are rounded for like any other.
 The scales stay those of llama-quantize. One layer is in fp32 at a time.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import torch
-from gguf import GGUFReader
+from gguf import GGUFReader, ReaderTensor
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from teachercache.batches.batch import Batch
+from teachercache.losses.distillation import Counts, distillation_loss
+from teachercache.losses.loss_options import LossConfig
+from teachercache.model.cpu.allocator import release_freed_blocks
+from teachercache.model.cpu.matmul import linear
+from teachercache.model.packed import PackedModel
+from teachercache.runtime.devices import autocast, has_fast_bf16, seed_device
 from teachercache.runtime.terminal import progress
 from teachercache.train.quantising import blocks
-from teachercache.train.quantising.gguf_student import Counterpart, blocks_of
+from teachercache.train.quantising.gguf_student import Counterpart, QuantisedLinear, blocks_of
 from teachercache.train.shrinking.anatomy import matrix
 from teachercache.train.shrinking.layer_search import LayerProbe
 from teachercache.train.shrinking.refitting import add_products, with_ridge
 
-COLUMNS = 128  # that are rounded before their errors are passed on to the rest in one matmul
+COLUMNS = 64  # that take in all the errors before them in one matmul
+
+
+def sensitivities(model: PreTrainedModel, batches: Sequence[Batch], checkpointed: bool) -> dict[str, list[Tensor]]:
+    """For each quantised map and each call of it, the norm of the loss's gradient at each token's output.
+
+    The labels are drawn from the model itself, so the squares estimate the Fisher information, the KL's curvature.
+    """
+    device = batches[0].input_ids.device
+    packed = PackedModel(model.requires_grad_(False).to(device)).eval()
+    model.enable_input_require_grads()
+    for layer in packed.blocks:
+        layer.gradient_checkpointing = layer.training = checkpointed
+    norms: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    calls = count()
+
+    def watch(name: str, _: nn.Module, __: object, output: Tensor) -> None:
+        call = next(calls)
+        output.register_hook(lambda x: norms[name].update({call: x.flatten(0, -2).float().norm(dim=1)}))
+
+    for name, module in model.named_modules():
+        if isinstance(module, QuantisedLinear):
+            module.register_forward_hook(partial(watch, name))
+    seed_device(device, 0)
+    with progress("Weighing the tokens", len(batches), "batches") as advance:
+        for batch in batches:
+            with autocast(device, "bf16" if has_fast_bf16(device) else "fp32"):
+                output = packed(batch)
+            hidden = output.hidden[0].detach()
+            labels = torch.cat([_draw(output.head.logits(hidden[chunk])) for chunk in output.head.chunks(len(hidden))])
+            losses = distillation_loss(output, replace(batch, labels=labels.T), LossConfig(kd="none"), Counts(1, 1, 1))
+            losses.loss.backward()
+            advance(1)
+    return {name: [by_call[call] for call in sorted(by_call)] for name, by_call in norms.items()}
+
+
+def _draw(logits: Tensor) -> Tensor:
+    """(T, 1) tokens. `torch.multinomial` would draw a number for each logit."""
+    sums = logits.softmax(-1).cumsum_(-1)
+    return torch.searchsorted(sums, torch.rand_like(sums[:, -1:]) * sums[:, -1:])
 
 
 @torch.no_grad()
 def round_again(
-    model: PreTrainedModel, file: Path, counterparts: dict[str, Counterpart], batches: Sequence[Batch]
+    model: PreTrainedModel,
+    file: Path,
+    counterparts: dict[str, Counterpart],
+    batches: Sequence[Batch],
+    weights: dict[str, list[Tensor]],
 ) -> None:
-    """Replace the codes in a quantised `file` of the model, to suit the inputs that each map has on some text."""
+    """Replace the codes in a quantised `file` of the model, to suit each map's inputs under their `sensitivities`."""
     reader = GGUFReader(file, "r+")
     tensors = {tensor.name: tensor for tensor in reader.tensors}
-    stored = {model.get_submodule(name.rpartition(".")[0]): x for name, x in counterparts.items()}
+    stored = {name: tensors[counterparts[f"{name}.weight"].name] for name in weights}
+    names = {model.get_submodule(name): name for name in weights if stored[name].tensor_type.name in blocks.CODES}
     probe = LayerProbe(model, batches[0].input_ids.device, streamed=True)
     streams: list[Tensor | None] = [None] * len(batches)
     tokens = sum(batch.labels.numel() for batch in batches)
     with progress("Rounding", len(probe.layers), "layers") as advance:
         for number, layer in enumerate(probe.layers):
-            maps = [
-                x for x in layer.modules() if x in stored and tensors[stored[x].name].tensor_type.name in blocks.CODES
-            ]
             with probe.holding(layer):
-                products: dict[nn.Module, Tensor] = {}
+                products = {x: matrix(x).new_zeros(2 * [len(matrix(x))]) for x in layer.modules() if x in names}
                 with ExitStack() as hooks:
-                    note = partial(_note_input, products, [])
-                    for each in maps:
+                    for each, total in products.items():
+                        note = partial(_note_input, total, iter(weights[names[each]]))
                         hooks.enter_context(each.register_forward_pre_hook(note))
-                    streams = [probe.run_layer(number, *each)[-1] for each in zip(batches, streams, strict=True)]
-                for each in maps:
-                    name, rows, _ = stored[each]
-                    packed = blocks_of(tensors[name])
-                    kind = tensors[name].tensor_type
-                    weight = matrix(each)[:, rows.argsort()]
-                    low, span, levels = (x.to(weight.device) for x in blocks.grid(packed, kind))
-                    low, span = (x.view(len(rows), -1).T for x in (low, span))
-                    codes = best_codes(weight, with_ridge(products[each], tokens), low, span, levels)
-                    blocks.write_codes(packed, kind, codes.T.reshape(len(packed), -1).cpu())
+                    for i, batch in enumerate(batches):
+                        streams[i] = probe.run_layer(number, batch, streams[i])[-1]
+                for each, total in products.items():
+                    rows = counterparts[f"{names[each]}.weight"].rows
+                    _round(matrix(each)[:, rows.argsort()], with_ridge(total, tokens), stored[names[each]])
+            release_freed_blocks()
             advance(1)
     reader.data.flush()
 
 
-def _note_input(
-    products: dict[nn.Module, Tensor], last: list[Tensor], module: nn.Module, inputs: tuple[Tensor]
-) -> None:
-    """Add to a map's XᵀX. Maps that read the `last` input again, as K and V do, share its sum."""
+def _note_input(total: Tensor, weights: Iterator[Tensor], _: nn.Module, inputs: tuple[Tensor]) -> None:
     [x] = inputs
-    if last and last[0] is x:
-        products[module] = last[1]
-        return
-    total = products.setdefault(module, x.new_zeros(x.shape[-1], x.shape[-1], dtype=torch.float32))
     with torch.autocast(x.device.type, enabled=False):
-        add_products(total, x.flatten(0, -2).float().T.contiguous())
-    last[:] = x, total
+        add_products(total, (x.flatten(0, -2) * next(weights)[:, None]).T.contiguous())
+
+
+def _round(weight: Tensor, gram: Tensor, tensor: ReaderTensor) -> None:
+    packed = blocks_of(tensor)
+    low, span, levels = (x.to(weight.device) for x in blocks.grid(packed, tensor.tensor_type))
+    codes = best_codes(weight, gram, low.view(-1, len(weight)).T, span.view(-1, len(weight)).T, levels)
+    blocks.write_codes(packed, tensor.tensor_type, codes.T.reshape(len(packed), -1).cpu())
 
 
 def best_codes(weight: Tensor, gram: Tensor, low: Tensor, span: Tensor, levels: Tensor) -> Tensor:
     """The codes of (n, d) weights, each of which can be low + span · levels[code]. The largest inputs go first."""
     order = gram.diagonal().argsort(descending=True)
-    weight, low, span = weight[order], low[order], span[order]
-    # The upper Cholesky factor of the inverse. Its row i says how the later weights make up for an error in weight i.
-    reversed_factor = torch.linalg.cholesky(gram[order.flip(0)][:, order.flip(0)]).flip(0, 1)
-    factor = torch.linalg.solve_triangular(reversed_factor, torch.eye(len(gram), device=gram.device), upper=True)
-    shares = factor / factor.diagonal()[:, None]
+    errors = (weight - low)[order].contiguous()  # each row is its weights' height above `low` until it is rounded
+    span = span[order].contiguous()
+    # With gram = UDUᵀ, column i of U says how weight i makes up for the errors before it (LDLQ; Chee et al., 2023).
+    shares = torch.linalg.cholesky(gram[order.flip(0)[:, None], order.flip(0)]).flip(0, 1).T
+    shares /= shares.diagonal().clone()[:, None]
     edges = (levels[1:] + levels[:-1]) / 2
     codes = torch.empty(weight.shape, dtype=torch.uint8, device=weight.device)
     for first in range(0, len(weight), COLUMNS):
-        stop = min(first + COLUMNS, len(weight))
-        for i in range(first, stop):
-            above = weight[i].sub_(low[i])
-            codes[order[i]] = code = torch.bucketize(above / span[i], edges)
-            error = above.addcmul_(span[i], levels[code], value=-1)
-            weight[i + 1 : stop].addr_(shares[i, i + 1 : stop], error, alpha=-1)
-        weight[stop:].addmm_(
-            shares[first:stop, stop:].T, weight[first:stop], alpha=-1
-        )  # those rows now hold the errors
-    return codes
+        rows = slice(first, first + COLUMNS)
+        wanted = errors[rows] + linear(shares[rows, :first].contiguous(), errors[:first].T)
+        for i, row in enumerate(wanted, first):
+            row.addmv_(errors[first:i].T, shares[i, first:i])
+            codes[i] = code = torch.bucketize(row.div_(span[i]), edges)
+            errors[i].addcmul_(span[i], levels.take(code), value=-1)
+    return codes[order.argsort()]

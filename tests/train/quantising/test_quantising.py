@@ -31,9 +31,10 @@ def random_blocks(kind):
 def test_a_weight_is_its_scales_times_their_multiples_bit_for_bit(name):
     kind = GGMLQuantizationType[name]
     packed = random_blocks(kind)
-    ours = sum(
-        x.float() * y for x, y in zip(blocks.read_scales(packed, kind), blocks.multiples(packed, kind), strict=True)
-    )
+    multiples = blocks.multiples(packed, kind)
+    scales = blocks.read_scales(packed, kind).float()[..., None]
+    ours = sum(x * shared * own for x, (shared, own) in zip(scales, multiples, strict=True)).flatten(1)
+    assert name not in blocks.CODES or sum(x.nbytes for pair in multiples for x in pair) < 1.3 * ours.numel()
     assert np.array_equal(ours.numpy(), dequantize(packed, kind))
 
 
@@ -82,8 +83,8 @@ def test_what_was_trained_is_what_is_written_and_it_beats_llama_quantize(tc, qui
 
     def noting(student, folder):
         save(student, folder)
-        maps = {name: x for name, x in student._model.named_modules() if isinstance(x, QuantisedLinear)}
-        weights = {student._counterparts[f"{name}.weight"].name: x.unpacked().detach() for name, x in maps.items()}
+        maps = {name: x for name, x in student.model.named_modules() if isinstance(x, QuantisedLinear)}
+        weights = {student._counterparts[f"{name}.weight"]: x.unpacked().detach().T for name, x in maps.items()}
         trained[(folder / "model.gguf").read_bytes()] = weights
 
     monkeypatch.setattr(GgufStudent, "save", noting)
@@ -98,8 +99,8 @@ def test_what_was_trained_is_what_is_written_and_it_beats_llama_quantize(tc, qui
     assert data != Path("results/runs", result["run"], "gguf/rounded.gguf").read_bytes()
     tensors = {tensor.name: tensor for tensor in GGUFReader("student/model.gguf").tensors}
     assert len(trained[data]) >= 8
-    for name, weight in trained[data].items():
-        assert np.array_equal(dequantize(tensors[name].data, tensors[name].tensor_type), weight.numpy())
+    for (name, rows, _), weight in trained[data].items():
+        assert np.array_equal(dequantize(tensors[name].data, tensors[name].tensor_type)[rows], weight.numpy())
 
     ids = torch.tensor([[1, 2, 3]])
     assert tiny.distance(load_model("student")(ids).logits.detach(), tiny.load(teacher)(ids).logits.detach()) < 0.5
