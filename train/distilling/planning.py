@@ -17,6 +17,7 @@ from teachercache.batches.ragged import TokenSequence
 from teachercache.cache.sizing import trial_pass
 from teachercache.errors import TeacherCacheError
 from teachercache.text.sequences import Sequences
+from teachercache.train.distilling.distil_options import DistilConfig
 from teachercache.train.distilling.inputs import DistilInputs
 from teachercache.train.run.data import Data
 from teachercache.train.run.resolving import resolve
@@ -41,10 +42,13 @@ MOST_TRIAL_SECONDS = 30
 CUT_SHARE = 0.15  # of the time
 CUT_TOKENS = (2048, 2**17)  # the fewest and the most
 CUT_COST = 3.0  # a token of the cut, in tokens of the teacher's pass
-QUANTISING_COST = 3.5  # in cuts: the importance matrix, the rounding, and llama.cpp's scores
+QUANTISING_COST = 3.5  # in cuts: the importance matrix, a backward pass, the rounding, and llama.cpp's scores
 CACHE_SHARE = 0.25  # of the time after the cut, at most. Past that, another epoch is cheaper than new text
 TRAINING_COST = 3.3  # a token of training, in tokens of a forward pass
 SAMPLES_COST = 1500  # a model's sample outputs, likewise
+
+DISK = 10 * 4  # bytes a parameter: two checkpoints with their moments, the best model, the run's, --out and the cut
+GGUF_DISK = 10  # the unquantised file, what it is converted from, and as many quantised ones
 
 
 class Speeds(NamedTuple):
@@ -71,11 +75,10 @@ class DistilPlan:
     bytes: int
 
 
-def make_plan(inputs: DistilInputs, minutes: float, started: float, cuts: float) -> DistilPlan:
-    """Time the teacher on a few rows, and divide what is left of the minutes. Refuses too few of them.
-
-    Making the student takes as long as so many `cuts`.
-    """
+def make_plan(inputs: DistilInputs, config: DistilConfig, started: float) -> DistilPlan:
+    """Time the teacher on a few rows, and divide what is left of the minutes. Refuses too few of them."""
+    minutes = config.minutes
+    cuts = QUANTISING_COST if config.gguf else bool(inputs.shape)
     passages = inputs.corpus.preview()
     tokenising = time.monotonic()
     preview = Sequences(inputs.corpus, inputs.layout)
@@ -112,8 +115,7 @@ def make_plan(inputs: DistilInputs, minutes: float, started: float, cuts: float)
     spans = [span for span in spans if span[0] < stop]
     if stop > 1.25 * cached:  # a few more passages are not worth another cache
         spans.append((cached, stop))
-    # Two checkpoints with their moments, the best model, the run's, --out and the cut, in fp32.
-    size = 10 * 4 * parameters + round(budget.cached_tokens * bytes_a_token)
+    size = (GGUF_DISK if config.gguf else DISK) * parameters + round(budget.cached_tokens * bytes_a_token)
     recipe = RECIPE | {"precision": "auto" if precision == "bf16" else "fp32"}  # a student is often of its family
     return DistilPlan(spans, budget.cut_tokens, budget.trained_tokens, recipe, precision, spent + budget.seconds, size)
 

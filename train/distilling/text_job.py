@@ -24,7 +24,7 @@ from teachercache.storage.work import OutFolder
 from teachercache.train.distilling.card import model_card, score_rows
 from teachercache.train.distilling.distil_options import DEFAULT_SIZE, DistilConfig
 from teachercache.train.distilling.inputs import DistilInputs
-from teachercache.train.distilling.planning import QUANTISING_COST, DistilPlan, make_plan
+from teachercache.train.distilling.planning import DistilPlan, make_plan
 from teachercache.train.distilling.rounds import Rounds
 from teachercache.train.distilling.showcase import Showcase, sample_questions, showcase, why_unfit
 from teachercache.train.distilling.stages import (
@@ -105,7 +105,7 @@ def planned(job: DistilJob, inputs: DistilInputs, started: float) -> tuple[Disti
         say(f"Going on with {job.folder.name!r}.")
         inputs.teacher.use_precision(stored["precision"])
         return DistilPlan(**stored), None
-    plan = make_plan(inputs, job.config.minutes, started, QUANTISING_COST if job.config.gguf else bool(inputs.shape))
+    plan = make_plan(inputs, job.config, started)
     with job.folder.locked():
         free = shutil.disk_usage(job.folder.path).free
         if plan.bytes > free:

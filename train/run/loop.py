@@ -122,7 +122,8 @@ class Loop:
         loss = metrics["loss"]
         if not math.isfinite(loss):
             self.trainer.check_teacher(validation.feed.epoch(self.config.batch_size))
-            raise DivergedError("The validation loss", state.step)
+            self._diverged("The validation loss", state.step)
+            return
         self._report({f"{validation.prefix}_{name}": value for name, value in metrics.items()})
         if state.best_loss is None or loss < state.best_loss:
             state.best_step = state.step
@@ -133,14 +134,23 @@ class Loop:
         state.stale += 1
         tolerance = WRECKED if 2 * state.step < self.config.steps else 1
         if state.best_step == 0 and loss > tolerance * state.best_loss and state.step < self.config.steps:
-            state.backoffs += 1
-            state.restarted = state.step
-            self.checkpoints.go_back_to_best(state)
-            if state.backoffs <= MOST_BACKOFFS:
-                announce(
-                    f"Training took the loss from {state.best_loss:.3f} to {loss:.3f}. Going back to the start, with a "
-                    f"learning rate of {self.config.lr / BACKOFF**state.backoffs:.2g}."
-                )
+            self._go_back(f"Training took the loss from {state.best_loss:.3f} to {loss:.3f}.")
+
+    def _diverged(self, what: str, step: int) -> None:
+        if not self.config.validate_on_start or self.state.best_step is None:
+            raise DivergedError(what, step)
+        self._unread.clear()
+        self._go_back(f"{what} turned NaN or infinite at step {step}.")
+
+    def _go_back(self, why: str) -> None:
+        state = self.state
+        state.backoffs += 1
+        state.restarted = state.step
+        self.checkpoints.go_back_to_best(state)
+        if state.backoffs <= MOST_BACKOFFS:
+            where = f"step {state.best_step}" if state.best_step else "the start"
+            rate = self.config.lr / BACKOFF**state.backoffs
+            announce(f"{why} Going back to {where}, with a learning rate of {rate:.2g}.")
 
     def _score(self) -> None:
         self._flush()
@@ -181,7 +191,8 @@ class Loop:
             metrics = pending()
             if not math.isfinite(metrics["loss"]):
                 self.trainer.check_teacher(batches)
-                raise DivergedError("The loss", step)
+                self._diverged("The loss", step)
+                break
             read.append((step, metrics))
         self.state.seconds += time.monotonic() - started
         for step, metrics in read:

@@ -1,7 +1,9 @@
 """Blocks against the `gguf` package's own unpacking, the rounding, and the whole job in llama.cpp."""
 
+import copy
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,12 +13,14 @@ from gguf.quants import dequantize
 
 import tiny
 from families import needs_llama_cpp
+from teachercache.batches.batch import collate
+from teachercache.batches.ragged import TokenSequence
 from teachercache.model.loading import load_model
 from teachercache.train import DistilConfig, distil
 from teachercache.train.distilling import gguf_job, planning
 from teachercache.train.quantising import blocks, own_text
 from teachercache.train.quantising.gguf_student import GgufStudent, QuantisedLinear
-from teachercache.train.quantising.rounding import best_codes
+from teachercache.train.quantising.rounding import best_codes, sensitivities
 from teachercache.train.shrinking.refitting import with_ridge
 
 
@@ -62,6 +66,47 @@ def test_rounding_makes_up_for_its_errors_where_inputs_are_correlated(monkeypatc
     nearest = ((weight + 4) * 15 / 8).round().clamp(0, 15)
     assert torch.equal(best_codes(weight, torch.eye(40), *grid).float(), nearest)
     assert error(with_ridge((x.T @ x).triu(), len(x))) < error(torch.eye(40)) / 2
+
+
+def quantised_map(name):
+    kind = GGMLQuantizationType[name]
+    packed = random_blocks(kind)
+    rows = torch.randperm(20, generator=torch.Generator().manual_seed(0))
+    tensor = SimpleNamespace(data=packed, tensor_type=kind)
+    return QuantisedLinear(tensor, rows, None), tensor, rows
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_K", "Q4_0", "IQ2_XS"])
+def test_a_map_multiplies_by_the_weights_that_it_writes(name):
+    module, tensor, rows = quantised_map(name)
+    torch.manual_seed(0)
+    module.changes.data.normal_(std=0.01)
+    before = tensor.data.copy()
+    with torch.no_grad():
+        module.write_scales(tensor)
+    weight = torch.from_numpy(dequantize(tensor.data, tensor.tensor_type)).view(len(rows), -1)[rows]
+    x = torch.randn(5, weight.shape[1])
+    assert not np.array_equal(tensor.data, before)
+    assert tiny.distance(module(x).detach(), x @ weight.T) < 1e-5
+
+
+def test_a_token_is_weighed_by_its_own_gradient_with_or_without_checkpointing(monkeypatch):
+    monkeypatch.setattr("teachercache.train.quantising.rounding.has_fast_bf16", lambda _: False)
+    monkeypatch.setattr("teachercache.train.quantising.rounding._draw", lambda logits: logits.argmax(-1, True))
+    model = tiny.model("llama", hidden_size=64, intermediate_size=20).eval()
+    name = "model.layers.0.mlp.up_proj"
+    model.set_submodule(name, quantised_map("Q4_0")[0].requires_grad_(False))
+    rows = [np.arange(1, 7), np.arange(9, 18)]
+    expected = []
+    for ids in rows:
+        seen = []
+        with model.get_submodule(name).register_forward_hook(lambda _, __, output, seen=seen: seen.append(output)):
+            loss = -model(torch.from_numpy(ids[None, :-1])).logits.log_softmax(-1).amax(-1).sum()
+        expected.append(torch.autograd.grad(loss, seen)[0][0].norm(dim=1))
+    batches = [collate([TokenSequence(0, 0, 0, {"input_ids": ids})]) for ids in rows]
+    for checkpointed in (False, True):
+        found = sensitivities(copy.deepcopy(model), batches, checkpointed)[name]
+        assert tiny.distance(torch.cat(found), torch.cat(expected)) < 1e-3
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from runs import crash_at, metric, run, weights
 from teachercache import CacheConfig, TeacherCacheError, build_cache, sql
 from teachercache.evaluate import EvalConfig, evaluate
 from teachercache.train.optimizer import dither
+from teachercache.train.run.trainer import Trainer
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +60,23 @@ def test_a_rate_that_wrecks_the_student_is_lowered_and_the_run_resumes_through_t
     with pytest.raises(ZeroDivisionError):
         run(caches["exact"], **options)
     assert torch.equal(weights(run(caches["exact"], **options).model), weights(result.model))
+
+
+@pytest.mark.parametrize("step", [3, 4])  # the next loss is a step's, or a validation's
+def test_a_student_that_turns_nan_goes_back_to_its_best_step(caches, student, unseen, monkeypatch, step):
+    take_step = Trainer.step
+
+    def spoiling(trainer, number, *rest):
+        metrics = take_step(trainer, number, *rest)
+        for weight in trainer.parameters.values() if number == step else ():
+            weight.data.fill_(torch.nan)
+        return metrics
+
+    monkeypatch.setattr(Trainer, "step", spoiling)
+    options = {"student": student, "validation": unseen, "steps": 8, "validate_every": 2, "alpha_ce": 0, "dropout": 0}
+    result = run(caches["exact"], **options)
+    assert result.best_step > 4
+    assert weights(result.model).isfinite().all()
 
 
 def test_a_run_that_no_rate_helps_stops_early_fails_and_leaves_the_start(tc, caches, student, held_out):
