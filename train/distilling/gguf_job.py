@@ -77,8 +77,9 @@ def distil_gguf(
             return GgufStudent(source.load(), file, counterparts).model
 
         if not rounded.exists():
-            Reference(source, layout, config.device).compare(whole, "the unquantised file")
+            reference = Reference(source, layout, config.device)
             _free_models()
+            reference.compare(whole, "the unquantised file")
             _quantise(whole, str(config.gguf), _as_text(rows, layout, work / "calibration.txt", special=True), theirs)
             device = choose_device(config.device)
             batches = list(collate(rows).to(device).split(token_budget(device)))

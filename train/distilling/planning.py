@@ -39,10 +39,11 @@ SAMPLED = 2048  # tokens
 TRIAL_SHARE = 0.02  # of the time that is left, for timing the student. One step alone can be a third off
 MOST_TRIAL_SECONDS = 30
 
-CUT_SHARE = 0.15  # of the time
+CUT_SHARE = 0.15  # of the time, less its fixed costs
 CUT_TOKENS = (2048, 2**17)  # the fewest and the most
 CUT_COST = 3.0  # a token of the cut, in tokens of the teacher's pass
-QUANTISING_COST = 3.5  # in cuts: the importance matrix, a backward pass, the rounding, and llama.cpp's scores
+QUANTISING_COST = 3.5  # in cuts: the importance matrix, a backward pass and the rounding's sums
+GGUF_COST = 130_000  # in tokens of the teacher's pass: converting, solving for the codes, and llama.cpp's scores
 CACHE_SHARE = 0.25  # of the time after the cut, at most. Past that, another epoch is cheaper than new text
 TRAINING_COST = 3.3  # a token of training, in tokens of a forward pass
 SAMPLES_COST = 1500  # a model's sample outputs, likewise
@@ -97,7 +98,7 @@ def make_plan(inputs: DistilInputs, config: DistilConfig, started: float) -> Dis
     parameters = inputs.shape.parameters if inputs.shape else whole.num_parameters()
     student_forward = forward * parameters / teacher.model.model.num_parameters()
     test, validation = (tokens_a_character * x["characters"].sum() for x in (inputs.test, inputs.validation))
-    fixed = forward * (test + validation + SAMPLES_COST)
+    fixed = forward * (test + validation + (GGUF_COST if config.gguf else SAMPLES_COST))
     fixed += student_forward * (2 * (test + SAMPLES_COST) + (VALIDATIONS + 1) * validation)
     speeds = Speeds(forward + tokenising, TRAINING_COST * student_forward, fixed + inputs.corpus.seconds / 2)
 
@@ -125,7 +126,8 @@ def divide(seconds: float, speeds: Speeds, available: float, cached: float, cuts
 
     If the fewest useful steps do not fit, the budget is for those, and takes longer than `seconds`.
     """
-    cut_tokens = min(np.clip(CUT_SHARE * seconds / (CUT_COST * speeds.caching), *CUT_TOKENS), max(available, 64))
+    cut_seconds = CUT_SHARE * (seconds - speeds.fixed)
+    cut_tokens = min(np.clip(cut_seconds / (CUT_COST * speeds.caching), *CUT_TOKENS), max(available, 64))
     fixed = speeds.fixed + cuts * CUT_COST * speeds.caching * cut_tokens
     left = max(seconds - fixed, 0)
 
@@ -134,7 +136,7 @@ def divide(seconds: float, speeds: Speeds, available: float, cached: float, cuts
         return min(both, left / (epochs * speeds.training))
 
     tokens = min(affordable(1), cached + CACHE_SHARE * left / speeds.caching)
-    tokens = min(max(tokens, affordable(MOST_EPOCHS), FEWEST_STEPS * STEP_TOKENS / 3), available)
+    tokens = min(max(tokens, affordable(MOST_EPOCHS), FEWEST_STEPS * STEP_TOKENS / 3, cut_tokens), available)
     caching = max(tokens - cached, 0) * speeds.caching
     trained = min(max((left - caching) / speeds.training, FEWEST_STEPS * STEP_TOKENS), MOST_EPOCHS * tokens)
     return Budget(int(cut_tokens), math.ceil(tokens), math.ceil(trained), fixed + caching + trained * speeds.training)

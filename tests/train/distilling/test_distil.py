@@ -206,6 +206,16 @@ def test_the_steps_leave_time_for_a_rounds_longest_answer(teacher, corpus, monke
     assert steps[1] < 0.7 * steps[0]
 
 
+@pytest.mark.parametrize("cuts", [1, planning.QUANTISING_COST])
+def test_a_plan_with_large_fixed_costs_fits_its_time_and_caches_what_the_cut_reads(cuts):
+    speeds = Speeds(0.01, 0.033, 1400)
+    least = divide(0, speeds, 10**6, 0, cuts).seconds
+    for seconds in (1.2 * least, 2 * least, 7200):
+        budget = divide(seconds, speeds, 10**6, 0, cuts)
+        assert budget.seconds <= 1.1 * seconds
+        assert budget.cached_tokens >= budget.cut_tokens
+
+
 def test_too_few_minutes_are_refused_with_the_minutes_that_would_do(teacher, corpus, monkeypatch):
     monkeypatch.setattr(planning, "divide", lambda seconds, _, *rest: divide(seconds, Speeds(0.1, 0.3, 0), *rest))
     with pytest.raises(TeacherCacheError, match=r"no time to train .* needs --minutes \d+") as refusal:
