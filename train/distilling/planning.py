@@ -136,7 +136,7 @@ def divide(seconds: float, speeds: Speeds, available: float, cached: float, cuts
         return min(both, left / (epochs * speeds.training))
 
     tokens = min(affordable(1), cached + CACHE_SHARE * left / speeds.caching)
-    tokens = min(max(tokens, affordable(MOST_EPOCHS), FEWEST_STEPS * STEP_TOKENS / 3, cut_tokens), available)
+    tokens = min(max(tokens, affordable(MOST_EPOCHS), FEWEST_STEPS * STEP_TOKENS / 3), available)
     caching = max(tokens - cached, 0) * speeds.caching
     trained = min(max((left - caching) / speeds.training, FEWEST_STEPS * STEP_TOKENS), MOST_EPOCHS * tokens)
     return Budget(int(cut_tokens), math.ceil(tokens), math.ceil(trained), fixed + caching + trained * speeds.training)
