@@ -13,18 +13,21 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import torch
 from gguf import GGUFReader, ReaderTensor
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from teachercache.batches.batch import Batch
+from teachercache.generation.decoder import next_tokens
+from teachercache.generation.generate_options import GenerateConfig
 from teachercache.losses.distillation import Counts, distillation_loss
 from teachercache.losses.loss_options import LossConfig
 from teachercache.model.cpu.allocator import release_freed_blocks
 from teachercache.model.cpu.matmul import linear
 from teachercache.model.packed import PackedModel
-from teachercache.runtime.devices import autocast, has_fast_bf16, seed_device
+from teachercache.runtime.devices import autocast, has_fast_bf16
 from teachercache.runtime.terminal import progress
 from teachercache.train.quantising import blocks
 from teachercache.train.quantising.gguf_student import Counterpart, QuantisedLinear, blocks_of
@@ -55,23 +58,20 @@ def sensitivities(model: PreTrainedModel, batches: Sequence[Batch], checkpointed
     for name, module in model.named_modules():
         if isinstance(module, QuantisedLinear):
             module.register_forward_hook(partial(watch, name))
-    seed_device(device, 0)
+    sampling = GenerateConfig(temperature=1, top_p=1)
     with progress("Weighing the tokens", len(batches), "batches") as advance:
-        for batch in batches:
+        for number, batch in enumerate(batches):
             with autocast(device, "bf16" if has_fast_bf16(device) else "fp32"):
                 output = packed(batch)
             hidden = output.hidden[0].detach()
-            labels = torch.cat([_draw(output.head.logits(hidden[chunk])) for chunk in output.head.chunks(len(hidden))])
-            losses = distillation_loss(output, replace(batch, labels=labels.T), LossConfig(kd="none"), Counts(1, 1, 1))
+            labels = torch.empty_like(batch.labels)
+            for chunk in output.head.chunks(len(hidden)):
+                keys = np.arange(chunk.start, chunk.stop)
+                labels[0, chunk] = next_tokens(output.head.logits(hidden[chunk]), keys, number, sampling)
+            losses = distillation_loss(output, replace(batch, labels=labels), LossConfig(kd="none"), Counts(1, 1, 1))
             losses.loss.backward()
             advance(1)
     return {name: [by_call[call] for call in sorted(by_call)] for name, by_call in norms.items()}
-
-
-def _draw(logits: Tensor) -> Tensor:
-    """(T, 1) tokens. `torch.multinomial` would draw a number for each logit."""
-    sums = logits.softmax(-1).cumsum_(-1)
-    return torch.searchsorted(sums, torch.rand_like(sums[:, -1:]) * sums[:, -1:])
 
 
 @torch.no_grad()

@@ -92,7 +92,7 @@ def test_a_map_multiplies_by_the_weights_that_it_writes(name):
 
 def test_a_token_is_weighed_by_its_own_gradient_with_or_without_checkpointing(monkeypatch):
     monkeypatch.setattr("teachercache.train.quantising.rounding.has_fast_bf16", lambda _: False)
-    monkeypatch.setattr("teachercache.train.quantising.rounding._draw", lambda logits: logits.argmax(-1, True))
+    monkeypatch.setattr("teachercache.train.quantising.rounding.next_tokens", lambda logits, *_: logits.argmax(-1))
     model = tiny.model("llama", hidden_size=64, intermediate_size=20).eval()
     name = "model.layers.0.mlp.up_proj"
     model.set_submodule(name, quantised_map("Q4_0")[0].requires_grad_(False))
