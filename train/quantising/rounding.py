@@ -1,8 +1,7 @@
-"""Choosing each weight's code so that those not yet rounded make up for its error (GPTQ; Frantar et al., 2023).
+"""Rounding a model's matrices again, a layer at a time, for the inputs that they get on some text.
 
 Each token counts by how much the model's predictions depend on the map's output there (GuidedQuant; Kim et al., 2025).
 Without that, a few tokens that matter far more than the rest, such as a row's first, are rounded for like any other.
-The scales stay those of llama-quantize. One layer is in fp32 at a time.
 """
 
 from collections import defaultdict
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from gguf import GGUFReader, ReaderTensor
+from gguf import GGUFReader
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -25,17 +24,19 @@ from teachercache.generation.generate_options import GenerateConfig
 from teachercache.losses.distillation import Counts, distillation_loss
 from teachercache.losses.loss_options import LossConfig
 from teachercache.model.cpu.allocator import release_freed_blocks
-from teachercache.model.cpu.matmul import linear
 from teachercache.model.packed import PackedModel
 from teachercache.runtime.devices import autocast, has_fast_bf16
 from teachercache.runtime.terminal import progress
 from teachercache.train.quantising import blocks
+from teachercache.train.quantising.codes import round_matrix
 from teachercache.train.quantising.gguf_student import Counterpart, QuantisedLinear, blocks_of
 from teachercache.train.shrinking.anatomy import matrix
 from teachercache.train.shrinking.layer_search import LayerProbe
 from teachercache.train.shrinking.refitting import add_products, with_ridge
 
-COLUMNS = 64  # that take in all the errors before them in one matmul
+# A few tokens carry much of the weight, so the inputs' measured correlations are trusted less than in a cut.
+USEFUL_TOKENS = 0.5  # as a share, for the ridge
+DAMPING = 0.15  # of each input's own square
 
 
 def sensitivities(model: PreTrainedModel, batches: Sequence[Batch], checkpointed: bool) -> dict[str, list[Tensor]]:
@@ -102,7 +103,9 @@ def round_again(
                         streams[i] = probe.run_layer(number, batch, streams[i])[-1]
                 for each, total in products.items():
                     rows = counterparts[f"{names[each]}.weight"].rows
-                    _round(matrix(each)[:, rows.argsort()], with_ridge(total, tokens), stored[names[each]])
+                    total.diagonal().mul_(1 + DAMPING)
+                    gram, tensor = with_ridge(total, int(USEFUL_TOKENS * tokens)), stored[names[each]]
+                    round_matrix(matrix(each)[:, rows.argsort()], gram, blocks_of(tensor), tensor.tensor_type)
             release_freed_blocks()
             advance(1)
     reader.data.flush()
@@ -112,30 +115,3 @@ def _note_input(total: Tensor, weights: Iterator[Tensor], _: nn.Module, inputs: 
     [x] = inputs
     with torch.autocast(x.device.type, enabled=False):
         add_products(total, (x.flatten(0, -2) * next(weights)[:, None]).T.contiguous())
-
-
-def _round(weight: Tensor, gram: Tensor, tensor: ReaderTensor) -> None:
-    packed = blocks_of(tensor)
-    low, span, levels = (x.to(weight.device) for x in blocks.grid(packed, tensor.tensor_type))
-    codes = best_codes(weight, gram, low.view(-1, len(weight)).T, span.view(-1, len(weight)).T, levels)
-    blocks.write_codes(packed, tensor.tensor_type, codes.T.reshape(len(packed), -1).cpu())
-
-
-def best_codes(weight: Tensor, gram: Tensor, low: Tensor, span: Tensor, levels: Tensor) -> Tensor:
-    """The codes of (n, d) weights, each of which can be low + span · levels[code]. The largest inputs go first."""
-    order = gram.diagonal().argsort(descending=True)
-    errors = (weight - low)[order].contiguous()  # each row is its weights' height above `low` until it is rounded
-    span = span[order].contiguous()
-    # With gram = UDUᵀ, column i of U says how weight i makes up for the errors before it (LDLQ; Chee et al., 2023).
-    shares = torch.linalg.cholesky(gram[order.flip(0)[:, None], order.flip(0)]).flip(0, 1).T
-    shares /= shares.diagonal().clone()[:, None]
-    edges = (levels[1:] + levels[:-1]) / 2
-    codes = torch.empty(weight.shape, dtype=torch.uint8, device=weight.device)
-    for first in range(0, len(weight), COLUMNS):
-        rows = slice(first, first + COLUMNS)
-        wanted = errors[rows] + linear(shares[rows, :first].contiguous(), errors[:first].T)
-        for i, row in enumerate(wanted, first):
-            row.addmv_(errors[first:i].T, shares[i, first:i])
-            codes[i] = code = torch.bucketize(row.div_(span[i]), edges)
-            errors[i].addcmul_(span[i], levels.take(code), value=-1)
-    return codes[order.argsort()]

@@ -19,8 +19,9 @@ from teachercache.model.loading import load_model
 from teachercache.train import DistilConfig, distil
 from teachercache.train.distilling import gguf_job, planning
 from teachercache.train.quantising import blocks, own_text
+from teachercache.train.quantising.codes import best_codes, round_matrix
 from teachercache.train.quantising.gguf_student import GgufStudent, QuantisedLinear
-from teachercache.train.quantising.rounding import best_codes, sensitivities
+from teachercache.train.quantising.rounding import sensitivities
 from teachercache.train.shrinking.refitting import with_ridge
 
 
@@ -43,29 +44,64 @@ def test_a_weight_is_its_scales_times_their_multiples_bit_for_bit(name):
 
 
 @pytest.mark.parametrize("name", blocks.CODES)
-def test_any_codes_unpack_to_their_places_on_the_grid(name):
+def test_any_codes_unpack_to_their_places_on_any_grid_that_can_be_stored(name):
     kind = GGMLQuantizationType[name]
     packed = random_blocks(kind)
-    low, span, levels = blocks.grid(packed, kind)
-    codes = torch.randint(len(levels), low.shape, generator=torch.Generator().manual_seed(0))
+    torch.manual_seed(0)
+    before = blocks.read_grids(packed, kind)
+    assert tiny.distance(blocks.storable(packed, kind, before), before) < 1e-5
+    grids = blocks.storable(packed, kind, before * torch.randn_like(before))
+    levels = blocks.levels(kind)
+    codes = torch.randint(len(levels), (40, GGML_QUANT_SIZES[kind][0]))
+    blocks.write_grids(packed, kind, grids)
     blocks.write_codes(packed, kind, codes)
+    expected = grids[0, ..., None] * levels[codes].view(*grids.shape[1:], -1) + grids[1:].sum(0)[..., None]
     assert (levels.diff() > 0).all()
-    assert tiny.distance(torch.from_numpy(dequantize(packed, kind)), low + span * levels[codes]) < 1e-6
+    assert tiny.distance(torch.from_numpy(dequantize(packed, kind)), expected.flatten(1)) < 1e-6
+
+
+def rounded(weight, gram, steps, levels):
+    """On grids of 16 weights that have these steps to choose from."""
+    grids = torch.tensor(steps)[:, None].expand(len(weight) // 16, 1, -1, weight.shape[1])
+    codes, chosen = best_codes(weight, gram, grids, levels)
+    return chosen[:, 0].repeat_interleave(16, 0) * levels[codes.long()]
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "IQ4_NL"])
+def test_with_unrelated_inputs_each_weight_takes_the_nearest_level_of_its_groups_best_grid(name):
+    torch.manual_seed(0)
+    weight = torch.randn(48, 30)
+    levels = blocks.levels(GGMLQuantizationType[name])
+    steps = [x / -float(levels[0]) for x in (0, 1.5, -2, 3)]
+    points = torch.tensor(steps)[:, None] * levels
+    errors = (weight[..., None, None] - points).square().amin(-1).view(3, 16, 30, -1).sum(1).amin(-1)
+    ours = (rounded(weight, torch.eye(48), steps, levels) - weight).square().view(3, 16, 30).sum(1)
+    assert tiny.distance(ours, errors) < 1e-5
 
 
 def test_rounding_makes_up_for_its_errors_where_inputs_are_correlated(monkeypatch):
-    monkeypatch.setattr("teachercache.train.quantising.rounding.COLUMNS", 16)
     torch.manual_seed(0)
-    x = torch.randn(4000, 8) @ torch.randn(8, 40) + 0.3 * torch.randn(4000, 40)
-    weight = torch.randn(40, 30)
-    grid = torch.full_like(weight, -4), torch.full_like(weight, 8), torch.linspace(0, 1, 16)
+    x = torch.randn(4000, 8) @ torch.randn(8, 80) + 0.3 * torch.randn(4000, 80)
+    weight = torch.randn(80, 30)
+    gram = with_ridge((x.T @ x).triu(), len(x))
 
-    def error(gram):
-        return (x @ (-4 + 8 * grid[2][best_codes(weight, gram, *grid).long()] - weight)).square().mean()
+    def error(gram, steps=(0.5,)):
+        return (x @ (rounded(weight, gram, steps, torch.arange(-8.0, 8)) - weight)).square().mean().item()
 
-    nearest = ((weight + 4) * 15 / 8).round().clamp(0, 15)
-    assert torch.equal(best_codes(weight, torch.eye(40), *grid).float(), nearest)
-    assert error(with_ridge((x.T @ x).triu(), len(x))) < error(torch.eye(40)) / 2
+    at_once = error(gram)
+    assert error(gram, (0.45, 0.5, 0.55)) < 0.8 * at_once < 0.4 * error(torch.eye(80))
+    monkeypatch.setattr("teachercache.train.quantising.codes.COLUMNS", 32)
+    assert error(gram) == pytest.approx(at_once, rel=0.02)
+
+
+@pytest.mark.parametrize("name", blocks.CODES)
+def test_weights_that_a_type_holds_exactly_are_rounded_to_themselves(name):
+    kind = GGMLQuantizationType[name]
+    packed = random_blocks(kind)
+    weight = blocks.unpack(packed, kind).view(20, -1)
+    blocks.write_codes(packed, kind, torch.zeros(40, GGML_QUANT_SIZES[kind][0]))
+    round_matrix(weight.T, torch.eye(weight.shape[1]) + 0.1, packed, kind)
+    assert tiny.distance(blocks.unpack(packed, kind).view(20, -1), weight) < 1e-5
 
 
 def quantised_map(name):
@@ -156,7 +192,7 @@ def test_what_was_trained_is_what_is_written_and_it_beats_llama_quantize(tc, qui
 @needs_llama_cpp
 def test_with_no_corpus_the_teacher_writes_and_a_worse_file_is_never_published(quick, monkeypatch):
     teacher = tiny.save(Path("teacher"), "llama", intermediate_size=64, initializer_range=0.1)
-    monkeypatch.setattr("teachercache.train.quantising.rounding.best_codes", lambda x, *_: torch.zeros_like(x).byte())
+    monkeypatch.setattr("teachercache.train.quantising.rounding.round_matrix", lambda x, *rest: round_matrix(-x, *rest))
     result = distil(teacher, [], "student", DistilConfig(gguf="Q4_0"))
     [written] = Path("results/caches").glob("written-*")
     assert len({json.dumps(row) for row in written.read_text().splitlines()}) == 64
