@@ -1,6 +1,6 @@
 """Quantised students beside llama-quantize's files, by llama-perplexity's KL and on BLiMP, and the README's picture.
 
-    python benchmarks/quantised.py CORPUS... --other TEXT --work FOLDER --jobs IQ4_NL Q4_0 IQ4_NL:no-corpus
+    python benchmarks/quantised.py CORPUS... --other TEXT --work FOLDER --jobs Q4_0 IQ4_NL IQ4_NL:no-corpus
 
 The first job needs the corpus, and its held-out rows are the text of the corpus's kind. The same command resumes.
 """
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("corpus", nargs="+")
     parser.add_argument("--other", type=Path, required=True, help="a text of another kind")
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--jobs", nargs="+", default=["IQ4_NL", "Q4_0", "IQ4_NL:no-corpus"])
+    parser.add_argument("--jobs", nargs="+", default=["Q4_0", "IQ4_NL", "IQ4_NL:no-corpus"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--minutes", type=float, default=15)
     parser.add_argument("--blimp", help="BLiMP's folder. The first job's two files are compared on it")
@@ -59,6 +59,7 @@ def main() -> None:
         results = folder / "results"  # its own, or a later job would have an earlier one's cache for nothing
         config = DistilConfig(gguf=kind, minutes=options.minutes)
         made = distil(options.model, [] if alone else options.corpus, folder / "student", config, results)
+        print(job, {name: scores.kl for name, scores in made.files.items()}, flush=True)
         files[job] = results / "runs" / made.run / "gguf" / "theirs.gguf", made.model / "model.gguf"
 
     theirs, ours = files[options.jobs[0]]
@@ -85,7 +86,7 @@ def main() -> None:
     if options.blimp:
         peer = shutil.copytree(ours.parent, work / "peer", dirs_exist_ok=True)
         shutil.copyfile(theirs, peer / "model.gguf")
-        compared = compare(ours.parent, peer, CompareConfig(blimp=options.blimp, limit=40), work / "results")
+        compared = compare(ours.parent, peer, CompareConfig(blimp=options.blimp, limit=100), work / "results")
         print(next(each for each in compared.differences if each.phenomenon is None))
 
 

@@ -30,19 +30,10 @@ class GgufScores:
         }
 
 
-def text_options(text: Path) -> list[object]:
-    """The arguments with which one of llama.cpp's programs reads a file as it is."""
-    return [
-        "--file",
-        text,
-        "--no-escape",
-        "--ctx-size",
-        CONTEXT,
-        "--batch-size",
-        CONTEXT,
-        "-t",
-        torch.get_num_threads(),
-    ]
+def text_options(text: Path, pieces: int = 1) -> list[object]:
+    """The arguments with which one of llama.cpp's programs reads a file as it is, so many pieces at a time."""
+    batch = ["--batch-size", pieces * CONTEXT, "--ubatch-size", pieces * CONTEXT]
+    return ["--file", text, "--no-escape", "--ctx-size", CONTEXT, *batch, "-t", torch.get_num_threads()]
 
 
 def measure_teacher(whole: Path, text: Path, logits: Path) -> GgufScores:
