@@ -67,15 +67,17 @@ def _trial(plan: Plan) -> tuple[float, float]:
     ends = plan.corpus.lengths[: plan.manifest.part_size].cumsum()
     costs = np.cumsum([plan.teacher_pass.cost(row) for row in plan.corpus.read(0, min(len(ends), teacher.budget))])
     last = min(int(np.searchsorted(costs, TRIAL_TOKENS if resident else teacher.budget)), len(costs) - 1)
-    with tempfile.TemporaryDirectory() as scratch:
-        started = time.monotonic()
-        part = plan.teacher_pass.write_part(Path(scratch, "trial"), plan.manifest, 0, plan.corpus, range(last + 1))
-        seconds = time.monotonic() - started
+    seconds = []
+    for _ in range(2 if resident else 1):  # so short a pass can be a third off, and other work only ever slows it
+        with tempfile.TemporaryDirectory() as scratch:
+            started = time.monotonic()
+            part = plan.teacher_pass.write_part(Path(scratch, "trial"), plan.manifest, 0, plan.corpus, range(last + 1))
+            seconds.append(time.monotonic() - started)
     size = 0.0
     for name, uncompressed in _uncompressed_bytes(plan).items():
         written = part.arrays[name]
         size += uncompressed * written.bytes / (written.rows * plan.manifest.arrays[name].row_bytes)
-    return seconds / int(ends[last]), size
+    return min(seconds) / int(ends[last]), size
 
 
 def _uncompressed_bytes(plan: Plan) -> dict[str, float]:

@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import children
 import tiny
 from teachercache import CacheConfig, TeacherCache, TeacherCacheError, build_cache, estimate_cache
 from teachercache.batches.batch import collate
+from teachercache.cache import sizing
 from teachercache.cache.build import write_cache
 from teachercache.cache.sizing import trial_pass
 from teachercache.cache.store.parts import PartWriter
@@ -209,6 +211,14 @@ def live(corpus, teacher):
     source = ModelSource(str(teacher))
     sequences = read_sequences([corpus], layout_of(source, CacheConfig()))
     return LocalTeacher(source, "cpu", layers=(0, 1)), source, sequences
+
+
+def test_a_stall_in_the_trial_does_not_slow_the_estimate(live, monkeypatch):
+    def seconds_a_token(*clock):
+        monkeypatch.setattr(sizing, "time", SimpleNamespace(monotonic=iter(clock).__next__))
+        return trial_pass(*live, CacheConfig())[0]
+
+    assert seconds_a_token(0, 9, 9, 10) == seconds_a_token(0, 1, 1, 10) == seconds_a_token(0, 1, 1, 2) > 0
 
 
 def test_live_objects_give_the_cache_that_paths_give_with_nothing_loaded_again(caches, live, monkeypatch):
