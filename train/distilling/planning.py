@@ -42,8 +42,9 @@ MOST_TRIAL_SECONDS = 30
 CUT_SHARE = 0.15  # of the time, less its fixed costs
 CUT_TOKENS = (2048, 2**17)  # the fewest and the most
 CUT_COST = 3.0  # a token of the cut, in tokens of the teacher's pass
-QUANTISING_COST = 3.5  # in cuts: the importance matrix, a backward pass and the rounding's sums
-GGUF_COST = 130_000  # in tokens of the teacher's pass: converting, solving for the codes, and llama.cpp's scores
+# Quantising, in cuts (the importance matrix, a backward pass, the rounding's sums) and in tokens of the teacher's pass
+# (converting, solving for the codes, llama.cpp's scores). Most of it gains nothing from a teacher in 16 bits.
+QUANTISING_COSTS = {"fp32": (2.5, 50_000), "bf16": (3.5, 130_000), "fp16": (3.5, 130_000)}
 CACHE_SHARE = 0.25  # of the time after the cut, at most. Past that, another epoch is cheaper than new text
 TRAINING_COST = 3.3  # a token of training, in tokens of a forward pass
 SAMPLES_COST = 1500  # a model's sample outputs, likewise
@@ -79,7 +80,6 @@ class DistilPlan:
 def make_plan(inputs: DistilInputs, config: DistilConfig, started: float) -> DistilPlan:
     """Time the teacher on a few rows, and divide what is left of the minutes. Refuses too few of them."""
     minutes = config.minutes
-    cuts = QUANTISING_COST if config.gguf else bool(inputs.shape)
     passages = inputs.corpus.preview()
     tokenising = time.monotonic()
     preview = Sequences(inputs.corpus, inputs.layout)
@@ -98,7 +98,8 @@ def make_plan(inputs: DistilInputs, config: DistilConfig, started: float) -> Dis
     parameters = inputs.shape.parameters if inputs.shape else whole.num_parameters()
     student_forward = forward * parameters / teacher.model.model.num_parameters()
     test, validation = (tokens_a_character * x["characters"].sum() for x in (inputs.test, inputs.validation))
-    fixed = forward * (test + validation + (GGUF_COST if config.gguf else SAMPLES_COST))
+    cuts, closing = QUANTISING_COSTS[precision] if config.gguf else (bool(inputs.shape), SAMPLES_COST)
+    fixed = forward * (test + validation + closing)
     fixed += student_forward * (2 * (test + SAMPLES_COST) + (VALIDATIONS + 1) * validation)
     speeds = Speeds(forward + tokenising, TRAINING_COST * student_forward, fixed + inputs.corpus.seconds / 2)
 

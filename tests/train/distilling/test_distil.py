@@ -206,7 +206,7 @@ def test_the_steps_leave_time_for_a_rounds_longest_answer(teacher, corpus, monke
     assert steps[1] < 0.7 * steps[0]
 
 
-@pytest.mark.parametrize("cuts", [1, planning.QUANTISING_COST])
+@pytest.mark.parametrize("cuts", [1, *(cuts for cuts, _ in planning.QUANTISING_COSTS.values())])
 def test_a_plan_with_large_fixed_costs_fits_its_time_and_caches_what_the_cut_reads(cuts):
     speeds = Speeds(0.01, 0.033, 1400)
     least = divide(0, speeds, 10**6, 0, cuts).seconds
