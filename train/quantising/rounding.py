@@ -2,10 +2,13 @@
 
 Each token counts by how much the model's predictions depend on the map's output there (GuidedQuant; Kim et al., 2025).
 Without that, a few tokens that matter far more than the rest, such as a row's first, are rounded for like any other.
+
+A layer's last map is first refitted, as in a cut, to make up for all that rounding has changed in the stream so far.
+Refitting the other maps too takes twice as long and gains little.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from gguf import GGUFReader
+from gguf import GGUFReader, ReaderTensor
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -24,13 +27,14 @@ from teachercache.generation.generate_options import GenerateConfig
 from teachercache.losses.distillation import Counts, distillation_loss
 from teachercache.losses.loss_options import LossConfig
 from teachercache.model.cpu.allocator import release_freed_blocks
+from teachercache.model.cpu.matmul import linear
 from teachercache.model.packed import PackedModel
 from teachercache.runtime.devices import autocast, has_fast_bf16
 from teachercache.runtime.terminal import progress
 from teachercache.train.quantising import blocks
 from teachercache.train.quantising.codes import round_matrix
-from teachercache.train.quantising.gguf_student import Counterpart, QuantisedLinear, blocks_of
-from teachercache.train.shrinking.anatomy import matrix
+from teachercache.train.quantising.gguf_student import Counterpart, QuantisedLinear, blocks_of, values_of
+from teachercache.train.shrinking.anatomy import find_anatomy, matrix
 from teachercache.train.shrinking.layer_search import LayerProbe
 from teachercache.train.shrinking.refitting import add_products, with_ridge
 
@@ -75,6 +79,44 @@ def sensitivities(model: PreTrainedModel, batches: Sequence[Batch], checkpointed
     return {name: [by_call[call] for call in sorted(by_call)] for name, by_call in norms.items()}
 
 
+class RoundedMap:
+    """One of the model's linear maps, its tensor in the file, and the sums of `refitting.py` over what it has seen."""
+
+    def __init__(self, module: nn.Module, tensor: ReaderTensor, rows: Tensor, weights: Sequence[Tensor]) -> None:
+        self._module = module
+        self._tensor = tensor
+        self._rows = rows
+        self._weights = iter(weights)
+        self._has_codes = tensor.tensor_type.name in blocks.CODES
+        self._products = matrix(module).new_zeros(2 * [len(matrix(module))])
+        self._cross: Tensor | None = None
+
+    def note(self, inputs: Tensor, errors: Tensor | None = None) -> None:
+        """Take in the next call's inputs, and any `errors` that its outputs should make up for."""
+        if not self._has_codes:
+            return
+        weights = next(self._weights)[:, None]
+        with torch.autocast(inputs.device.type, enabled=False):
+            x = (inputs.flatten(0, -2) * weights).T.contiguous()
+            add_products(self._products, x)
+            if errors is not None:
+                cross = linear(x, (errors.flatten(0, -2) * weights).T)
+                self._cross = cross if self._cross is None else self._cross.add_(cross)
+
+    def round(self, tokens: int) -> None:
+        """Write new codes in the file, and give the map the file's weights."""
+        wanted = matrix(self._module)
+        if self._has_codes:
+            self._products.diagonal().mul_(1 + DAMPING)
+            gram = with_ridge(self._products, int(USEFUL_TOKENS * tokens))
+            if self._cross is not None:
+                wanted = wanted + torch.cholesky_solve(self._cross, torch.linalg.cholesky(gram))
+            round_matrix(wanted[:, self._rows.argsort()], gram, blocks_of(self._tensor), self._tensor.tensor_type)
+        weight = self._module.get_parameter("weight")
+        weight.data = torch.empty_like(weight)  # the loaded one may be mapped from the teacher's file
+        matrix(self._module).copy_(values_of(self._tensor).view(len(self._rows), -1)[self._rows].T)
+
+
 @torch.no_grad()
 def round_again(
     model: PreTrainedModel,
@@ -86,32 +128,50 @@ def round_again(
     """Replace the codes in a quantised `file` of the model, to suit each map's inputs under their `sensitivities`."""
     reader = GGUFReader(file, "r+")
     tensors = {tensor.name: tensor for tensor in reader.tensors}
-    stored = {name: tensors[counterparts[f"{name}.weight"].name] for name in weights}
-    names = {model.get_submodule(name): name for name in weights if stored[name].tensor_type.name in blocks.CODES}
+    names = {model.get_submodule(name): name for name in weights}
+    anatomy = find_anatomy(model.config)
+    last = anatomy.mlp_out if anatomy and not anatomy.norms_outputs else None
+    multiplier = getattr(model.config.get_text_config(), "residual_multiplier", 1)
     probe = LayerProbe(model, batches[0].input_ids.device, streamed=True)
-    streams: list[Tensor | None] = [None] * len(batches)
     tokens = sum(batch.labels.numel() for batch in batches)
-    with progress("Rounding", len(probe.layers), "layers") as advance:
+    teacher = [probe.run_layer(0, batch, None)[0] for batch in batches]
+    student = teacher.copy() if last else []
+
+    def rounded(module: nn.Module) -> RoundedMap:
+        stored, rows, _ = counterparts[f"{names[module]}.weight"]
+        return RoundedMap(module, tensors[stored], rows, weights[names[module]])
+
+    def advance(streams: list[Tensor], number: int) -> None:
+        for i, stream in enumerate(streams):
+            streams[i] = probe.run_layer(number, batches[i], stream)[-1]
+
+    def round_plainly(number: int, modules: Sequence[nn.Module]) -> None:
+        maps = {module: rounded(module) for module in modules}
+        with ExitStack() as hooks:
+            for module in maps:
+                hooks.enter_context(module.register_forward_pre_hook(lambda each, x: maps[each].note(x[0])))
+            advance(teacher, number)
+        for each in maps.values():
+            each.round(tokens)
+
+    def round_to_teacher(number: int, module: nn.Module) -> None:
+        fitted = rounded(module)
+        inputs: list[Tensor] = []
+        with module.register_forward_pre_hook(lambda _, x: inputs.append(x[0])):
+            for batch, stream, wanted in zip(batches, student, teacher, strict=True):
+                errors = (wanted - probe.run_layer(number, batch, stream)[-1]) / multiplier
+                for piece in probe.pieces(batch, errors):
+                    fitted.note(inputs.pop(0), piece)
+        fitted.round(tokens)
+
+    with progress("Rounding", len(probe.layers), "layers") as report:
         for number, layer in enumerate(probe.layers):
             with probe.holding(layer):
-                products = {x: matrix(x).new_zeros(2 * [len(matrix(x))]) for x in layer.modules() if x in names}
-                with ExitStack() as hooks:
-                    for each, total in products.items():
-                        note = partial(_note_input, total, iter(weights[names[each]]))
-                        hooks.enter_context(each.register_forward_pre_hook(note))
-                    for i, batch in enumerate(batches):
-                        streams[i] = probe.run_layer(number, batch, streams[i])[-1]
-                for each, total in products.items():
-                    rows = counterparts[f"{names[each]}.weight"].rows
-                    total.diagonal().mul_(1 + DAMPING)
-                    gram, tensor = with_ridge(total, int(USEFUL_TOKENS * tokens)), stored[names[each]]
-                    round_matrix(matrix(each)[:, rows.argsort()], gram, blocks_of(tensor), tensor.tensor_type)
+                output = layer.get_submodule(last) if last else None
+                round_plainly(number, [x for x in layer.modules() if x in names and x is not output])
+                if output in names:
+                    round_to_teacher(number, output)
+                advance(student, number)
             release_freed_blocks()
-            advance(1)
+            report(1)
     reader.data.flush()
-
-
-def _note_input(total: Tensor, weights: Iterator[Tensor], _: nn.Module, inputs: tuple[Tensor]) -> None:
-    [x] = inputs
-    with torch.autocast(x.device.type, enabled=False):
-        add_products(total, (x.flatten(0, -2) * next(weights)[:, None]).T.contiguous())

@@ -72,8 +72,8 @@ class LayerProbe:
         """
         layer = self.layers[index]
         forward = layer.forward
-        padded = self.packed.rectangles(Layout(batch.lengths.numpy(), self._device))
-        pieces = padded.gather(stream[0]) if padded and stream is not None else iter([stream])
+        padded = self._rectangles(batch)
+        pieces = iter(()) if stream is None else self.pieces(batch, stream)
         seen: list[Any] = []  # the results, for each rectangle in turn
 
         def substitute(embeddings: Tensor, *arguments: Any, **options: Any) -> Tensor:
@@ -87,6 +87,11 @@ class LayerProbe:
             self.hidden(batch, (), {layer: substitute, **forwards})
         results = 3 if watched else 2
         return [padded.scatter(seen[i::results])[None] for i in range(results)] if padded else seen
+
+    def pieces(self, batch: Batch, stream: Tensor) -> Iterator[Tensor]:
+        """A (1, T, d) stream as a layer gets it, call by call."""
+        padded = self._rectangles(batch)
+        return padded.gather(stream[0]) if padded else iter([stream])
 
     @contextmanager
     def holding(self, layer: nn.Module, changes: bool = False) -> Iterator[None]:
@@ -103,6 +108,9 @@ class LayerProbe:
     def at_targets(self, batches: Sequence[Batch], kept: Collection[int]) -> Tensor:
         """As `hidden`, for the positions that have a target."""
         return torch.cat([self.hidden(batch, kept, {})[batch.labels[0] != NO_TARGET] for batch in batches])
+
+    def _rectangles(self, batch: Batch) -> Layout | None:
+        return self.packed.rectangles(Layout(batch.lengths.numpy(), self._device))
 
     def _run_streamed(self, layer: nn.Module, *arguments: Any, **options: Any) -> Any:
         with self.holding(layer):

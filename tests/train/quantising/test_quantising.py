@@ -8,20 +8,23 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader
-from gguf.quants import dequantize
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFWriter
+from gguf.quants import dequantize, quantize
+from transformers.pytorch_utils import Conv1D
 
 import tiny
 from families import needs_llama_cpp
 from teachercache.batches.batch import collate
 from teachercache.batches.ragged import TokenSequence
 from teachercache.model.loading import load_model
+from teachercache.model.packed import PackedModel
 from teachercache.train import DistilConfig, distil
 from teachercache.train.distilling import gguf_job, planning
 from teachercache.train.quantising import blocks, own_text
 from teachercache.train.quantising.codes import best_codes, round_matrix
-from teachercache.train.quantising.gguf_student import GgufStudent, QuantisedLinear
-from teachercache.train.quantising.rounding import sensitivities
+from teachercache.train.quantising.gguf_student import Counterpart, GgufStudent, QuantisedLinear
+from teachercache.train.quantising.rounding import round_again, sensitivities
+from teachercache.train.shrinking.anatomy import find_layers, matrix
 from teachercache.train.shrinking.refitting import with_ridge
 
 
@@ -143,6 +146,48 @@ def test_a_token_is_weighed_by_its_own_gradient_with_or_without_checkpointing(mo
     for checkpointed in (False, True):
         found = sensitivities(copy.deepcopy(model), batches, checkpointed)[name]
         assert tiny.distance(torch.cat(found), torch.cat(expected)) < 1e-3
+
+
+def write_q4_0(model, file):
+    """Round the layers' maps to the nearest level, and give their counterparts."""
+    inside = set(find_layers(model).modules())
+    maps = {name: x for name, x in model.named_modules() if x in inside and isinstance(x, torch.nn.Linear | Conv1D)}
+    writer, kind = GGUFWriter(file, "llama"), GGMLQuantizationType.Q4_0
+    for name, module in maps.items():
+        writer.add_tensor(name, quantize(matrix(module).detach().T.contiguous().numpy(), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return {f"{name}.weight": Counterpart(name, torch.arange(matrix(x).shape[1]), 0) for name, x in maps.items()}
+
+
+@pytest.mark.parametrize(
+    ("kind", "packs", "options"),
+    [
+        ("llama", True, {"intermediate_size": 128}),
+        ("llama", False, {"intermediate_size": 128}),
+        ("gpt2", True, {}),
+        ("granite", True, {"intermediate_size": 128, "residual_multiplier": 0.2}),
+    ],
+)
+def test_a_layers_last_map_makes_up_for_the_rounding_before_it(monkeypatch, kind, packs, options):
+    monkeypatch.setattr(PackedModel, "_probe_packing", lambda _: packs)
+    teacher = tiny.model(kind, initializer_range=0.2, **options)
+    rows = np.random.default_rng(0).integers(16, size=(200, 20))
+    batches = [collate([TokenSequence(0, 0, 0, {"input_ids": x[i % 5 :]}) for i, x in enumerate(rows[8:])])]
+    unseen = torch.from_numpy(rows[:8])
+
+    def error(file):
+        counterparts = write_q4_0(teacher, file)
+        weights = sensitivities(GgufStudent(copy.deepcopy(teacher), file, counterparts).model, batches, False)
+        round_again(copy.deepcopy(teacher), file, counterparts, batches, weights)
+        student = GgufStudent(copy.deepcopy(teacher), file, counterparts).model
+        return (student(unseen).logits - teacher(unseen).logits).square().mean().item()
+
+    refitted = error(Path("refitted.gguf"))
+    monkeypatch.setattr("teachercache.train.quantising.rounding.find_anatomy", lambda _: None)
+    assert refitted < 0.8 * error(Path("plain.gguf"))
 
 
 @pytest.fixture
