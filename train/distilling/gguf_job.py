@@ -48,10 +48,10 @@ def distil_gguf(
     say("\n[1/4] Running the teacher")
     test, validation, caches, texts = inputs.make_caches(plan.spans)
     layout = texts[0].layout
+    rows = inputs.last_rows(plan.cut_tokens)  # rounding fits them so closely that training on them would teach little
     made_from = inputs.teacher.fingerprint
     del inputs
     free_models()
-    rows = texts[0].read(0, int(texts[0].lengths.cumsum().searchsorted(plan.cut_tokens)) + 1)
     work = job.folder.path / "gguf"
     logits = work / "logits"
     text = as_text([test.read(i, i + 1, ())[0] for i in range(len(test))], layout, work / "test.txt", special=False)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from teachercache.batches.ragged import TokenSequence
 from teachercache.cache.build import write_cache
 from teachercache.cache.build_options import CacheConfig
 from teachercache.cache.reader import TeacherCache
@@ -93,6 +94,12 @@ class DistilInputs:
             validation = self._cache("validation", validation_text, exact=True)
         caches = [self._cache("train-{}-{}".format(*span), text) for span, text in zip(spans, texts, strict=True)]
         return test, validation, caches, texts
+
+    def last_rows(self, tokens: int) -> list[TokenSequence]:
+        """Rows that hold so many tokens, from the end of the training passages, which only a small corpus caches."""
+        passages, _ = take(self.training[::-1], 1.25 * CHARACTERS * tokens)  # some text has long tokens
+        [text] = tokenise(self.corpus, self.layout, [passages])
+        return text.read(0, int(text.lengths.cumsum().searchsorted(tokens)) + 1)
 
     def _cache(self, name: str, sequences: Sequences, exact: bool = False) -> TeacherCache:
         return write_cache(self.teacher, self.source, sequences, self.cache_folder(name), self.cache_config(exact))

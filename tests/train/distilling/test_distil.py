@@ -20,6 +20,7 @@ from teachercache.model.text_settings import layout_of
 from teachercache.text.forms import FormReader
 from teachercache.train import DistilConfig, distil
 from teachercache.train.distilling import planning, rounds, showcase, stages
+from teachercache.train.distilling.inputs import DistilInputs
 from teachercache.train.distilling.planning import Speeds, divide
 from teachercache.train.run.trainer import Trainer
 
@@ -214,6 +215,16 @@ def test_a_plan_with_large_fixed_costs_fits_its_time_and_caches_what_the_cut_rea
         budget = divide(seconds, speeds, 10**6, 0, cuts)
         assert budget.seconds <= 1.1 * seconds
         assert budget.cached_tokens >= budget.cut_tokens
+
+
+def test_rounding_reads_other_rows_than_the_first_that_are_cached(teacher):
+    corpus = tiny.write_lines(Path("text.txt"), sorted(set(tiny.LINES))[:300])
+    inputs = DistilInputs(ModelSource(str(teacher)), None, None, [str(corpus)], DistilConfig(gguf="Q4_0"), "results")
+    *_, [cached] = inputs.make_caches([(0, 100)])
+    rows = inputs.last_rows(500)
+    assert sum(row.length for row in rows[:-1]) < 500 <= sum(row.length for row in rows)
+    trained = {tuple(row.arrays["input_ids"]) for row in cached.read(0, len(cached))}
+    assert trained.isdisjoint(tuple(row.arrays["input_ids"]) for row in rows)
 
 
 def test_too_few_minutes_are_refused_with_the_minutes_that_would_do(teacher, corpus, monkeypatch):
