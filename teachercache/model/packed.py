@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -48,18 +49,6 @@ class Output:
     def logits(self) -> Tensor:
         """All (1, T, V) logits at once. The losses never need that much memory."""
         return self.head.logits(self.hidden[0])[None]
-
-
-class _HeadInput:
-    """A hook on the head, which in our passes takes its input and leaves it no tokens to work on."""
-
-    taken: list[Tensor] | None = None  # None outside our passes
-
-    def __call__(self, _: nn.Module, arguments: tuple[Tensor]) -> Tensor | None:
-        if self.taken is None:
-            return None
-        self.taken.append(arguments[0])
-        return arguments[0][:, :0]
 
 
 class PackedModel(nn.Module):
@@ -202,9 +191,12 @@ class PackedModel(nn.Module):
     def _body(self, implementation: str, input_ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
         """Give the head's input. All of the model runs, as some alter that after their layers, but not the head."""
         head = self.model.get_output_embeddings()
-        if not hasattr(head, "packed_input"):  # once for each head. Resizing the embeddings makes a new one
-            head.packed_input = _HeadInput()
-            head.register_forward_pre_hook(head.packed_input)
+        taken: list[Tensor] = []
+
+        def take(hidden: Tensor) -> Tensor:  # even for no tokens, the head's own pass would cast its whole weight
+            taken.append(hidden)
+            return hidden.new_empty(len(hidden), 0, len(head.weight))
+
         if self.router_weight and self.model.training:
             inputs["output_router_logits"] = True
         # Gradient checkpointing, whoever turned it on, must repeat a layer with this pass's attention.
@@ -214,13 +206,11 @@ class PackedModel(nn.Module):
         checkpointed = {x: getattr(x, _CHECKPOINT, plain) for x in self.blocks if x.gradient_checkpointing}
         for block in checkpointed:
             setattr(block, _CHECKPOINT, partial(plain, context_fn=lambda: (nullcontext(), running())))
-        head.packed_input.taken = []
         try:
-            with running():
+            with running(), patch.object(head, "forward", take):
                 output = self.model(input_ids=input_ids, use_cache=False, **inputs)
-            return head.packed_input.taken[0], output
+            return taken[0], output
         finally:
-            head.packed_input.taken = None
             for block, own in checkpointed.items():
                 setattr(block, _CHECKPOINT, own)
 
