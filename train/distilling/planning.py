@@ -44,7 +44,7 @@ CUT_TOKENS = (2048, 2**17)  # the fewest and the most
 CUT_COST = 3.0  # a token of the cut, in tokens of the teacher's pass
 # Quantising, in cuts (the importance matrix, a backward pass, the rounding's sums) and in tokens of the teacher's pass
 # (converting, solving for the codes, llama.cpp's scores). Most of it gains nothing from a teacher in 16 bits.
-QUANTISING_COSTS = {"fp32": (3, 50_000), "bf16": (3.6, 130_000), "fp16": (3.6, 130_000)}
+QUANTISING_COSTS = {"fp32": (3, 50_000), "bf16": (3.8, 130_000), "fp16": (3.8, 130_000)}
 CACHE_SHARE = 0.25  # of the time after the cut, at most. Past that, another epoch is cheaper than new text
 TRAINING_COST = 3.3  # a token of training, in tokens of a forward pass
 SAMPLES_COST = 1500  # a model's sample outputs, likewise

@@ -132,7 +132,9 @@ def round_again(
     anatomy = find_anatomy(model.config)
     last = anatomy.mlp_out if anatomy and not anatomy.norms_outputs else None
     multiplier = getattr(model.config.get_text_config(), "residual_multiplier", 1)
-    probe = LayerProbe(model, batches[0].input_ids.device, streamed=True)
+    device = batches[0].input_ids.device
+    probe = LayerProbe(model, device, streamed=True)
+    sharing_casts = partial(autocast, device, probe.precision)  # of a layer's weights, among the batches
     tokens = sum(batch.labels.numel() for batch in batches)
     teacher = [probe.run_layer(0, batch, None)[0] for batch in batches]
     student = teacher.copy() if last else []
@@ -142,8 +144,9 @@ def round_again(
         return RoundedMap(module, tensors[stored], rows, weights[names[module]])
 
     def advance(streams: list[Tensor], number: int) -> None:
-        for i, stream in enumerate(streams):
-            streams[i] = probe.run_layer(number, batches[i], stream)[-1]
+        with sharing_casts():
+            for i, stream in enumerate(streams):
+                streams[i] = probe.run_layer(number, batches[i], stream)[-1]
 
     def round_plainly(number: int, modules: Sequence[nn.Module]) -> None:
         maps = {module: rounded(module) for module in modules}
@@ -157,7 +160,7 @@ def round_again(
     def round_to_teacher(number: int, module: nn.Module) -> None:
         fitted = rounded(module)
         inputs: list[Tensor] = []
-        with module.register_forward_pre_hook(lambda _, x: inputs.append(x[0])):
+        with module.register_forward_pre_hook(lambda _, x: inputs.append(x[0])), sharing_casts():
             for batch, stream, wanted in zip(batches, student, teacher, strict=True):
                 errors = (wanted - probe.run_layer(number, batch, stream)[-1]) / multiplier
                 for piece in probe.pieces(batch, errors):
