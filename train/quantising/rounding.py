@@ -172,7 +172,7 @@ def round_again(
             with probe.holding(layer):
                 output = layer.get_submodule(last) if last else None
                 round_plainly(number, [x for x in layer.modules() if x in names and x is not output])
-                if output in names:
+                if output and output in names:
                     round_to_teacher(number, output)
                 advance(student, number)
             release_freed_blocks()
