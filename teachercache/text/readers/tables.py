@@ -26,6 +26,7 @@ from teachercache.text.readers.sources import Source
 
 MAX_DEPTH = 200  # of JSON, as in `from_json`. Deeper values would overflow the stack of whatever walks them
 _TOO_DEEP = f"nested over {MAX_DEPTH} deep. Flatten it, or leave that value out."
+_MANY_DIGITS = re.compile("(?<![0-9])[0-9]{2000,}")  # under half of Python's limit, since a run may span two blocks
 _DEPTH_CHANGE = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
 _ROWS = 256  # of Parquet or Arrow, turned into Python objects at once
 
@@ -143,7 +144,8 @@ def _read_json_array(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
             if size > MAX_LINE:
                 raise TeacherCacheError(f"{path}, row {number}: over {MAX_LINE:,} characters. Split it up.")
             size += len(block)
-            yield block.encode()
+            # An integer too long for Python can crash ijson. Escaped digits are an error, but the same in a string.
+            yield _MANY_DIGITS.sub(lambda run: "\\u003".join([run[0][:4], *run[0][4:]]), block).encode()
 
     def events() -> Iterator[tuple[str, Any]]:
         depth = -1  # the array itself does not count
@@ -158,7 +160,7 @@ def _read_json_array(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
             yield number, value
             number += 1
             size = 0
-    except (ijson.JSONError, ValueError, ArithmeticError, SystemError) as error:
+    except (ijson.JSONError, ValueError, ArithmeticError) as error:
         raise TeacherCacheError(f"{path}, row {number}: not JSON ({gist(error)}). Fix the array there.") from None
 
 
