@@ -20,6 +20,7 @@ from teachercache.batches.ragged import position_ids
 from teachercache.errors import TeacherCacheError
 from teachercache.model.attention import Pass, attend_after
 from teachercache.model.cpu.allocator import release_freed_blocks
+from teachercache.model.cpu.decoding import BLOCK, attend_in_bags, bags_suit, keys_for_bags
 from teachercache.model.head import Head
 from teachercache.model.layouts import Layout
 from teachercache.model.packed import PackedModel
@@ -27,7 +28,6 @@ from teachercache.model.prefixes import Prefix
 from teachercache.runtime.devices import token_budget
 from teachercache.runtime.fast_paths import passes
 
-GROWTH = 64  # the fewest positions by which the slots grow
 LOOP_TOKENS = 1024  # an answer loops if its last so many tokens hold no more than a quarter as many distinct 16-grams
 LOOP_CHECK = 256  # tokens between two looks for a loop
 
@@ -89,7 +89,7 @@ class Slots(Pass):
         longest = int(places.max()) + 1
         grows = running + len(prompts) > self._size[0] or longest > self._size[1]
         if grows:  # slots that have emptied go now
-            self._size = (running + len(prompts), longest + max(longest // 4, GROWTH))
+            self._size = (running + len(prompts), -(-(longest + longest // 8) // BLOCK) * BLOCK)
         ids = [*tokens, *(x for prompt, length in zip(prompts, lengths, strict=True) for x in prompt[-length:])]
         table = np.stack([ids, places + np.array(self._shared)[slots], slots, places])
         input_ids, positions, self._slots, self._places = torch.from_numpy(table).to(device)
@@ -126,20 +126,25 @@ class Slots(Pass):
         softcap: float | None = None,
     ) -> Tensor:
         running = len(self._lengths)
-        count, width = self._size
-        if module not in self._stored:
-            self._stored[module] = [x.new_zeros(count, x.shape[1], width, x.shape[2]) for x in (key, value)]
-        held_count, _, held_width, _ = self._stored[module][0].shape
-        if (held_count, held_width) != self._size:  # a negative pad cuts
-            padding = (0, 0, 0, width - held_width, 0, 0, 0, count - held_count)
-            self._stored[module] = [F.pad(x, padding) for x in self._stored[module]]
-        for stored, new in zip(self._stored[module], (key, value), strict=True):
-            stored[self._slots.to(key.device), :, self._places.to(key.device)] = new
+        in_bags = bags_suit(key) and not (self.prefix or softcap)
+        for stored, new in zip(self._room_for(module, key, value, in_bags), (key, value), strict=True):
+            stored[self._slots.to(key.device), :, self._places.to(key.device)] = new.to(stored.dtype)
         outputs = [self._attend_to_stored(module, *band, query, scaling, window, softcap) for band in self._bands]
         if self._prompts:
             q, k, v = (x[running:] for x in (query, key, value))
             outputs.append(self._prompts.attend(module, q, k, v, scaling, 0.0, window, softcap))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _room_for(self, module: nn.Module, key: Tensor, value: Tensor, in_bags: bool) -> list[Tensor]:
+        """A layer's stored keys and values, which move if the slots have changed in number or width."""
+        count, width = self._size
+        held = self._stored.get(module, [])
+        if not held or (len(held[0]), held[0].shape[2]) != self._size:
+            keys = (keys_for_bags if in_bags else key.new_zeros)((count, key.shape[1], width, key.shape[2]))
+            self._stored[module] = [keys, value.new_zeros(count, value.shape[1], width, value.shape[2])]
+            for new, old in zip(self._stored[module], held, strict=False):
+                new[: len(old), :, : old.shape[2]] = old[:count, :, :width]
+        return self._stored[module]
 
     def _attend_to_stored(
         self,
@@ -163,6 +168,8 @@ class Slots(Pass):
         visible = (back >= 0) & (back < window) if window else back >= 0
         # The heads that share a key head stand where a row's queries would, so that no key is repeated.
         queries = query.unflatten(1, (keys.shape[1], -1))
+        if bags_suit(keys):
+            return attend_in_bags(queries, *(x[band] for x in self._stored[module]), visible, scaling).flatten(1, 2)
         return F.scaled_dot_product_attention(queries, keys, values, visible, scale=scaling).flatten(1, 2)
 
 
@@ -174,7 +181,7 @@ def _bands(lengths: list[int], places: Tensor) -> list[tuple[slice, Tensor]]:
     """
     device = places.device
     widths = np.maximum.accumulate(np.array(lengths[::-1], np.int64))[::-1] + 1
-    sizes = np.ceil(np.log2(np.maximum(widths, GROWTH))) * (device.type == "cpu")
+    sizes = np.ceil(np.log2(np.maximum(widths, BLOCK))) * (device.type == "cpu")
     edges = [*np.flatnonzero(np.diff(sizes, prepend=-1)), len(lengths)]
     return [(slice(a, b), places[a:b, None] - torch.arange(widths[a], device=device)) for a, b in pairwise(edges)]
 

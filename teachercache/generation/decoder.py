@@ -26,7 +26,6 @@ SAVE_MEMORY = "Lower --max-new-tokens, shorten the prompt, or hold less of the m
 SLOTS = 64  # answers at a time. Each step reads all of the weights, however few there are
 GPU_SLOTS = 256
 GROUP = 8  # batches of prompts that refill one another's slots. All slots are as wide as the longest answer
-CANDIDATES = 1024  # which nearly always hold the top p, so that the vocabulary need not be sorted
 
 
 class Decoder:
@@ -132,8 +131,8 @@ def next_tokens(logits: Tensor, keys: np.ndarray, places: np.ndarray | int, conf
 
 
 def nucleus(probs: Tensor, top_p: float) -> Tensor:
-    """Keep the fewest tokens of each row that hold `top_p` of its mass, and give the others 0."""
-    top, ids = probs.topk(min(CANDIDATES, probs.shape[1]))
-    if top.sum(-1).min() < top_p:
-        top, ids = probs.sort(descending=True)
-    return torch.zeros_like(probs).scatter_(1, ids, top.masked_fill(top.cumsum(-1) - top >= top_p, 0))
+    """Keep the fewest tokens of each row that hold `top_p` of its mass, and any that tie with them. Others get 0."""
+    # numpy's sort is vectorised, and on a CPU many times faster than torch's.
+    rising = torch.from_numpy(np.sort(probs.numpy())) if probs.is_cpu else probs.sort().values
+    dropped = (rising[:, :-1].cumsum(-1) <= 1 - top_p).sum(-1, keepdim=True)
+    return probs * (probs >= rising.gather(1, dropped))

@@ -13,6 +13,7 @@ import writers
 from teachercache import TeacherCacheError, sql
 from teachercache.generation import GenerateConfig, batching, decoder, generate, local
 from teachercache.generation.prompts import read_prompts
+from teachercache.model.cpu import decoding
 from teachercache.train import TrainConfig, train
 
 PROMPTS = tiny.LINES[:9]
@@ -22,6 +23,12 @@ def answer(model, out="out.jsonl", prompts=PROMPTS, **options):
     config = GenerateConfig(**{"max_new_tokens": 8, "device": "cpu"} | options)
     generate(model, tiny.write_lines(Path("prompts.txt"), prompts), out, config, f"{out}-results")
     return [json.loads(line) for line in Path(out).read_bytes().splitlines()]
+
+
+def use_blocks_of(positions, monkeypatch):
+    monkeypatch.setattr(batching, "BLOCK", positions)
+    monkeypatch.setattr(decoding, "BLOCK", positions)
+    monkeypatch.setattr(decoding, "_rows", decoding._rows.__wrapped__)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2", "bloom"])
@@ -62,10 +69,25 @@ def test_slots_in_bands_of_like_length_give_the_answers_of_one_band(teacher, ope
     expected = answer(teacher, prompts=prompts, batch_size=6)
     bands = batching._bands
     seen = []
-    monkeypatch.setattr(batching, "GROWTH", 1)
+    use_blocks_of(2, monkeypatch)
     monkeypatch.setattr(batching, "_bands", lambda *arguments: seen.append(bands(*arguments)) or seen[-1])
     assert answer(teacher, "banded.jsonl", prompts, batch_size=6) == expected
     assert max(map(len, seen)) > 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("seen", [1, 64, 130])
+def test_bags_attend_as_the_formula_does_even_where_scores_are_large(seen, dtype):
+    torch.manual_seed(seen)
+    queries = (torch.randn(5, 2, 3, 8) + 10).to(dtype)
+    keys = decoding.keys_for_bags((7, 2, 256, 8)).copy_(torch.randn(7, 2, 256, 8) / 4 + 30)[2:]
+    values = torch.randn(7, 2, 256, 6).to(dtype)[2:]
+    visible = torch.arange(seen) <= torch.randint(seen, (5, 1, 1, 1))
+    scores = queries.double() @ keys[:, :, :seen].double().mT * 0.3
+    expected = scores.where(visible, -torch.inf).softmax(-1) @ values[:, :, :seen].double()
+    found = decoding.attend_in_bags(queries, keys, values, visible, 0.3)
+    assert found.dtype == dtype
+    assert (found - expected).abs().max() < (1e-3 if dtype == torch.float32 else 0.03)
 
 
 def test_answers_of_white_space_are_reported_and_not_blamed_on_the_limit(teacher, monkeypatch, capsys):
@@ -99,16 +121,15 @@ def test_tokens_are_drawn_from_the_tempered_distribution(options, expected):
     assert (chosen.bincount() / 8000).tolist() == pytest.approx(expected, abs=0.02)
 
 
-@pytest.mark.parametrize("top_p", [0.3, 0.99])
-def test_the_nucleus_is_that_of_transformers_whether_or_not_the_candidates_hold_it(monkeypatch, top_p):
-    monkeypatch.setattr(decoder, "CANDIDATES", 20)
+@pytest.mark.parametrize("top_p", [1e-9, 0.3, 0.99])
+def test_the_nucleus_is_that_of_transformers(top_p):
     logits = 2 * torch.randn(30, 200, generator=torch.Generator().manual_seed(0))
     assert torch.equal(decoder.nucleus(logits.softmax(-1), top_p) > 0, TopPLogitsWarper(top_p)(None, logits).isfinite())
 
 
 def test_refilled_slots_give_the_answers_of_padded_batches(monkeypatch):
     teacher = tiny.save(Path("model"), "llama", eos_token_id=list(range(25)))
-    monkeypatch.setattr(batching, "GROWTH", 0)
+    use_blocks_of(1, monkeypatch)
     prompts = [line[:n] for n, line in enumerate(PROMPTS, 1)]
     ours = answer(teacher, batch_size=3, prompts=prompts)
     assert {row["finish_reason"] for row in ours} >= {"stop", "length"}
