@@ -47,6 +47,9 @@ class _Inputs(Options):
         Role.STEP_TIME,
         ge=1,
     )
+    freeze_embeddings: bool = option(
+        False, "Leave a pretrained student's token embeddings and head as they are.", Role.STEP_TIME
+    )
     local_copy: Location | None = option(
         None, "Keep what is read of a remote cache in this folder.", Role.DATA | Role.RUNTIME
     )

@@ -119,6 +119,9 @@ def make_plan(inputs: DistilInputs, config: DistilConfig, started: float) -> Dis
         spans.append((cached, stop))
     size = (GGUF_DISK if config.gguf else DISK) * parameters + round(budget.cached_tokens * bytes_a_token)
     recipe = RECIPE | {"precision": "auto" if precision == "bf16" else "fp32"}  # a student is often of its family
+    # A cut of the teacher has the right embeddings already, and so few tokens would only add noise to most of them.
+    if inputs.shape and not inputs.student and budget.trained_tokens < teacher.head.weight.numel():
+        recipe["freeze_embeddings"] = True
     return DistilPlan(spans, budget.cut_tokens, budget.trained_tokens, recipe, precision, spent + budget.seconds, size)
 
 
@@ -157,10 +160,11 @@ def schedule(trained_tokens: float, tokens: int, rows: int, device: torch.device
 def fastest_softmax(student: Student, data: Data) -> dict[str, int]:
     """The option of a sampled softmax, where the head would otherwise take much of a CPU's step."""
     head = student.model.head
-    is_large = head.weight.requires_grad and (
-        head.weight.numel() > HEAD_SHARE * student.model.model.num_parameters() and len(head.weight) > 8 * SAMPLED
-    )
-    return {"sampled_softmax": SAMPLED} if is_large and data.ranks.device.type == "cpu" and not head.softcap else {}
+    model = student.model.model
+    is_large = head.weight.numel() > HEAD_SHARE * model.num_parameters() and len(head.weight) > 8 * SAMPLED
+    # A quantised student starts very near its teacher, and the sample's noise is untried there.
+    suits = data.ranks.device.type == "cpu" and not head.softcap and not hasattr(model, "gguf")
+    return {"sampled_softmax": SAMPLED} if is_large and suits else {}
 
 
 def fit_schedule(student: Student, data: Data, tokens: int, deadline: float, overhead: float = 0) -> None:

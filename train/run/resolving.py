@@ -69,13 +69,17 @@ def check_together(config: TrainConfig) -> None:
         raise TeacherCacheError("--eval-every needs pairs to score. Give --blimp, --zorro, --linzen or --pairs.")
     if config.retokenize and not (config.student and config.pretrained):
         raise TeacherCacheError("--retokenize converts a trained model. Give one with --student.")
-    if config.lora and not config.pretrained:
-        raise TeacherCacheError(
-            "--lora freezes the student's weights, so they must be trained ones. "
-            "Give a --student that has some, or add --pretrained."
-        )
-    if config.lora and config.retokenize:
-        raise TeacherCacheError("--retokenize makes new embeddings, which --lora would freeze. Leave out --lora.")
+    if config.lora or config.freeze_embeddings:
+        freezes = "--lora" if config.lora else "--freeze-embeddings"
+        if not config.pretrained:
+            raise TeacherCacheError(
+                f"{freezes} freezes the student's weights, so they must be trained ones. "
+                "Give a --student that has some, or add --pretrained."
+            )
+        if config.retokenize:
+            raise TeacherCacheError(
+                f"--retokenize makes new embeddings, which {freezes} would freeze. Leave out {freezes}."
+            )
     if config.lora and not find_spec("peft"):
         raise TeacherCacheError("--lora needs peft. Install it with: pip install 'teachercache[peft]'")
     if config.fsdp and launched().ranks == 1:

@@ -80,6 +80,9 @@ def _prepare(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, made_fr
                 holder.p = config.dropout
     if not hasattr(model, "gguf"):  # which has chosen what it trains
         model.requires_grad_()
+    if config.freeze_embeddings:
+        model.get_input_embeddings().requires_grad_(False)
+        model.get_output_embeddings().requires_grad_(False)
     untrained = _untrained_tokens(model, data.layout) if config.lora else []
     model.generation_config = settings = generation_config_for(data.layout, data.generation)
     model.config.get_text_config().update(

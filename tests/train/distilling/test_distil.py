@@ -269,6 +269,15 @@ def test_a_given_student_is_cut_to_a_share_of_its_own_size(teacher, corpus):
     assert 0.7 < result.student.parameters / whole.num_parameters() <= 0.8
 
 
+@pytest.mark.parametrize("given", [False, True])
+def test_only_a_cut_of_the_teacher_keeps_its_embeddings(teacher, corpus, given):
+    start = tiny.save("start", seed=1) if given else None
+    result = distil(teacher, corpus, "student", DistilConfig(size=0.9, student=start))
+    before, after = (tiny.load(model).get_input_embeddings().weight for model in (start or teacher, result.model))
+    assert torch.equal(before, after) != given
+    assert result.student.kl < result.start.kl
+
+
 def test_rounds_train_on_the_students_own_answers_with_one_optimiser_and_resume(monkeypatch):
     monkeypatch.setattr(rounds, "ANSWER_TOKENS", 6)
     rows = (json.dumps({"messages": chats.turns(line, line[::-1])}) for line in tiny.LINES[:40])

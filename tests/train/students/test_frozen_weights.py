@@ -75,3 +75,25 @@ def test_a_base_model_learns_to_end_a_turn_with_a_token_that_it_never_saw(tied):
     model = tiny.load(student)
     assert tiny.alone(model, tokenizer.encode("Number 3?<eot>Yes"))[0][-1, tiny.VOCAB].exp() > 0.5
     assert torch.equal(model.lm_head.weight[1 : tiny.VOCAB], base.lm_head.weight[1 : tiny.VOCAB])
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_frozen_embeddings_and_head_are_published_as_they_were_even_after_a_crash(caches, monkeypatch, tied):
+    base = tiny.save("base", "llama", seed=1, tie_word_embeddings=tied)
+    options = LORA | {"lora": None, "freeze_embeddings": True, "student": base, "checkpoint_every": 2}
+    unbroken = run(caches["sampled"], "unbroken", sampled_softmax=64, **options).model
+    before, after = (tiny.load(model).state_dict() for model in (base, unbroken))
+    unchanged = {name for name in before if torch.equal(before[name], after[name])}
+    assert unchanged == {"model.embed_tokens.weight", "lm_head.weight"}
+    crash_at(monkeypatch, 4)
+    with pytest.raises(ZeroDivisionError):
+        run(caches["sampled"], sampled_softmax=64, **options)
+    assert torch.equal(weights(run(caches["sampled"], sampled_softmax=64, **options).model), weights(unbroken))
+
+
+@pytest.mark.parametrize(
+    ("options", "fix"), [({"pretrained": False}, "add --pretrained"), ({"retokenize": True}, "Leave out --freeze-emb")]
+)
+def test_embeddings_that_were_never_trained_cannot_be_frozen(caches, options, fix):
+    with pytest.raises(TeacherCacheError, match=fix):
+        run(caches["sampled"], student=tiny.save("base"), freeze_embeddings=True, **options)
