@@ -20,7 +20,7 @@ from teachercache.train.exporting.exporter import Reference, convert
 from teachercache.train.exporting.llama_cpp import run_program
 from teachercache.train.quantising.gguf_student import GgufStudent, find_counterparts
 from teachercache.train.quantising.measuring import CONTEXT, text_options
-from teachercache.train.quantising.rounding import round_again, sensitivities
+from teachercache.train.quantising.rounding import Rounder, sensitivities
 
 CHECKPOINTED = 2 * 10**9  # bytes of an unquantised file, past which a pass's activations are worth computing twice
 
@@ -53,7 +53,7 @@ class GgufFiles:
         free_models()
         with staged(self.rounded) as draft:
             shutil.copyfile(self.theirs, draft)
-            round_again(self._source.load(), draft, self._counterparts, batches, weights)
+            Rounder(self._source.load(), draft, self._counterparts, batches, weights).round_all()
 
     def _make_theirs(self, kind: str, rows: Sequence[TokenSequence]) -> None:
         """The programs get names alone, since llama.cpp stores them in the model, which will be shared."""

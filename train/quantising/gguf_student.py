@@ -67,6 +67,11 @@ def values_of(tensor: ReaderTensor) -> Tensor:
     return blocks.unpack(np.array(tensor.data), tensor.tensor_type)
 
 
+def matrix_of(tensor: ReaderTensor, rows: Tensor) -> Tensor:
+    """A matrix's values, with its `rows` in the model's order."""
+    return values_of(tensor).view(len(rows), -1)[rows]
+
+
 def blocks_of(tensor: ReaderTensor) -> np.ndarray:
     """A view of the file's own bytes."""
     return np.asarray(tensor.data).reshape(-1, GGML_QUANT_SIZES[tensor.tensor_type][1])
@@ -141,7 +146,7 @@ class GgufStudent:
             if is_map and tensors[stored].tensor_type.name in blocks.SCALES:
                 model.set_submodule(path, QuantisedLinear(tensors[stored], rows, module.bias))
             elif weight.ndim == 2:  # the embeddings and the head stay as llama-quantize made them
-                values = values_of(tensors[stored]).view(len(rows), -1)[rows]
+                values = matrix_of(tensors[stored], rows)
                 weight.data = values.T.contiguous() if isinstance(module, Conv1D) else values
             else:
                 weight.requires_grad_(tensors[stored].tensor_type.name == "F32")

@@ -33,7 +33,7 @@ from teachercache.runtime.devices import autocast, has_fast_bf16
 from teachercache.runtime.terminal import progress
 from teachercache.train.quantising import blocks
 from teachercache.train.quantising.codes import round_matrix
-from teachercache.train.quantising.gguf_student import Counterpart, QuantisedLinear, blocks_of, values_of
+from teachercache.train.quantising.gguf_student import Counterpart, QuantisedLinear, blocks_of, matrix_of
 from teachercache.train.shrinking.anatomy import find_anatomy, matrix
 from teachercache.train.shrinking.layer_search import LayerProbe
 from teachercache.train.shrinking.refitting import add_products, with_ridge
@@ -114,67 +114,70 @@ class RoundedMap:
             round_matrix(wanted[:, self._rows.argsort()], gram, blocks_of(self._tensor), self._tensor.tensor_type)
         weight = self._module.get_parameter("weight")
         weight.data = torch.empty_like(weight)  # the loaded one may be mapped from the teacher's file
-        matrix(self._module).copy_(values_of(self._tensor).view(len(self._rows), -1)[self._rows].T)
+        matrix(self._module).copy_(matrix_of(self._tensor, self._rows).T)
 
 
-@torch.no_grad()
-def round_again(
-    model: PreTrainedModel,
-    file: Path,
-    counterparts: dict[str, Counterpart],
-    batches: Sequence[Batch],
-    weights: dict[str, list[Tensor]],
-) -> None:
-    """Replace the codes in a quantised `file` of the model, to suit each map's inputs under their `sensitivities`."""
-    reader = GGUFReader(file, "r+")
-    tensors = {tensor.name: tensor for tensor in reader.tensors}
-    names = {model.get_submodule(name): name for name in weights}
-    anatomy = find_anatomy(model.config)
-    last = anatomy.mlp_out if anatomy and not anatomy.norms_outputs else None
-    multiplier = getattr(model.config.get_text_config(), "residual_multiplier", 1)
-    device = batches[0].input_ids.device
-    probe = LayerProbe(model, device, streamed=True)
-    sharing_casts = partial(autocast, device, probe.precision)  # of a layer's weights, among the batches
-    tokens = sum(batch.labels.numel() for batch in batches)
-    teacher = [probe.run_layer(0, batch, None)[0] for batch in batches]
-    student = teacher.copy() if last else []
+class Rounder:
+    """Replaces the codes in a quantised `file` of a model, to suit each map's inputs under their `sensitivities`."""
 
-    def rounded(module: nn.Module) -> RoundedMap:
-        stored, rows, _ = counterparts[f"{names[module]}.weight"]
-        return RoundedMap(module, tensors[stored], rows, weights[names[module]])
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        file: Path,
+        counterparts: dict[str, Counterpart],
+        batches: Sequence[Batch],
+        weights: dict[str, list[Tensor]],
+    ) -> None:
+        self._reader = GGUFReader(file, "r+")
+        self._tensors = {tensor.name: tensor for tensor in self._reader.tensors}
+        self._maps = {model.get_submodule(name): (counterparts[f"{name}.weight"], weights[name]) for name in weights}
+        self._batches = batches
+        self._tokens = sum(batch.labels.numel() for batch in batches)
+        anatomy = find_anatomy(model.config)
+        self._last = anatomy.mlp_out if anatomy and not anatomy.norms_outputs else None
+        self._multiplier = getattr(model.config.get_text_config(), "residual_multiplier", 1)
+        self._probe = LayerProbe(model, batches[0].input_ids.device, streamed=True)
 
-    def advance(streams: list[Tensor], number: int) -> None:
-        with sharing_casts():
-            for i, stream in enumerate(streams):
-                streams[i] = probe.run_layer(number, batches[i], stream)[-1]
+    @torch.no_grad()
+    def round_all(self) -> None:
+        probe = self._probe
+        teacher = [probe.run_layer(0, batch, None)[0] for batch in self._batches]
+        student = teacher.copy() if self._last else []
+        with progress("Rounding", len(probe.layers), "layers") as report:
+            for number, layer in enumerate(probe.layers):
+                with probe.holding(layer):
+                    last = layer.get_submodule(self._last) if self._last else None
+                    others = [x for x in layer.modules() if x in self._maps and x is not last]
+                    self._round_plainly(number, others, teacher)
+                    if last and last in self._maps:
+                        self._round_to_teacher(number, last, student, teacher)
+                    probe.advance(student, number, self._batches)
+                release_freed_blocks()
+                report(1)
+        self._reader.data.flush()
 
-    def round_plainly(number: int, modules: Sequence[nn.Module]) -> None:
-        maps = {module: rounded(module) for module in modules}
+    def _round_plainly(self, number: int, modules: Sequence[nn.Module], teacher: list[Tensor]) -> None:
+        """Round some maps for the inputs that they get as the teacher's stream moves past their layer."""
+        maps = {module: self._start(module) for module in modules}
         with ExitStack() as hooks:
             for module in maps:
                 hooks.enter_context(module.register_forward_pre_hook(lambda each, x: maps[each].note(x[0])))
-            advance(teacher, number)
+            self._probe.advance(teacher, number, self._batches)
         for each in maps.values():
-            each.round(tokens)
+            each.round(self._tokens)
 
-    def round_to_teacher(number: int, module: nn.Module) -> None:
-        fitted = rounded(module)
+    def _round_to_teacher(self, number: int, module: nn.Module, student: list[Tensor], teacher: list[Tensor]) -> None:
+        """Refit and round a layer's last map. The student's stream is below the layer, and the teacher's above it."""
+        probe = self._probe
+        fitted = self._start(module)
         inputs: list[Tensor] = []
-        with module.register_forward_pre_hook(lambda _, x: inputs.append(x[0])), sharing_casts():
-            for batch, stream, wanted in zip(batches, student, teacher, strict=True):
-                errors = (wanted - probe.run_layer(number, batch, stream)[-1]) / multiplier
+        with module.register_forward_pre_hook(lambda _, x: inputs.append(x[0])), probe.sharing_casts():
+            for batch, stream, wanted in zip(self._batches, student, teacher, strict=True):
+                errors = (wanted - probe.run_layer(number, batch, stream)[-1]) / self._multiplier
                 for piece in probe.pieces(batch, errors):
                     fitted.note(inputs.pop(0), piece)
-        fitted.round(tokens)
+        fitted.round(self._tokens)
 
-    with progress("Rounding", len(probe.layers), "layers") as report:
-        for number, layer in enumerate(probe.layers):
-            with probe.holding(layer):
-                output = layer.get_submodule(last) if last else None
-                round_plainly(number, [x for x in layer.modules() if x in names and x is not output])
-                if output and output in names:
-                    round_to_teacher(number, output)
-                advance(student, number)
-            release_freed_blocks()
-            report(1)
-    reader.data.flush()
+    def _start(self, module: nn.Module) -> RoundedMap:
+        counterpart, weights = self._maps[module]
+        return RoundedMap(module, self._tensors[counterpart.name], counterpart.rows, weights)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -87,6 +87,22 @@ class LayerProbe:
             self.hidden(batch, (), {layer: substitute, **forwards})
         results = 3 if watched else 2
         return [padded.scatter(seen[i::results])[None] for i in range(results)] if padded else seen
+
+    def advance(
+        self,
+        streams: list[Tensor],
+        index: int,
+        batches: Sequence[Batch],
+        forwards: Mapping[nn.Module, Callable[..., Any]] = {},
+    ) -> None:
+        """Move each batch's stream past a layer, in place."""
+        with self.sharing_casts():
+            for i, stream in enumerate(streams):
+                streams[i] = self.run_layer(index, batches[i], stream, forwards)[-1]
+
+    def sharing_casts(self) -> AbstractContextManager[Any]:
+        """Passes within it cast each weight once, so no weight may change there."""
+        return autocast(self._device, self.precision)
 
     def pieces(self, batch: Batch, stream: Tensor) -> Iterator[Tensor]:
         """A (1, T, d) stream as a layer gets it, call by call."""

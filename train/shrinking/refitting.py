@@ -42,7 +42,7 @@ class Refitter:
         # Whether a layer runs in one piece, as where both halves read its input. Only its MLP is then refitted.
         self._whole = not anatomy.attention_out or getattr(self._config, "use_parallel_residual", False)
         self._neurons = len(matrix(probe.layers[0].get_submodule(anatomy.mlp_out)))  # some later layers have more
-        self._teacher = [self._run(0, batch, None)[0] for batch in batches]
+        self._teacher = [probe.run_layer(0, batch, None)[0] for batch in batches]
         self._student = self._teacher.copy()
 
     def fit(self, kept: Sequence[int], shape: StudentShape) -> dict[int, KeptChannels]:
@@ -69,7 +69,7 @@ class Refitter:
         for dropped in above:
             self._advance(self._teacher, dropped)
         weights = weight if bias is None else torch.cat([weight, bias[None]])
-        gram, cross, scales = self._measure(layer, half, *weights.shape)
+        gram, cross, scales = self._measure(layer, half, output, *weights.shape)
         heads = self._config.num_attention_heads
         if half == "mlp" and shape.mlp and shape.mlp < self._neurons:
             kept = best_neurons(gram, cross, weights, scales, len(weight), shape.mlp * len(weight) // self._neurons)
@@ -86,13 +86,13 @@ class Refitter:
         self._advance(self._student, layer, half)
         return kept
 
-    def _measure(self, layer: int, half: Half, n: int, d: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _measure(self, layer: int, half: Half, output: nn.Module, n: int, d: int) -> tuple[Tensor, Tensor, Tensor]:
         """`gram` and `cross` over the text, and the (d,) weight of an error in each dimension of the stream."""
         products = self._teacher[0].new_zeros(n, n)
         cross = products.new_zeros(n, d)
         power = products.new_zeros(d)
         for batch, student, teacher in zip(self._batches, self._student, self._teacher, strict=True):
-            _, inputs, result = self._run(layer, batch, student, half)
+            _, inputs, result = self._probe.run_layer(layer, batch, student, self._silencing(layer, half), output)
             # Tokens count by their relative error, which is what the next norm sees.
             importance = teacher[0].norm(dim=1, keepdim=True).clamp_min(1e-6).reciprocal()
             x = F.pad(inputs[0] * importance, (0, n - inputs.shape[2])).T.contiguous()
@@ -105,24 +105,18 @@ class Refitter:
         tokens = sum(stream.shape[1] for stream in self._teacher)
         return with_ridge(products, tokens), cross, (power + power.median()).rsqrt()
 
-    def _advance(self, streams: list[Tensor], layer: int, half: Half | None = None) -> None:
-        for index, batch in enumerate(self._batches):
-            streams[index] = self._run(layer, batch, streams[index], half)[2]
+    def _advance(self, streams: list[Tensor], index: int, half: Half | None = None) -> None:
+        self._probe.advance(streams, index, self._batches, self._silencing(index, half))
 
-    def _run(self, index: int, batch: Batch, stream: Tensor | None, half: Half | None = None) -> list[Tensor]:
-        """Run one layer, or half of it, on a (1, T, d) stream or else the embeddings.
-
-        Gives the layer's input, the (1, T, n) input of the last output map that ran, and the layer's output.
-        """
+    def _silencing(self, index: int, half: Half | None) -> dict[Any, Any]:
+        """What stands in for a layer's other half, so that it adds nothing."""
         layer = self._probe.layers[index]
-        forwards: dict[Any, Any] = {}
         if half == "attention":
-            forwards[layer.mlp] = torch.zeros_like
-        elif half == "mlp" and not self._whole and self._anatomy.attention_out:
+            return {layer.mlp: torch.zeros_like}
+        if half == "mlp" and not self._whole and self._anatomy.attention_out:
             attention = layer.get_submodule(self._anatomy.attention_out.split(".")[0])
-            forwards[attention] = lambda hidden_states, **_: (torch.zeros_like(hidden_states), None)
-        output = layer.get_submodule(getattr(self._anatomy, f"{half or 'mlp'}_out"))
-        return self._probe.run_layer(index, batch, stream, forwards, output)
+            return {attention: lambda hidden_states, **_: (torch.zeros_like(hidden_states), None)}
+        return {}
 
 
 def add_products(products: Tensor, x: Tensor) -> None:

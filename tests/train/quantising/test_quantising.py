@@ -23,7 +23,7 @@ from teachercache.train.distilling import gguf_job, planning
 from teachercache.train.quantising import blocks, own_text
 from teachercache.train.quantising.codes import best_codes, round_matrix
 from teachercache.train.quantising.gguf_student import Counterpart, GgufStudent, QuantisedLinear
-from teachercache.train.quantising.rounding import round_again, sensitivities
+from teachercache.train.quantising.rounding import Rounder, sensitivities
 from teachercache.train.shrinking.anatomy import find_layers, matrix
 from teachercache.train.shrinking.refitting import with_ridge
 
@@ -181,7 +181,7 @@ def test_a_layers_last_map_makes_up_for_the_rounding_before_it(monkeypatch, kind
     def error(file):
         counterparts = write_q4_0(teacher, file)
         weights = sensitivities(GgufStudent(copy.deepcopy(teacher), file, counterparts).model, batches, False)
-        round_again(copy.deepcopy(teacher), file, counterparts, batches, weights)
+        Rounder(copy.deepcopy(teacher), file, counterparts, batches, weights).round_all()
         student = GgufStudent(copy.deepcopy(teacher), file, counterparts).model
         return (student(unseen).logits - teacher(unseen).logits).square().mean().item()
 
