@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.nn import functional as F
 
 import tiny
@@ -92,7 +93,7 @@ def test_sound_variable_length_attention_is_used(monkeypatch, capsys, kind):
 def test_the_doctor_names_a_broken_path(tc, monkeypatch):
     monkeypatch.setattr(doctor, "SECONDS", 0)
     found = tc("doctor", "--device", "cpu", "--json").json
-    assert found["versions"]["torch"] == torch.__version__
+    assert found["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
     assert min(found["timing"].values()) > 0
     assert list(found["fast_paths"].values()) == [*["ok"] * 4, *["not offered on this device"] * 3]
     break_fused(monkeypatch, lambda _: raising)
@@ -148,11 +149,18 @@ def test_a_mixture_of_experts_gets_its_balancing_loss():
 
 
 def test_experts_multiply_in_autocasts_precision():
+    operands = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            if "grouped_mm" in str(operator):
+                operands.add(arguments[1].dtype)
+            return operator(*arguments, **options or {})
+
     student = PackedModel(tiny.model("phimoe", router_jitter_noise=0.0))
     student.model.set_experts_implementation("grouped_mm")
-    with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile(record_shapes=True) as profile:
+    with torch.autocast("cpu", torch.bfloat16), Watch():
         hidden = student(tiny.batch([9])).hidden
-    operands = {event.input_dtypes[1] for event in profile.events() if "grouped_mm" in event.name}
-    assert operands == {"c10::BFloat16"}
+    assert operands == {torch.bfloat16}
     hidden[..., 0].sum().backward()
     assert student.model.model.layers[0].mlp.experts.down_proj.grad.any()
