@@ -109,6 +109,7 @@ def priced(student: PackedModel, batch: Batch) -> dict[str, float]:
     counts = Counts.of(batch)
     batch = batch.to("meta")
     student.to("meta")
+    student.model.tie_weights()  # which a move to that device parts
     autocast = torch.autocast  # which does not know the meta device
     with (
         mock.patch("torch.autocast", lambda _, *arguments, **options: autocast("cpu", *arguments, **options)),

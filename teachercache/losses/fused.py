@@ -22,6 +22,10 @@ from teachercache.runtime.fast_paths import agree, noise, trusted
 
 FUSED_LOSS = "the fused loss"
 
+# A chunk's (C,) CE and KL, its (C, V) gradient by the logits, and that gradient's (C, 1) factor, which saves a pass if
+# it goes on the narrow matrices.
+_Outcome = tuple[Tensor, Tensor, Tensor, Tensor]
+
 
 @dataclass(frozen=True)
 class TokenLoss:
@@ -99,17 +103,10 @@ class _Fused(torch.autograd.Function):
         d_hidden = torch.empty_like(hidden)
         d_weight = d_bias = None
         size = len(weight)
-        chunk = _divergence_chunk if loss.divergence else _kl_chunk
         for run in head.chunks(len(hidden)):
-            logits = head.aligned_logits(hidden[run], matrix)
-            slope = None if head.softcap is None else 1 - (logits[:, :size] / head.softcap).square_()
-            ce[run], kl[run], gradient, scale = chunk(logits, loss, run, training)
+            ce[run], kl[run], gradient, scale = _chunk(hidden[run], head, matrix, loss, run, training)
             if not training:
                 continue
-            # The gradient by the logits is scale · gradient. Scaling the narrow matrices saves a pass.
-            scale = scale * head.scale
-            if slope is not None:
-                gradient[:, :size] *= slope
             if ctx.needs_input_grad[2]:
                 d_bias = _accumulate(d_bias, gradient[:, :size].T, scale, size)
             gradient = gradient[:, : len(matrix)].to(dtype)
@@ -130,11 +127,47 @@ class _Fused(torch.autograd.Function):
         return *(None if gradient is None else gradient.mul_(d_total) for gradient in gradients), *[None] * 4
 
 
-def _kl_chunk(logits: Tensor, loss: TokenLoss, run: slice, training: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Give the CE and KL of (C, V) logits, and overwrite them with the gradient, which has a (C, 1) factor."""
+def _chunk(hidden: Tensor, head: Head, matrix: Tensor, loss: TokenLoss, run: slice, training: bool) -> _Outcome:
+    target = loss.target and loss.target(run)
+    is_plain = head.bias is None and head.scale == 1 and head.softcap is None and loss.temperature == 1
+    if is_plain and matrix.dtype != torch.float32 and isinstance(target, Sparse | None):
+        return _narrow_chunk(head.aligned_logits(hidden, matrix, matrix.dtype), target, loss, run)
+    logits = head.aligned_logits(hidden, matrix)
+    slope = None if head.softcap is None else 1 - (logits / head.softcap).clamp_min_(-1).square_()
+    ce, kl, gradient, scale = (_divergence_chunk if loss.divergence else _kl_chunk)(logits, target, loss, run, training)
+    return ce, kl, gradient if slope is None else gradient.mul_(slope), scale * head.scale
+
+
+def _narrow_chunk(logits: Tensor, target: Sparse | None, loss: TokenLoss, run: slice) -> _Outcome:
+    """As `_kl_chunk`, on logits that stay in bf16. That moves a fifth of the bytes, which is what a GPU waits for.
+
+    At the tokens that the targets name, the gradient is a small difference of large numbers, so those are in fp32. If
+    all of them underflow, which takes a loss of 85, the loss is understated and the gradient is still right.
+    """
+    labels = loss.labels[run, None]
+    ids = torch.cat([labels, target.ids], 1) if target else labels
+    places = torch.searchsorted(ids.sort().values, ids)  # the same for a token that is named twice
+
+    def summed_by_token(values: Tensor) -> Tensor:
+        return torch.zeros_like(values).scatter_add_(1, places, values).gather(1, places)
+
+    named = logits.gather(1, ids).float()
+    copies = summed_by_token(torch.ones_like(named))
+    q = torch.softmax(logits, -1, out=logits)
+    mass = (q.gather(1, ids) / copies).sum(-1, True).clamp_min(1e-37)
+    rest = q.scatter_(1, ids, 0).sum(-1, True)
+    log_q = named - (named - copies.log()).logsumexp(-1, True) - (rest / mass).log1p()
+    scale = loss.ce_weights[run, None] + loss.kl_weights[run, None]
+    share = loss.kl_weights[run, None] / scale.clamp_min(1e-30)
+    wanted = torch.cat([1 - share, share * target.weights], 1) if target else 1 - share
+    q.scatter_(1, ids, (log_q.exp() - summed_by_token(wanted)).to(q.dtype))
+    return -log_q[:, 0], target.kl_of_slots(log_q[:, 1:]) if target else torch.zeros_like(log_q[:, 0]), q, scale
+
+
+def _kl_chunk(logits: Tensor, target: Target | None, loss: TokenLoss, run: slice, training: bool) -> _Outcome:
+    """The outcome of (C, V) logits, which are overwritten with the gradient."""
     labels = loss.labels[run, None]
     temperature = loss.temperature
-    target = loss.target and loss.target(run)
     tempered = (logits / temperature).log_softmax(-1) if target and temperature != 1 else None
     if tempered is None and (target is None or isinstance(target, Sparse)):
         # Only a few log-probabilities are wanted, so one exponential of each logit does. The likeliest token's
@@ -163,12 +196,9 @@ def _kl_chunk(logits: Tensor, loss: TokenLoss, run: slice, training: bool) -> tu
     return ce, kl, q, scale
 
 
-def _divergence_chunk(
-    logits: Tensor, loss: TokenLoss, run: slice, training: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _divergence_chunk(logits: Tensor, target: Target | None, loss: TokenLoss, run: slice, training: bool) -> _Outcome:
     """As `_kl_chunk`, for a divergence other than the forward KL."""
     labels = loss.labels[run, None]
-    target = loss.target and loss.target(run)
     assert loss.divergence and isinstance(target, Dense)
     divergence, gradient = loss.divergence(target.logprobs, (logits / loss.temperature).log_softmax(-1))
     log_q = torch.log_softmax(logits, -1, out=logits)

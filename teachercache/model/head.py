@@ -28,7 +28,9 @@ class Head:
             logits = linear(hidden.to(self.weight.dtype), self.weight, self.bias)
         return self.finish(logits.float())
 
-    def aligned_logits(self, hidden: Tensor, matrix: Tensor | None = None) -> Tensor:
+    def aligned_logits(
+        self, hidden: Tensor, matrix: Tensor | None = None, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
         """As `logits` but faster, without gradient, and with spare columns of minus infinity, which no softmax sees.
 
         `matrix` stands in for the weight. It may have another precision, and spare rows.
@@ -36,7 +38,7 @@ class Head:
         matrix = self.weight if matrix is None else matrix
         size = len(self.weight)
         with bf16_operands(self.bf16_values, hidden.device):
-            logits = aligned_linear(hidden.to(matrix.dtype), matrix).float()
+            logits = aligned_linear(hidden.to(matrix.dtype), matrix).to(dtype)
         if self.bias is not None:
             logits[:, :size] += self.bias
         logits = self.finish(logits)

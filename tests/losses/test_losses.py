@@ -9,8 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tiny
 from teachercache import CacheConfig, PackedModel, TeacherCache, TeacherCacheError, build_cache
 from teachercache.batches.batch import TeacherShape, collate
+from teachercache.batches.targets import Sparse
 from teachercache.losses.attention_loss import match_heads, match_layers
+from teachercache.losses.fused import TokenLoss
 from teachercache.model.finding import ModelSource
+from teachercache.model.head import Head
 from teachercache.model.teacher import LocalTeacher
 from teachercache.train import LossConfig, distillation_loss
 
@@ -228,6 +231,28 @@ def test_bf16_stays_near_fp32(caches):
         output = PackedModel(student)(batch, attention=True)
     loss = distillation_loss(output, batch, BOTH).loss
     assert_same((loss.item(), tiny.gradient(student, loss)), loss_and_gradient(student, batch, BOTH), 2e-2)
+
+
+@pytest.mark.parametrize("lead", [-60, 0, 12])
+@pytest.mark.parametrize("distils", [True, False])
+def test_logits_in_bf16_give_the_formulas_gradient_even_for_a_sure_student_and_tokens_named_twice(distils, lead):
+    torch.manual_seed(0)
+    ids = torch.randperm(301)[:40].view(8, 5)
+    ids[:, 4] = ids[:, 3]
+    labels = torch.where(torch.arange(8) % 4 > 0, ids[:, 0], 300)
+    logits = torch.randn(8, 301).scatter_add(1, ids[:, :1], torch.full((8, 1), float(lead))).bfloat16()
+    logprobs = torch.tensor([0.0, -7, -7, -8, -8]).log_softmax(-1).expand(8, -1)
+    target = (lambda run: Sparse(ids[run], logprobs[run].exp(), logprobs[run])) if distils else None
+    loss = TokenLoss(labels, torch.full((8,), 0.5), torch.full((8,), 2.0 * distils), target)
+    # With these states the head's columns are the logits, and their gradients the tokens'.
+    weight = logits.T.contiguous().requires_grad_()
+    total, ce, kl = loss.fused(torch.eye(8), Head(weight), torch.bfloat16)
+    exact = logits.double().requires_grad_()
+    expected, expected_ce, expected_kl = loss.dense(exact)
+    torch.testing.assert_close(ce.double(), expected_ce, rtol=0.01, atol=1e-5)
+    torch.testing.assert_close(kl.double(), expected_kl, rtol=0.01, atol=1e-4)
+    [ours], [theirs] = torch.autograd.grad(total, weight), torch.autograd.grad(expected, exact)
+    assert ((ours.T - theirs).norm(dim=1) / theirs.norm(dim=1)).max() < 0.02
 
 
 def test_layers_are_spread_evenly_unless_told():
