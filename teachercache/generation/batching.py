@@ -20,7 +20,7 @@ from teachercache.batches.ragged import position_ids
 from teachercache.errors import TeacherCacheError
 from teachercache.model.attention import Pass, attend_after
 from teachercache.model.cpu.allocator import release_freed_blocks
-from teachercache.model.cpu.decoding import BLOCK, attend_in_bags, bags_suit, keys_for_bags
+from teachercache.model.cpu.decoding import BLOCK, bag_mix, bag_scores, bags_suit, keys_for_bags
 from teachercache.model.head import Head
 from teachercache.model.layouts import Layout
 from teachercache.model.packed import PackedModel
@@ -126,8 +126,7 @@ class Slots(Pass):
         softcap: float | None = None,
     ) -> Tensor:
         running = len(self._lengths)
-        in_bags = bags_suit(key) and not (self.prefix or softcap)
-        for stored, new in zip(self._room_for(module, key, value, in_bags), (key, value), strict=True):
+        for stored, new in zip(self._room_for(module, key, value), (key, value), strict=True):
             stored[self._slots.to(key.device), :, self._places.to(key.device)] = new.to(stored.dtype)
         outputs = [self._attend_to_stored(module, *band, query, scaling, window, softcap) for band in self._bands]
         if self._prompts:
@@ -135,12 +134,12 @@ class Slots(Pass):
             outputs.append(self._prompts.attend(module, q, k, v, scaling, 0.0, window, softcap))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
-    def _room_for(self, module: nn.Module, key: Tensor, value: Tensor, in_bags: bool) -> list[Tensor]:
+    def _room_for(self, module: nn.Module, key: Tensor, value: Tensor) -> list[Tensor]:
         """A layer's stored keys and values, which move if the slots have changed in number or width."""
         count, width = self._size
         held = self._stored.get(module, [])
         if not held or (len(held[0]), held[0].shape[2]) != self._size:
-            keys = (keys_for_bags if in_bags else key.new_zeros)((count, key.shape[1], width, key.shape[2]))
+            keys = (keys_for_bags if bags_suit(key) else key.new_zeros)((count, key.shape[1], width, key.shape[2]))
             self._stored[module] = [keys, value.new_zeros(count, value.shape[1], width, value.shape[2])]
             for new, old in zip(self._stored[module], held, strict=False):
                 new[: len(old), :, : old.shape[2]] = old[:count, :, :width]
@@ -163,13 +162,14 @@ class Slots(Pass):
             prefix = self.prefix[module] if self.prefix else (keys[0, :, :0], values[0, :, :0])
             places = back[:, 0, 0, :1]
             shared = self.position_ids[band].to(query.device) - places[:, 0]
-            output = attend_after(prefix, shared, keys, values, scaling, window, softcap, query[:, :, None], places)
-            return output[:, :, 0]
+            attend = partial(attend_after, prefix, shared, keys, values, scaling, window, softcap)
+            return attend(query[:, :, None], places, bags_suit(keys))[:, :, 0]
         visible = (back >= 0) & (back < window) if window else back >= 0
         # The heads that share a key head stand where a row's queries would, so that no key is repeated.
         queries = query.unflatten(1, (keys.shape[1], -1))
         if bags_suit(keys):
-            return attend_in_bags(queries, *(x[band] for x in self._stored[module]), visible, scaling).flatten(1, 2)
+            scores = bag_scores(queries.float() * scaling, keys).where(visible, -torch.inf)
+            return bag_mix(scores.softmax(-1).to(values.dtype), values).flatten(1, 2)
         return F.scaled_dot_product_attention(queries, keys, values, visible, scale=scaling).flatten(1, 2)
 
 

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from teachercache.model.cpu import kernels
 from teachercache.model.cpu.attention_gradient import causal_attention
+from teachercache.model.cpu.decoding import bag_mix, bag_scores
 from teachercache.model.layouts import Layout, MaskedRow
 from teachercache.runtime.fast_paths import agree, noise, trusted
 
@@ -123,6 +124,7 @@ def attend_after(
     softcap: float | None,
     query: Tensor,
     places: Tensor,
+    in_bags: bool = False,
 ) -> Tensor:
     """Attend to the first `shared` (B,) tokens of a prefix, and then to a sequence's own (B, heads, n, d) keys.
 
@@ -139,11 +141,12 @@ def attend_after(
     with torch.autocast(key.device.type, enabled=False):
         queries = (query.float() * scaling).unflatten(1, (key.shape[1], -1))  # (B, key heads, heads of each, m, d)
         early = torch.einsum("bhgmd,hpd->bhgmp", queries, prefix_keys.float())
-        scores = torch.cat([early, torch.einsum("bhgmd,bhnd->bhgmn", queries, key.float())], -1)
+        own = bag_scores(queries, key) if in_bags else torch.einsum("bhgmd,bhnd->bhgmn", queries, key.float())
+        scores = torch.cat([early, own], -1)
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
     weights = scores.masked_fill_(hidden[:, None, None], -torch.inf).softmax(-1).to(value.dtype)
-    output = torch.einsum("bhgmn,bhnd->bhgmd", weights[..., size:], value)
+    output = (bag_mix if in_bags else partial(torch.einsum, "bhgmn,bhnd->bhgmd"))(weights[..., size:], value)
     return (output + torch.einsum("bhgmp,hpd->bhgmd", weights[..., :size], prefix_values)).flatten(1, 2)
 
 

@@ -28,7 +28,6 @@ def answer(model, out="out.jsonl", prompts=PROMPTS, **options):
 def use_blocks_of(positions, monkeypatch):
     monkeypatch.setattr(batching, "BLOCK", positions)
     monkeypatch.setattr(decoding, "BLOCK", positions)
-    monkeypatch.setattr(decoding, "_rows", decoding._rows.__wrapped__)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2", "bloom"])
@@ -76,18 +75,26 @@ def test_slots_in_bands_of_like_length_give_the_answers_of_one_band(teacher, ope
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("seen", [1, 64, 130])
-def test_bags_attend_as_the_formula_does_even_where_scores_are_large(seen, dtype):
+@pytest.mark.parametrize(("seen", "heads"), [(1, 2), (64, 1), (130, 2), (256, 2)])
+def test_bags_multiply_some_slots_first_positions_as_matmuls_do(seen, heads, dtype):
     torch.manual_seed(seen)
-    queries = (torch.randn(5, 2, 3, 8) + 10).to(dtype)
-    keys = decoding.keys_for_bags((7, 2, 256, 8)).copy_(torch.randn(7, 2, 256, 8) / 4 + 30)[2:]
-    values = torch.randn(7, 2, 256, 6).to(dtype)[2:]
-    visible = torch.arange(seen) <= torch.randint(seen, (5, 1, 1, 1))
-    scores = queries.double() @ keys[:, :, :seen].double().mT * 0.3
-    expected = scores.where(visible, -torch.inf).softmax(-1) @ values[:, :, :seen].double()
-    found = decoding.attend_in_bags(queries, keys, values, visible, 0.3)
-    assert found.dtype == dtype
-    assert (found - expected).abs().max() < (1e-3 if dtype == torch.float32 else 0.03)
+    queries = torch.randn(5, heads, 3, 8)
+    keys = decoding.keys_for_bags((7, heads, 256, 8)).normal_()[2:, :, :seen]
+    torch.testing.assert_close(decoding.bag_scores(queries, keys), queries @ keys.mT)
+    weights = torch.randn(5, heads, 3, seen).softmax(-1).to(dtype)
+    values = torch.randn(7, heads, 256, 6).to(dtype)[2:, :, :seen]
+    expected = (weights.double() @ values.double()).to(dtype)
+    torch.testing.assert_close(decoding.bag_mix(weights, values), expected, atol=1e-3, rtol=0.01)
+
+
+@pytest.mark.parametrize("opening", ["", "The same few words open all of these. "])
+@pytest.mark.parametrize("kind", ["gpt2", "mistral", "gemma2"])
+def test_bags_give_the_answers_of_plain_attention(kind, opening, monkeypatch):
+    folder = tiny.save(Path("model"), kind)
+    prompts = [opening + line for line in PROMPTS]
+    expected = answer(folder, prompts=prompts, batch_size=4)
+    monkeypatch.setenv("TEACHERCACHE_PLAIN_CPU", "1")
+    assert answer(folder, "plain.jsonl", prompts, batch_size=4) == expected
 
 
 def test_answers_of_white_space_are_reported_and_not_blamed_on_the_limit(teacher, monkeypatch, capsys):

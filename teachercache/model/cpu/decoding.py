@@ -29,25 +29,37 @@ def keys_for_bags(shape: tuple[int, int, int, int]) -> Tensor:
     return torch.zeros(slots, heads, size, positions, dtype=torch.float32, device="cpu").mT
 
 
-def attend_in_bags(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scaling: float) -> Tensor:
-    """As `scaled_dot_product_attention` of (B, heads, m, d) queries, with a (B, 1, 1, n) mask of the first n keys."""
-    slots, heads, each, size = queries.shape
-    seen = visible.shape[-1]
-    key_rows, value_rows = _rows(slots * heads, each, size, keys.shape[2], seen)
-    weights = (queries.float() * scaling)[..., None, :].expand(-1, -1, -1, -(-seen // BLOCK), -1)
-    scores = _sums(keys.mT.view(-1, BLOCK), key_rows, weights).view(slots, heads, each, -1)[..., :seen]
-    weights = scores.where(visible, -torch.inf).softmax(-1).to(values.dtype)
-    return _sums(values.flatten(0, 2), value_rows, weights).view(slots, heads, each, -1)
+def bag_scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """(B, heads, ..., d) queries times the first n positions of `keys_for_bags`, as (B, heads, ..., n)."""
+    slots, heads, seen, size = keys.shape
+    room = keys.stride(3)
+    blocks = -(-seen // BLOCK)
+    table = keys.as_strided((slots * heads * size * room // BLOCK, BLOCK), (BLOCK, 1))
+    rows = _key_rows(slots * heads, queries.shape[2:-1].numel(), size, room // BLOCK, blocks)
+    weights = queries.reshape(-1, 1, size).expand(-1, blocks, -1)
+    return _sums(table, rows, weights).view(*queries.shape[:-1], -1)[..., :seen]
+
+
+def bag_mix(weights: Tensor, values: Tensor) -> Tensor:
+    """(B, heads, ..., n) weights times the first n positions of contiguous values, as (B, heads, ..., d)."""
+    slots, heads, seen, size = values.shape
+    room = values.stride(1) // size
+    table = values.as_strided((slots * heads * room, size), (size, 1))
+    rows = _value_rows(slots * heads, weights.shape[2:-1].numel(), room, seen)
+    return _sums(table, rows, weights).view(*weights.shape[:-1], size)
 
 
 def _sums(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     return F.embedding_bag(rows, table, mode="sum", per_sample_weights=weights.reshape(rows.shape))
 
 
-@lru_cache(8)  # a step's layers ask for the same ones, for each band of slots
-def _rows(heads: int, each: int, size: int, positions: int, seen: int) -> tuple[Tensor, Tensor]:
-    """The tables' rows in each bag: a block's keys, one dimension after another; and a head's values."""
-    head = torch.arange(heads).repeat_interleave(each)[:, None]
-    first_blocks = (head * size + torch.arange(size)) * (positions // BLOCK)
-    key_rows = first_blocks[:, None] + torch.arange(-(-seen // BLOCK))[:, None]
-    return key_rows.flatten(0, 1), head * positions + torch.arange(seen)
+@lru_cache(8)  # a step's layers ask for the same rows, for each band of slots
+def _key_rows(heads: int, queries: int, size: int, stored_blocks: int, blocks: int) -> Tensor:
+    """For each query and block, the table's rows that hold that block: one for each dimension."""
+    dimensions = torch.arange(heads * size).view(heads, 1, size).repeat_interleave(queries, 0)
+    return (dimensions * stored_blocks + torch.arange(blocks)[:, None]).flatten(0, 1)
+
+
+@lru_cache(8)
+def _value_rows(heads: int, queries: int, room: int, seen: int) -> Tensor:
+    return torch.arange(heads).repeat_interleave(queries)[:, None] * room + torch.arange(seen)
