@@ -12,12 +12,12 @@ from test_layout import MODULES
 
 import tiny
 from teachercache import TeacherCacheError
-from teachercache.model.cpu import attention_gradient, matmul
+from teachercache.model.cpu import block_attention, matmul
 from teachercache.text.readers.formats import open_file
 
 TESTED = {"_attn_implementation", "_gradient_checkpointing_func", "_linear_pointwise", "_no_split_modules"}
 TESTED |= {"_weight_conversions"}  # by the cut of a wrapper, in test_families.py
-TESTED |= {"_reorder_linear_weight", "_buffer", "_trailing_error", "_scaled_dot_product_flash_attention_for_cpu"}
+TESTED |= {"_reorder_linear_weight", "_buffer", "_trailing_error", "_softmax_backward_data"}
 PUBLIC = {"_asdict", "_fields", "_replace"}  # those of named tuples
 
 
@@ -68,8 +68,8 @@ def test_onednn_multiplies():
     assert torch.equal(matmul._onednn_linear(x, x, bias), x @ x.T + 1)
 
 
-def test_the_cpus_flash_attention_gives_its_normalisers():
-    assert attention_gradient.check_gradient()
+def test_softmax_has_a_backward_kernel():
+    assert block_attention.check_block_attention()
 
 
 @pytest.mark.parametrize(("name", "compress"), [("a.bz2", bz2.compress), ("a.xz", lzma.compress)])

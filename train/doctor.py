@@ -18,7 +18,7 @@ from teachercache.cache.sampling import SAMPLER, check_sampler
 from teachercache.losses.distillation import Counts, distillation_loss
 from teachercache.losses.fused import FUSED_LOSS, check_fused_loss
 from teachercache.model.attention import VARLEN, check_varlen, offers_varlen
-from teachercache.model.cpu.attention_gradient import MATMUL_GRADIENT, check_gradient
+from teachercache.model.cpu.block_attention import BLOCK_ATTENTION, check_block_attention
 from teachercache.model.cpu.matmul import linear
 from teachercache.model.flat import COMPILED_BLOCKS, FLAT_BLOCKS
 from teachercache.model.loading import fresh_model
@@ -51,7 +51,7 @@ def examine(device_name: str = "auto") -> dict[str, dict[str, Any]]:
         FLAT_BLOCKS: lambda: student.flat is not None,
         SAMPLER: partial(check_sampler, device),
         FUSED_LOSS: partial(check_fused_loss, device, dtype),
-        MATMUL_GRADIENT: check_gradient if device.type == "cpu" else None,
+        BLOCK_ATTENTION: check_block_attention if device.type == "cpu" else None,
         VARLEN: partial(check_varlen, device, dtype, 64) if offers_varlen(device, dtype, 64) else None,
         COMPILED_BLOCKS: partial(student.flat.compile, dtype) if student.flat and device.type == "cuda" else None,
         GRAPHS: check_graphs if device.type == "cuda" else None,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from teachercache.batches.batch import Batch
 from teachercache.batches.ragged import position_ids
-from teachercache.model.cpu.matmul import aligned
+from teachercache.model.cpu.matmul import aligned, slabs
 from teachercache.model.head import Head
 from teachercache.runtime.devices import send
 from teachercache.runtime.draws import Use, draw
@@ -44,7 +44,11 @@ class Sampler:
         """The top k and the tail for (T, d) hidden states and their `windows`, by their names in a `Batch`."""
         head = self._head
         logits = head.aligned_logits if self._fast else head.logits
-        chunks = [self.choose(logits(hidden[run]), windows[run]) for run in head.chunks(len(hidden))]
+        chunks = []
+        for run in head.chunks(len(hidden)):
+            values = logits(hidden[run])
+            chunks += [self.choose(values[rows], windows[run][rows]) for rows in slabs(values)]
+            del values  # before the next are made
         return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
     def windows(self, batch: Batch) -> Tensor:

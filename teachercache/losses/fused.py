@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from teachercache.batches.targets import Bucket, Dense, Sparse, Target
 from teachercache.losses.divergences import Divergence, reverse_kl
-from teachercache.model.cpu.matmul import aligned, linear
+from teachercache.model.cpu.matmul import aligned, linear, slabs
 from teachercache.model.head import Head
 from teachercache.runtime.fast_paths import agree, noise, trusted
 
@@ -58,6 +58,12 @@ class TokenLoss:
 
     def total(self, ce: Tensor, kl: Tensor) -> Tensor:
         return (self.ce_weights * ce + self.kl_weights * kl).sum()
+
+    def gradient_scale(self, run: slice) -> tuple[Tensor, Tensor]:
+        """The (C, 1) weight of these tokens' gradients, and the teacher's share in it. One that weighs 0 has none."""
+        kl_scale = self.kl_weights[run, None] / self.temperature
+        scale = self.ce_weights[run, None] + kl_scale
+        return scale, kl_scale / scale.clamp_min(1e-30)
 
 
 def can_fuse(device: torch.device, dtype: torch.dtype) -> bool:
@@ -133,7 +139,7 @@ def _chunk(hidden: Tensor, head: Head, matrix: Tensor, loss: TokenLoss, run: sli
     if is_plain and matrix.dtype != torch.float32 and isinstance(target, Sparse | None):
         return _narrow_chunk(head.aligned_logits(hidden, matrix, matrix.dtype), target, loss, run)
     logits = head.aligned_logits(hidden, matrix)
-    slope = None if head.softcap is None else 1 - (logits / head.softcap).clamp_min_(-1).square_()
+    slope = 1 - (logits / head.softcap).clamp_min_(-1).square_() if head.softcap and training else None
     ce, kl, gradient, scale = (_divergence_chunk if loss.divergence else _kl_chunk)(logits, target, loss, run, training)
     return ce, kl, gradient if slope is None else gradient.mul_(slope), scale * head.scale
 
@@ -151,16 +157,17 @@ def _narrow_chunk(logits: Tensor, target: Sparse | None, loss: TokenLoss, run: s
     def summed_by_token(values: Tensor) -> Tensor:
         return torch.zeros_like(values).scatter_add_(1, places, values).gather(1, places)
 
-    named = logits.gather(1, ids).float()
+    # On a CPU, `gather` and `scatter_` would each copy all of the logits to fp32.
+    cells = torch.arange(len(ids), device=ids.device)[:, None], ids
+    named = logits[cells].float()
     copies = summed_by_token(torch.ones_like(named))
     q = torch.softmax(logits, -1, out=logits)
-    mass = (q.gather(1, ids) / copies).sum(-1, True).clamp_min(1e-37)
-    rest = q.scatter_(1, ids, 0).sum(-1, True)
+    mass = (q[cells] / copies).sum(-1, True).clamp_min(1e-37)
+    rest = q.index_put_(cells, q.new_zeros(())).sum(-1, True)
     log_q = named - (named - copies.log()).logsumexp(-1, True) - (rest / mass).log1p()
-    scale = loss.ce_weights[run, None] + loss.kl_weights[run, None]
-    share = loss.kl_weights[run, None] / scale.clamp_min(1e-30)
+    scale, share = loss.gradient_scale(run)
     wanted = torch.cat([1 - share, share * target.weights], 1) if target else 1 - share
-    q.scatter_(1, ids, (log_q.exp() - summed_by_token(wanted)).to(q.dtype))
+    q[cells] = (log_q.exp() - summed_by_token(wanted)).to(q.dtype)
     return -log_q[:, 0], target.kl_of_slots(log_q[:, 1:]) if target else torch.zeros_like(log_q[:, 0]), q, scale
 
 
@@ -183,14 +190,12 @@ def _kl_chunk(logits: Tensor, target: Target | None, loss: TokenLoss, run: slice
         ce = -log_q.gather(1, labels)[:, 0]
         kl = target.kl(log_q if tempered is None else tempered)
         q = log_q.exp_() if training else log_q
-    kl_scale = loss.kl_weights[run, None] / temperature
-    scale = loss.ce_weights[run, None] + kl_scale
+    scale, share = loss.gradient_scale(run)
     if training:
-        share = kl_scale / scale.clamp_min(1e-30)  # of the teacher in the target; a token that does not count has none
         if target and tempered is None:
             target.subtract_(q, share)
         elif target and tempered is not None:
-            target.subtract_(tempered.exp_(), torch.ones_like(kl_scale))
+            target.subtract_(tempered.exp_(), torch.ones_like(share))
             q.lerp_(tempered, share)
         q.scatter_add_(1, labels, share - 1)
     return ce, kl, q, scale
@@ -219,14 +224,19 @@ def _operand(weight: Tensor, dtype: torch.dtype, centre: bool) -> Tensor:
     if weight.dtype == dtype:
         return weight
     matrix = weight.new_empty(aligned(len(weight)), weight.shape[1], dtype=dtype)
-    torch.sub(weight, weight.mean(0) if centre else 0, out=matrix[: len(weight)])
+    mean = weight.mean(0) if centre else 0
+    for rows in slabs(weight):
+        torch.sub(weight[rows], mean, out=matrix[rows])
     matrix[len(weight) :].zero_()
     return matrix
 
 
 def _accumulate(total: Tensor | None, left: Tensor, right: Tensor, rows: int) -> Tensor:
-    """total + (left · right)[:rows] in fp32, without a temporary of the head's size where the matmul is fp32 too."""
-    if total is None:
-        product = linear(left, right.T)
-        return (product if len(product) == rows else product[:rows]).float()
-    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_((left @ right)[:rows])
+    """total + (left · right)[:rows] in fp32. On a CPU it makes no temporary of the head's size."""
+    if left.dtype == torch.float32:
+        return linear(left, right.T) if total is None else total.addmm_(left, right)
+    add = Tensor.copy_ if total is None else Tensor.add_
+    total = left.new_empty(rows, right.shape[1], dtype=torch.float32) if total is None else total
+    for slab in slabs(total):
+        add(total[slab], (left[slab.start : aligned(slab.stop)] @ right)[: slab.stop - slab.start])
+    return total

@@ -12,8 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from teachercache.model.cpu import kernels
-from teachercache.model.cpu.attention_gradient import causal_attention
-from teachercache.model.cpu.decoding import bag_mix, bag_scores
+from teachercache.model.cpu.block_attention import causal_attention
 from teachercache.model.layouts import Layout, MaskedRow
 from teachercache.runtime.fast_paths import agree, noise, trusted
 
@@ -124,7 +123,6 @@ def attend_after(
     softcap: float | None,
     query: Tensor,
     places: Tensor,
-    in_bags: bool = False,
 ) -> Tensor:
     """Attend to the first `shared` (B,) tokens of a prefix, and then to a sequence's own (B, heads, n, d) keys.
 
@@ -141,12 +139,11 @@ def attend_after(
     with torch.autocast(key.device.type, enabled=False):
         queries = (query.float() * scaling).unflatten(1, (key.shape[1], -1))  # (B, key heads, heads of each, m, d)
         early = torch.einsum("bhgmd,hpd->bhgmp", queries, prefix_keys.float())
-        own = bag_scores(queries, key) if in_bags else torch.einsum("bhgmd,bhnd->bhgmn", queries, key.float())
-        scores = torch.cat([early, own], -1)
+        scores = torch.cat([early, torch.einsum("bhgmd,bhnd->bhgmn", queries, key.float())], -1)
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
     weights = scores.masked_fill_(hidden[:, None, None], -torch.inf).softmax(-1).to(value.dtype)
-    output = (bag_mix if in_bags else partial(torch.einsum, "bhgmn,bhnd->bhgmd"))(weights[..., size:], value)
+    output = torch.einsum("bhgmn,bhnd->bhgmd", weights[..., size:], value)
     return (output + torch.einsum("bhgmp,hpd->bhgmd", weights[..., :size], prefix_values)).flatten(1, 2)
 
 

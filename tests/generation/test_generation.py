@@ -13,7 +13,7 @@ import writers
 from teachercache import TeacherCacheError, sql
 from teachercache.generation import GenerateConfig, batching, decoder, generate, local
 from teachercache.generation.prompts import read_prompts
-from teachercache.model.cpu import decoding
+from teachercache.model.cpu import pages
 from teachercache.train import TrainConfig, train
 
 PROMPTS = tiny.LINES[:9]
@@ -23,11 +23,6 @@ def answer(model, out="out.jsonl", prompts=PROMPTS, **options):
     config = GenerateConfig(**{"max_new_tokens": 8, "device": "cpu"} | options)
     generate(model, tiny.write_lines(Path("prompts.txt"), prompts), out, config, f"{out}-results")
     return [json.loads(line) for line in Path(out).read_bytes().splitlines()]
-
-
-def use_blocks_of(positions, monkeypatch):
-    monkeypatch.setattr(batching, "BLOCK", positions)
-    monkeypatch.setattr(decoding, "BLOCK", positions)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2", "bloom"])
@@ -63,33 +58,8 @@ def test_a_bf16_checkpoint_runs_in_bf16_only_where_that_is_fast_and_has_fp32_log
 
 
 @pytest.mark.parametrize("opening", ["", "The same few words open all of these. "])
-def test_slots_in_bands_of_like_length_give_the_answers_of_one_band(teacher, opening, monkeypatch):
-    prompts = [opening + line[: 3 + 9 * number] for number, line in enumerate(PROMPTS)]
-    expected = answer(teacher, prompts=prompts, batch_size=6)
-    bands = batching._bands
-    seen = []
-    use_blocks_of(2, monkeypatch)
-    monkeypatch.setattr(batching, "_bands", lambda *arguments: seen.append(bands(*arguments)) or seen[-1])
-    assert answer(teacher, "banded.jsonl", prompts, batch_size=6) == expected
-    assert max(map(len, seen)) > 1
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("seen", "heads"), [(1, 2), (64, 1), (130, 2), (256, 2)])
-def test_bags_multiply_some_slots_first_positions_as_matmuls_do(seen, heads, dtype):
-    torch.manual_seed(seen)
-    queries = torch.randn(5, heads, 3, 8)
-    keys = decoding.keys_for_bags((7, heads, 256, 8)).normal_()[2:, :, :seen]
-    torch.testing.assert_close(decoding.bag_scores(queries, keys), queries @ keys.mT)
-    weights = torch.randn(5, heads, 3, seen).softmax(-1).to(dtype)
-    values = torch.randn(7, heads, 256, 6).to(dtype)[2:, :, :seen]
-    expected = (weights.double() @ values.double()).to(dtype)
-    torch.testing.assert_close(decoding.bag_mix(weights, values), expected, atol=1e-3, rtol=0.01)
-
-
-@pytest.mark.parametrize("opening", ["", "The same few words open all of these. "])
 @pytest.mark.parametrize("kind", ["gpt2", "mistral", "gemma2"])
-def test_bags_give_the_answers_of_plain_attention(kind, opening, monkeypatch):
+def test_pages_give_the_answers_of_plain_attention(kind, opening, monkeypatch):
     folder = tiny.save(Path("model"), kind)
     prompts = [opening + line for line in PROMPTS]
     expected = answer(folder, prompts=prompts, batch_size=4)
@@ -136,7 +106,7 @@ def test_the_nucleus_is_that_of_transformers(top_p):
 
 def test_refilled_slots_give_the_answers_of_padded_batches(monkeypatch):
     teacher = tiny.save(Path("model"), "llama", eos_token_id=list(range(25)))
-    use_blocks_of(1, monkeypatch)
+    monkeypatch.setattr(pages, "PAGE", 2)
     prompts = [line[:n] for n, line in enumerate(PROMPTS, 1)]
     ours = answer(teacher, batch_size=3, prompts=prompts)
     assert {row["finish_reason"] for row in ours} >= {"stop", "length"}

@@ -10,7 +10,7 @@ import tiny
 from teachercache import PackedModel
 from teachercache.cache.sampling import largest
 from teachercache.model import attention, flat
-from teachercache.model.cpu import attention_gradient, kernels, matmul
+from teachercache.model.cpu import block_attention, kernels, matmul
 from teachercache.model.cpu.kernels import add_tied_rows_in_place
 from teachercache.model.head import Head
 from teachercache.train import LossConfig, distillation_loss
@@ -114,15 +114,18 @@ def test_variable_length_attention_is_called_as_torch_documents_it(monkeypatch):
     assert calls == [([3, 20, 1], torch.int32, 20, 20, (-1, 0))] * 2
 
 
-@pytest.mark.parametrize(("length", "key_heads", "sharpness"), [(1, 4, 1), (9, 2, 1), (20, 1, 30)])
-def test_attention_in_bf16_has_the_formulas_gradient(monkeypatch, length, key_heads, sharpness):
-    monkeypatch.setattr(attention_gradient, "QUERIES", 8)
+@pytest.mark.parametrize(("length", "key_heads", "offset"), [(1, 4, 0), (9, 2, 0), (20, 1, 0), (20, 2, 40)])
+def test_attention_in_bf16_has_the_formulas_output_and_gradient(monkeypatch, length, key_heads, offset):
+    monkeypatch.setattr(block_attention, "QUERIES", 8)
     torch.manual_seed(0)
     query, key, value, pull = (torch.randn(3, n, length, 16).bfloat16() for n in (4, key_heads, key_heads, 4))
-    inputs = [x.requires_grad_() for x in (query * sharpness, key, value)]
-    ours = attention_gradient.causal_attention(*inputs, 0.25)
+    query[..., 0] = key[..., 0] = offset  # 40 adds 400 to every score, where bf16 moves in steps of 2
+    inputs = [x.requires_grad_() for x in (query, key, value)]
     plain = F.scaled_dot_product_attention(*(x.float() for x in inputs), is_causal=True, enable_gqa=True)
-    assert type(ours.grad_fn).__name__ == "_AttentionBackward"
+    monkeypatch.setattr(block_attention, "trusted", lambda *_: True)
+    monkeypatch.setattr(block_attention, "_plain", lambda *_: pytest.fail("used torch's kernel"))
+    ours = block_attention.causal_attention(*inputs, 0.25)
+    assert tiny.distance(ours.detach().float(), plain.detach()) < 0.01
     gradients = (torch.cat([x.flatten() for x in torch.autograd.grad(y, inputs, pull)]).float() for y in (ours, plain))
     assert tiny.distance(*gradients) < 0.02
 
@@ -131,7 +134,7 @@ def test_attention_scores_as_large_as_pythias_keep_their_gradient():
     torch.manual_seed(0)
     query, key, value, pull = torch.randn(4, 3, 4, 20, 16).bfloat16()
     inputs = [x.requires_grad_() for x in (query * 1e5, key.clone(), value.clone())]
-    ours = torch.autograd.grad(attention_gradient.causal_attention(*inputs, 0.25), inputs, pull)
+    ours = torch.autograd.grad(block_attention.causal_attention(*inputs, 0.25), inputs, pull)
     plain = F.scaled_dot_product_attention(*(x.float() for x in inputs), is_causal=True)
     assert all(x.isfinite().all() for x in ours)
     assert tiny.distance(ours[2].float(), torch.autograd.grad(plain, inputs[2], pull.float())[0].float()) < 0.02

@@ -23,6 +23,7 @@ MIN_WEIGHTS = 2**16  # oneDNN compiles a kernel for each new shape, which a smal
 WIDE = 2**14  # outputs
 FEW_ROWS = 32
 ALIGNMENT = 64  # elements
+SLAB = 2**21  # elements
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -76,6 +77,12 @@ def bf16_operands(they_are: bool, device: torch.device) -> Iterator[None]:
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def slabs(matrix: Tensor) -> list[slice]:
+    """Runs of rows to work on in turn. A CPU's temporaries then stay in its cache, and need no fresh pages."""
+    size = max(SLAB // matrix.shape[1] if matrix.is_cpu else len(matrix), 1)
+    return [slice(start, min(start + size, len(matrix))) for start in range(0, len(matrix), size)]
 
 
 def _prepack(weight: Tensor) -> Tensor:
