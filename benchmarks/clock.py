@@ -19,7 +19,7 @@ def peak_bytes() -> int:
 
 
 class Clock:
-    """Times one side, which calls `tick` after each piece of work. A turn is `ticks` calls; the first is a warm-up."""
+    """Times one side, which calls `tick` after each piece of work. A turn is `ticks` calls."""
 
     def __init__(self, driver: Connection, ticks: int) -> None:
         self._driver = driver

@@ -23,6 +23,7 @@ from transformers import GPT2Config, LlamaConfig
 
 from teachercache import CacheConfig, TeacherCache, build_cache
 from teachercache.cache.plan import plan_build
+from teachercache.model.cpu.allocator import keep_large_blocks
 from teachercache.model.loading import load_config, load_model, load_tokenizer
 from teachercache.model.model_files import save_model
 from teachercache.runtime.devices import choose_device, has_fast_bf16, token_budget
@@ -31,6 +32,8 @@ from teachercache.runtime.terminal import print_table, say
 
 TURNS = 4
 REPEATS = 2
+# Until its heap has grown to the largest step, a CPU waits for fresh pages. A GPU's turn has many steps.
+WARM_UP = 1 if torch.cuda.is_available() else TURNS
 STUDENTS = 5
 SCALE = 16 if torch.cuda.is_available() else 1  # of a step's rows
 SAMPLED = f"{OURS}, sampled softmax"
@@ -159,6 +162,7 @@ def _ours(job: Job, clock: Clock, live: bool = False, **options: Any) -> None:
 
 
 def _building(job: Job, clock: Clock) -> None:
+    keep_large_blocks()  # as `tc cache build` does
     plan = plan_build(job.corpus, job.config)
     for start in (turn % TURNS * job.rows for turn in range(10**9)):
         with staged(job.cache.with_name("part")) as draft:
@@ -172,7 +176,8 @@ def _against_ours(job: Job, sides: dict[str, Side]) -> dict[str, tuple[Timing, T
     pairs = {}
     heavy = [name for name in sides if name not in light]
     for group in (heavy[i : i + 2] + (light if i == 0 else []) for i in range(0, len(heavy), 2)):
-        timed = take_turns({OURS: partial(_ours, job)} | {name: sides[name] for name in group}, TURNS, TICKS)
+        together = {OURS: partial(_ours, job)} | {name: sides[name] for name in group}
+        timed = take_turns(together, TURNS, TICKS, warm_up=WARM_UP)
         pairs |= {name: (timed[name], timed[OURS]) for name in group}
     return pairs
 

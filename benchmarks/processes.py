@@ -60,9 +60,9 @@ Side = Callable[[Clock], None] | list[str]  # a function or a command, which goe
 
 
 def take_turns(
-    sides: Mapping[str, Side], turns: int, ticks: int = 1, every: Mapping[str, int] = {}
+    sides: Mapping[str, Side], turns: int, ticks: int = 1, every: Mapping[str, int] = {}, warm_up: int = 1
 ) -> dict[str, Timing]:
-    """Time the sides in alternation. A side with an entry N in `every` runs only every Nth turn."""
+    """Time the sides in alternation, after `warm_up` turns. A side with an entry N in `every` runs every Nth turn."""
     tune_torch()
     timings = {name: Timing() for name in sides}
     pipes = {}
@@ -73,15 +73,15 @@ def take_turns(
             processes.append(_SPAWN.Process(target=_serve, args=(side, theirs, ticks)))
             processes[-1].start()
             theirs.close()
-        with progress(", ".join(sides), turns + 1, "turns") as advance:
-            for turn in range(turns + 1):
+        with progress(", ".join(sides), turns + warm_up, "turns") as advance:
+            for turn in range(1 - warm_up, turns + 1):
                 for name in (name for name in sides if turn % every.get(name, 1) == 0):
                     pipes[name].send(None)
                     try:
                         *values, timings[name].peak = pipes[name].recv()
                     except (EOFError, ConnectionError):
                         sys.exit(f"The side {name!r} died. If there is no traceback above, it ran out of memory.")
-                    if turn:
+                    if turn > 0:
                         timings[name].turns.append(tuple(values))
                 advance(1)
     finally:

@@ -10,6 +10,7 @@ from rich.filesize import decimal
 from teachercache.cache.build_options import CacheConfig, RepairConfig
 from teachercache.cli.flags import Json, check_caches, check_corpus, flags_from
 from teachercache.errors import TeacherCacheError
+from teachercache.model.cpu.allocator import keep_large_blocks
 from teachercache.runtime.launch import launched
 from teachercache.runtime.terminal import count, duration, print_json, print_table, say
 
@@ -43,6 +44,8 @@ def build(
         return _print_estimate(corpus, out, config, results, json)
     from teachercache.cache.build import build_cache
 
+    if not config.max_memory:
+        keep_large_blocks()
     cache = build_cache(corpus, out, config, shard, results)
     if launched().rank == 0:
         _print_info(cache, json)

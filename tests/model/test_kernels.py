@@ -117,6 +117,7 @@ def test_variable_length_attention_is_called_as_torch_documents_it(monkeypatch):
 @pytest.mark.parametrize(("length", "key_heads", "offset"), [(1, 4, 0), (9, 2, 0), (20, 1, 0), (20, 2, 40)])
 def test_attention_in_bf16_has_the_formulas_output_and_gradient(monkeypatch, length, key_heads, offset):
     monkeypatch.setattr(block_attention, "QUERIES", 8)
+    monkeypatch.setattr(block_attention, "SHORT", 0)
     torch.manual_seed(0)
     query, key, value, pull = (torch.randn(3, n, length, 16).bfloat16() for n in (4, key_heads, key_heads, 4))
     query[..., 0] = key[..., 0] = offset  # 40 adds 400 to every score, where bf16 moves in steps of 2
@@ -130,14 +131,15 @@ def test_attention_in_bf16_has_the_formulas_output_and_gradient(monkeypatch, len
     assert tiny.distance(*gradients) < 0.02
 
 
-def test_attention_scores_as_large_as_pythias_keep_their_gradient():
+@pytest.mark.parametrize(("length", "error"), [(20, 0.02), (150, 0.1)])  # in blocks, a few near ties become ties
+def test_attention_scores_as_large_as_pythias_keep_their_gradient(length, error):
     torch.manual_seed(0)
-    query, key, value, pull = torch.randn(4, 3, 4, 20, 16).bfloat16()
+    query, key, value, pull = torch.randn(4, 3, 4, length, 16).bfloat16()
     inputs = [x.requires_grad_() for x in (query * 1e5, key.clone(), value.clone())]
     ours = torch.autograd.grad(block_attention.causal_attention(*inputs, 0.25), inputs, pull)
     plain = F.scaled_dot_product_attention(*(x.float() for x in inputs), is_causal=True)
     assert all(x.isfinite().all() for x in ours)
-    assert tiny.distance(ours[2].float(), torch.autograd.grad(plain, inputs[2], pull.float())[0].float()) < 0.02
+    assert tiny.distance(ours[2].float(), torch.autograd.grad(plain, inputs[2], pull.float())[0].float()) < error
 
 
 def test_operands_that_bf16_holds_multiply_as_in_fp32():

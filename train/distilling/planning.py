@@ -36,6 +36,7 @@ MOST_EPOCHS = 10
 VALIDATIONS = 3
 HEAD_SHARE = 1 / 3  # of the parameters, past which the softmax is sampled
 SAMPLED = 2048  # tokens
+SHORTLIST = 4 * SAMPLED  # roughly, with those that the targets name
 TRIAL_SHARE = 0.02  # of the time that is left, for timing the student. One step alone can be a third off
 MOST_TRIAL_SECONDS = 30
 
@@ -47,6 +48,8 @@ CUT_COST = 3.0  # a token of the cut, in tokens of the teacher's pass
 QUANTISING_COSTS = {"fp32": (3, 50_000), "bf16": (3.8, 130_000), "fp16": (3.8, 130_000)}
 CACHE_SHARE = 0.25  # of the time after the cut, at most. Past that, another epoch is cheaper than new text
 TRAINING_COST = 3.3  # a token of training, in tokens of a forward pass
+# What a weight of the teacher's head adds to caching, beyond any other. It runs in fp32, and its output is sampled.
+CACHING_HEAD_COSTS = {"fp32": 0.3, "bf16": 1.5, "fp16": 1.5}
 SAMPLES_COST = 1500  # a model's sample outputs, likewise
 
 DISK = 10 * 4  # bytes a parameter: two checkpoints with their moments, the best model, the run's, --out and the cut
@@ -97,11 +100,17 @@ def make_plan(inputs: DistilInputs, config: DistilConfig, started: float) -> Dis
     whole = inputs.student.model if inputs.student else teacher.model.model
     parameters = inputs.shape.parameters if inputs.shape else whole.num_parameters()
     student_forward = forward * parameters / teacher.model.model.num_parameters()
+    training = TRAINING_COST * student_forward
+    head = inputs.student.model.get_output_embeddings().weight if inputs.student else teacher.head.weight
+    if not config.gguf and _samples_softmax(head, parameters, teacher.device):
+        spared = (1 - SHORTLIST / len(head)) * head.numel()
+        caching = teacher.model.model.num_parameters() + CACHING_HEAD_COSTS[precision] * teacher.head.weight.numel()
+        training = TRAINING_COST * forward * (parameters - spared) / caching
     test, validation = (tokens_a_character * x["characters"].sum() for x in (inputs.test, inputs.validation))
     cuts, closing = QUANTISING_COSTS[precision] if config.gguf else (bool(inputs.shape), SAMPLES_COST)
     fixed = forward * (test + validation + closing)
     fixed += student_forward * (2 * (test + SAMPLES_COST) + (VALIDATIONS + 1) * validation)
-    speeds = Speeds(forward + tokenising, TRAINING_COST * student_forward, fixed + inputs.corpus.seconds / 2)
+    speeds = Speeds(forward + tokenising, training, fixed + inputs.corpus.seconds / 2)
 
     ends = np.cumsum(inputs.training["characters"]) * tokens_a_character
     spans = inputs.cached_spans()
@@ -161,10 +170,14 @@ def fastest_softmax(student: Student, data: Data) -> dict[str, int]:
     """The option of a sampled softmax, where the head would otherwise take much of a CPU's step."""
     head = student.model.head
     model = student.model.model
-    is_large = head.weight.numel() > HEAD_SHARE * model.num_parameters() and len(head.weight) > 8 * SAMPLED
     # A quantised student starts very near its teacher, and the sample's noise is untried there.
-    suits = data.ranks.device.type == "cpu" and not head.softcap and not hasattr(model, "gguf")
-    return {"sampled_softmax": SAMPLED} if is_large and suits else {}
+    suits = not head.softcap and not hasattr(model, "gguf")
+    sampled = suits and _samples_softmax(head.weight, model.num_parameters(), data.ranks.device)
+    return {"sampled_softmax": SAMPLED} if sampled else {}
+
+
+def _samples_softmax(head: torch.Tensor, parameters: int, device: torch.device) -> bool:
+    return device.type == "cpu" and head.numel() > HEAD_SHARE * parameters and len(head) > 8 * SAMPLED
 
 
 def fit_schedule(student: Student, data: Data, tokens: int, deadline: float, overhead: float = 0) -> None:

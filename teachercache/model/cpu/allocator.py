@@ -29,7 +29,7 @@ def tune_torch() -> None:
 
 
 def keep_large_blocks() -> None:
-    """Keep large freed blocks too: each training step allocates the same logits and gradients again."""
+    """Keep large freed blocks too: each pass of a build or of training allocates the same logits again."""
     _set_malloc(MALLOC_MMAP_MAX_=0)
 
 

@@ -17,15 +17,18 @@ from teachercache.runtime.fast_paths import agree, noise, trusted
 
 BLOCK_ATTENTION = "attention in blocks"
 QUERIES = 128  # in a block, whose attention weights then stay in the CPU's cache
+SHORT = 96  # positions, up to which the fused kernel in fp32 is faster than starting so many small matmuls
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """Scaled dot-product attention on (sequences, heads, n, d) tensors. Query heads may share key heads."""
     suits = value.is_cpu and value.dtype == torch.bfloat16 and tricks_enabled()
-    pays = suits and (query.requires_grad or not torch.cpu.get_capabilities().get("amx_bf16"))
-    if pays and trusted(BLOCK_ATTENTION, value.device, check_block_attention):
+    if not (suits and (query.requires_grad or not torch.cpu.get_capabilities().get("amx_bf16"))):
+        return _plain(query, key, value, scale)
+    if key.shape[2] > SHORT and trusted(BLOCK_ATTENTION, value.device, check_block_attention):
         return _in_blocks(query.bfloat16(), key.bfloat16(), value, scale)
-    return _plain(query, key, value, scale)
+    with torch.autocast("cpu", enabled=False):
+        return _plain(query.float(), key.float(), value.float(), scale).bfloat16()
 
 
 def check_block_attention() -> bool:
@@ -53,8 +56,8 @@ def _in_blocks(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tenso
 def _weights(query: Tensor, key: Tensor, scale: float) -> Iterator[tuple[slice, Tensor]]:
     """Each block's rows, and their attention weights over the keys up to the block's end.
 
-    bf16 would round a score of 100 to a half. So the matmul, which sums in fp32, first takes off a score that is near
-    the row's largest: that of the first key or of the query's own. No softmax changes by that.
+    bf16 would round a score of 100 to a half. So the matmul, which sums in fp32, first takes off one that is mostly
+    near the row's largest: that of the first key or of the query's own. What is left to round is the gap to that.
     """
     length = key.shape[1]
     shared = query.shape[1] // length

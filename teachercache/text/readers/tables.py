@@ -136,16 +136,18 @@ def _read_json_lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
 def _read_json_array(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
     """ijson does the parsing. It has no limits of its own, so its input and its events pass through ours."""
     number = 1
+    long_runs = 0  # of digits, in the last block
     size = 0  # of the element that is being read
 
     def blocks() -> Iterator[bytes]:
-        nonlocal size
+        nonlocal size, long_runs
         for block in read_blocks(path, encoding):
             if size > MAX_LINE:
                 raise TeacherCacheError(f"{path}, row {number}: over {MAX_LINE:,} characters. Split it up.")
             size += len(block)
             # An integer too long for Python can crash ijson. Escaped digits are an error, but the same in a string.
-            yield _MANY_DIGITS.sub(lambda run: "\\u003".join([run[0][:4], *run[0][4:]]), block).encode()
+            escaped, long_runs = _MANY_DIGITS.subn(lambda run: "\\u003".join([run[0][:4], *run[0][4:]]), block)
+            yield escaped.encode()
 
     def events() -> Iterator[tuple[str, Any]]:
         depth = -1  # the array itself does not count
@@ -161,7 +163,8 @@ def _read_json_array(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
             number += 1
             size = 0
     except (ijson.JSONError, ValueError, ArithmeticError) as error:
-        raise TeacherCacheError(f"{path}, row {number}: not JSON ({gist(error)}). Fix the array there.") from None
+        fix = "If a number has thousands of digits, put it in quotes." if long_runs else "Fix the array there."
+        raise TeacherCacheError(f"{path}, row {number}: not JSON ({gist(error)}). {fix}") from None
 
 
 def _read_delimited(path: Path, wanted: Collection[str], encoding: str) -> Iterator[tuple[int, dict[str, str]]]:
