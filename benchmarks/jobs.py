@@ -40,6 +40,7 @@ SAMPLED = f"{OURS}, sampled softmax"
 BUILD = "the build"
 MATMULS = "matmuls"
 TRL = "TRL, distilling"
+KEEP_BLOCKS = ["MALLOC_TRIM_THRESHOLD_=2147483647", "MALLOC_MMAP_MAX_=0"]  # what the other sides set for themselves
 TINY = GPT2Config(n_embd=128, n_layer=2, n_head=4)
 
 
@@ -103,7 +104,7 @@ def chat(corpus: list[str], work: Path, distillkit: Path | None, plot: Path | No
     if distillkit and distillkit.exists():
         script = Path(__file__).with_name("distillkit_side.py")
         arguments = distillkit, script, job.student, micro_batches, job.config.precision, passes
-        sides["DistillKit, from its cache"] = list(map(str, arguments))
+        sides["DistillKit, from its cache"] = ["env", *KEEP_BLOCKS, *map(str, arguments)]
     else:
         say("DistillKit is left out. Install it in an environment of its own, and give its python with --distillkit.")
     dtype = torch.bfloat16 if job.config.precision == "bf16" else torch.float32

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from teachercache import TeacherCache
 from teachercache.batches.batch import NO_TARGET
+from teachercache.model.cpu.allocator import keep_large_blocks
 from teachercache.model.loading import load_config, load_tokenizer
 from teachercache.runtime.devices import choose_device
 
@@ -81,6 +82,7 @@ def trl(
         Dataset.from_dict({"input_ids": [[number] for number in range(len(stored))]}),
         processing_class=tokenizer,
     )
+    keep_large_blocks()
     time_trainer(trainer, clock)
 
 
@@ -97,6 +99,7 @@ def sft(student: str, cache: Path, bf16: bool, accumulation: int, clock: Clock) 
     config = SFTConfig(packing=True, max_length=max(len(row["input_ids"]) for row in rows), **arguments)
     model = _model(student, torch.float32)
     tokenizer = TeacherCache.open(cache).tokenizer
+    keep_large_blocks()
     time_trainer(SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer), clock)
 
 

@@ -25,7 +25,7 @@ from teachercache.runtime.memory import PassSize, out_of_memory_as
 SAVE_MEMORY = "Lower --max-new-tokens, shorten the prompt, or hold less of the model there with --max-memory."
 SLOTS = 64  # answers at a time. Each step reads all of the weights, however few there are
 GPU_SLOTS = 256
-GROUP = 8  # batches of prompts that refill one another's slots. All slots are as wide as the longest answer
+GROUP = 8  # batches of prompts that refill one another's slots. A GPU's are all as wide as the longest answer
 
 
 class Decoder:

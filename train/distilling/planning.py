@@ -48,8 +48,6 @@ CUT_COST = 3.0  # a token of the cut, in tokens of the teacher's pass
 QUANTISING_COSTS = {"fp32": (3, 50_000), "bf16": (3.8, 130_000), "fp16": (3.8, 130_000)}
 CACHE_SHARE = 0.25  # of the time after the cut, at most. Past that, another epoch is cheaper than new text
 TRAINING_COST = 3.3  # a token of training, in tokens of a forward pass
-# What a weight of the teacher's head adds to caching, beyond any other. It runs in fp32, and its output is sampled.
-CACHING_HEAD_COSTS = {"fp32": 0.3, "bf16": 1.5, "fp16": 1.5}
 SAMPLES_COST = 1500  # a model's sample outputs, likewise
 
 DISK = 10 * 4  # bytes a parameter: two checkpoints with their moments, the best model, the run's, --out and the cut
@@ -103,9 +101,7 @@ def make_plan(inputs: DistilInputs, config: DistilConfig, started: float) -> Dis
     training = TRAINING_COST * student_forward
     head = inputs.student.model.get_output_embeddings().weight if inputs.student else teacher.head.weight
     if not config.gguf and _samples_softmax(head, parameters, teacher.device):
-        spared = (1 - SHORTLIST / len(head)) * head.numel()
-        caching = teacher.model.model.num_parameters() + CACHING_HEAD_COSTS[precision] * teacher.head.weight.numel()
-        training = TRAINING_COST * forward * (parameters - spared) / caching
+        training *= 1 - (1 - SHORTLIST / len(head)) * head.numel() / parameters
     test, validation = (tokens_a_character * x["characters"].sum() for x in (inputs.test, inputs.validation))
     cuts, closing = QUANTISING_COSTS[precision] if config.gguf else (bool(inputs.shape), SAMPLES_COST)
     fixed = forward * (test + validation + closing)

@@ -126,7 +126,7 @@ def test_half_a_surrogate_pair_does_no_harm_in_another_column():
         ("a.tsv", b"Made on Monday\ntext\tid\na\t1\n", r"line 2: 2 cells .* delete any title above the header"),
         ("a.jsonl", b'{"text": "a", "b": ' + b"[" * 300 + b"]" * 300 + b"}", r"line 1: nested over 200 deep"),
         ("a.json", b"[\n" + b"[" * 10**6, r"row 1: nested over 200 deep"),
-        ("a.json", b'[{"text": "a", "n": ' + b"9" * 10**4 + b"}]", r"row 1: not JSON \(lexical error"),
+        ("a.json", b'[{"text": "a", "n": ' + b"9" * 10**4 + b"}]", r"row 1: not JSON \(lexical error.*in quotes"),
         ("a.parquet", b"PAR1", r"cannot be read as Parquet"),
         ("a.xlsx", b"PK", r"unknown kind of file"),
     ],
