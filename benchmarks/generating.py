@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from teachercache.model.cpu.allocator import keep_large_blocks, tune_torch
 from teachercache.runtime.terminal import print_table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,6 +18,8 @@ TEMPERATURE = 0.7
 
 
 def with_transformers(prompts: Path, out: Path, dtype: str) -> None:
+    tune_torch()
+    keep_large_blocks()
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
