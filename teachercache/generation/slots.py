@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from teachercache.batches.ragged import position_ids
-from teachercache.model.attention import Pass, StoredKeys, attend_after
+from teachercache.model.attention import Pass, StoredKeys, attend_after, in_view
 from teachercache.model.cpu import tricks_enabled
 from teachercache.model.cpu.pages import Pages
 from teachercache.model.layouts import Layout
@@ -137,7 +137,7 @@ class Rectangles:
             places = back[:, 0, 0, :1]
             output = attend_after(prefix, shared, keys, values, scaling, window, softcap, query[:, :, None], places)
             return output[:, :, 0]
-        visible = (back >= 0) & (back < window) if window else back >= 0
+        visible = in_view(back, window)
         # The heads that share a key head stand where a row's queries would, so that no key is repeated.
         queries = query.unflatten(1, (keys.shape[1], -1))
         return F.scaled_dot_product_attention(queries, keys, values, visible, scale=scaling).flatten(1, 2)

@@ -237,6 +237,6 @@ def _accumulate(total: Tensor | None, left: Tensor, right: Tensor, rows: int) ->
         return linear(left, right.T) if total is None else total.addmm_(left, right)
     add = Tensor.copy_ if total is None else Tensor.add_
     total = left.new_empty(rows, right.shape[1], dtype=torch.float32) if total is None else total
-    for slab in slabs(total):
+    for slab in slabs(total):  # each is multiplied with a round number of rows, which tensor cores need
         add(total[slab], (left[slab.start : aligned(slab.stop)] @ right)[: slab.stop - slab.start])
     return total

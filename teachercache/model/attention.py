@@ -133,18 +133,23 @@ def attend_after(
     columns = torch.arange(size + key.shape[2], device=key.device)
     key_places = torch.where(columns < size, columns - shared[:, None], columns - size)  # the prefix's are below 0
     back = places[..., None] - key_places[:, None]
-    hidden = (back < 0) | ((columns < size) & (key_places >= 0))[:, None]
-    if window:
-        hidden |= back >= window
+    hidden = ~in_view(back, window) | ((columns < size) & (key_places >= 0))[:, None]
     with torch.autocast(key.device.type, enabled=False):
         queries = (query.float() * scaling).unflatten(1, (key.shape[1], -1))  # (B, key heads, heads of each, m, d)
         early = torch.einsum("bhgmd,hpd->bhgmp", queries, prefix_keys.float())
         scores = torch.cat([early, torch.einsum("bhgmd,bhnd->bhgmn", queries, key.float())], -1)
-    if softcap:
-        scores = torch.tanh(scores / softcap) * softcap
-    weights = scores.masked_fill_(hidden[:, None, None], -torch.inf).softmax(-1).to(value.dtype)
+    weights = soft_capped(scores, softcap).masked_fill_(hidden[:, None, None], -torch.inf).softmax(-1).to(value.dtype)
     output = torch.einsum("bhgmn,bhnd->bhgmd", weights[..., size:], value)
     return (output + torch.einsum("bhgmp,hpd->bhgmd", weights[..., :size], prefix_values)).flatten(1, 2)
+
+
+def in_view(back: Tensor, window: int | None) -> Tensor:
+    """Whether a query sees each key that lies so many positions `back`."""
+    return (back >= 0) & (back < window) if window else back >= 0
+
+
+def soft_capped(scores: Tensor, softcap: float | None) -> Tensor:
+    return torch.tanh(scores / softcap) * softcap if softcap else scores
 
 
 def _for_each_head(x: Tensor, heads: int) -> Tensor:
@@ -173,13 +178,11 @@ def attention_map(
     earlier = key.shape[2] - query.shape[2]
     with torch.autocast(query.device.type, enabled=False):
         scores = (query.float() * scaling) @ key.float().transpose(-1, -2)
-    if softcap:
-        scores = torch.tanh(scores / softcap) * softcap
     if visible is None:
         visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril(earlier)
     if window:
         visible = visible.triu(earlier + 1 - window)
-    return torch.where(visible, scores, -torch.inf).softmax(-1)
+    return torch.where(visible, soft_capped(scores, softcap), -torch.inf).softmax(-1)
 
 
 def _varlen(rows: list[Tensor], layout: Layout, scaling: float, window: int | None) -> Tensor:

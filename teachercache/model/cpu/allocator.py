@@ -34,7 +34,7 @@ def keep_large_blocks() -> None:
 
 
 def release_freed_blocks() -> None:
-    """Hand back the gaps that weights or keys left when they moved. Aligned blocks of their size would not fit them."""
+    """Hand back the gaps that weights left when they moved. Aligned blocks of their size would not fit them."""
     with suppress(OSError, AttributeError, TypeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
 

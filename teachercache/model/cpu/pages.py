@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from teachercache.batches.ragged import offsets, position_ids
-from teachercache.model.attention import StoredKeys
+from teachercache.model.attention import StoredKeys, in_view, soft_capped
 
 PAGE = 64  # positions
 GROWTH = 4  # of a pool that is full. A page takes memory only once it is used
@@ -84,9 +84,8 @@ class Pages:
         owners, key_rows, value_rows, starts, mask = self._readings[kind]
         queries = (query.float() * scaling).flatten(0, 1).index_select(0, owners)
         scores = F.embedding_bag(key_rows, keys.mT.view(-1, PAGE), mode="sum", per_sample_weights=queries)
-        if softcap:
-            scores = torch.tanh(scores / softcap) * softcap
-        weights = _softmax_by_owner(scores.add_(mask), owners, len(starts)).to(values.dtype).flatten()
+        scores = soft_capped(scores, softcap).add_(mask)
+        weights = _softmax_by_owner(scores, owners, len(starts)).to(values.dtype).flatten()
         output = F.embedding_bag(value_rows, values.flatten(0, 2), starts, mode="sum", per_sample_weights=weights)
         return output.unflatten(0, query.shape[:2])
 
@@ -121,13 +120,12 @@ class Pages:
         pages = np.concatenate(lists)[offsets(np.array([len(each) for each in lists]))[slots] + numbers]
         blocks = torch.from_numpy(pages * key_heads + head // (heads // key_heads))[:, None]
         back = torch.from_numpy(self._positions[slots] - numbers * PAGE)[:, None] - torch.arange(PAGE)
-        visible = (back >= 0) & (back < window) if window else back >= 0
         return _Reading(
             torch.from_numpy(owners),
             blocks * size + torch.arange(size),
             (blocks * PAGE + torch.arange(PAGE)).flatten(),
             torch.from_numpy(offsets(counts)[:-1] * PAGE),
-            torch.where(visible, 0.0, -torch.inf),
+            torch.where(in_view(back, window), 0.0, -torch.inf),
         )
 
 
